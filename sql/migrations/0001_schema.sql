@@ -1,0 +1,208 @@
+create schema pgwake;
+revoke all on schema pgwake from public;
+comment on schema pgwake is 'Managed by pgwake init';
+
+create table pgwake.installation (
+    only_row boolean primary key default true check (only_row),
+    version integer not null,
+    history uuid not null default gen_random_uuid(),
+    -- The system, timeline and database that this history belongs to.
+    lineage text,
+    handle_key bytea not null default uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid()),
+    -- Outcomes of writes from up to here may have been dropped.
+    forgotten_lsn pg_lsn
+);
+insert into pgwake.installation (version) values (0);
+
+-- regclass, so that a dump and restore finds the same tables again.
+create table pgwake.enabled (
+    relation regclass primary key,
+    writable boolean not null,
+    exposed boolean not null,
+    -- New each time the table joins the stream, so that the server can tell where that was.
+    enrolment uuid not null default gen_random_uuid()
+);
+
+-- The ledger: the first outcome of each write.
+create table pgwake.writes (
+    id uuid primary key,
+    -- A hash of the author and the changes.
+    digest bytea not null,
+    xid xid8 not null default pg_current_xact_id(),
+    lsn pg_lsn not null default pg_current_wal_insert_lsn(),
+    received timestamptz not null default now(),
+    outcome json
+);
+create index on pgwake.writes (received);
+
+-- Default privileges may have opened these to the very roles that must not see them.
+do $$
+declare
+    grantee text;
+begin
+    for grantee in
+        select distinct case acl.grantee when 0 then 'public' else acl.grantee::regrole::text end
+        from pg_class, aclexplode(relacl) acl
+        where relnamespace = 'pgwake'::regnamespace and acl.grantee <> relowner
+    loop
+        execute format('revoke all on all tables in schema pgwake from %s', grantee);
+    end loop;
+end $$;
+
+-- Runs as whoever writes the row, so it uses nothing else in this schema.
+create function pgwake.stamp() returns trigger language plpgsql as $$
+declare
+    txn_id text := coalesce(
+        nullif(pg_catalog.current_setting('pgwake.txn_id', true), ''),
+        ('706777616b6580008' || pg_catalog.lpad(
+            pg_catalog.to_hex(pg_catalog.pg_current_xact_id()::text::bigint), 15, '0'))::uuid::text);
+begin
+    if tg_op = 'UPDATE' then
+        if old."curTxnId"::text = txn_id then
+            new."prvTxnId" := old."prvTxnId";
+        else
+            new."prvTxnId" := old."curTxnId";
+        end if;
+    -- A row that moves to another partition is inserted there with its stamps.
+    elsif new."curTxnId"::text is distinct from txn_id then
+        new."prvTxnId" := null;
+    end if;
+    new."curTxnId" := txn_id;
+    return new;
+end $$;
+
+-- A table and its partitions. Unlike pg_partition_tree, it waits for no lock.
+create function pgwake.parts(target oid) returns setof oid language sql stable rows 1 as $$
+    with recursive tree (part) as (
+        select target
+        union all
+        select inhrelid from tree join pg_catalog.pg_inherits on inhparent = part
+        where (select relispartition from pg_catalog.pg_class where oid = inhrelid))
+    select part from tree
+$$;
+
+-- Why a table cannot be followed exactly, or null if it can.
+create function pgwake.obstacle(target regclass) returns text
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    return case
+        when c.relkind not in ('r', 'p') then 'is not a table; enable the tables that it reads'
+        when c.relnamespace = 'pgwake'::regnamespace or c.oid < 16384 then 'is internal'
+        when c.relispartition then format('is a partition; enable %s instead', pg_partition_root(c.oid))
+        when exists (select from pg_class part where part.oid = any (array(select pgwake.parts(c.oid)))
+                     and (part.relpersistence <> 'p' or part.relkind = 'f'))
+            then 'is unlogged, temporary or partly foreign, so its changes are not in the WAL; '
+                 'make it an ordinary logged table'
+        when k.oid is null then 'has no primary key; add one'
+        when k.condeferrable then 'has a deferrable primary key; make it not deferrable'
+        when exists (select from pg_attribute where attrelid = c.oid and attgenerated = 'v' and not attisdropped)
+            then 'has a virtual generated column, with which Postgres refuses updates to a '
+                 'published table; make the column STORED'
+        when current_setting('server_version_num')::integer < 180000 and exists (
+            select from pg_attribute where attrelid = c.oid and attnum = any (k.conkey) and attgenerated <> '')
+            then 'has a generated column in its primary key, which Postgres streams only from version 18'
+    end
+    from pg_class c left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
+    where c.oid = target;
+end $$;
+
+-- What partitions and column grants need once they exist. The server runs these as they appear.
+create function pgwake.upkeep(target regclass, writable boolean) returns setof text
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    return query
+    select format('alter table %s replica identity full', part.oid::regclass)
+    from pg_class part
+    where part.oid = any (array(select pgwake.parts(target))) and part.relispartition and part.relreplident <> 'f'
+    union
+    select format('grant select (%I) on %s to %s', version.attname, target,
+                  case acl.grantee when 0 then 'public' else acl.grantee::regrole::text end)
+    from pg_attribute granted, aclexplode(granted.attacl) acl, pg_attribute version
+    where writable and granted.attrelid = target and not granted.attisdropped
+      and acl.privilege_type = 'SELECT' and granted.attname not in ('curTxnId', 'prvTxnId')
+      and version.attrelid = target and version.attname in ('curTxnId', 'prvTxnId')
+      and not exists (select from aclexplode(version.attacl) held
+                      where held.grantee = acl.grantee and held.privilege_type = 'SELECT');
+end $$;
+
+create function pgwake.enable(target regclass, writable boolean default false, exposed boolean default true)
+returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
+declare
+    obstacle text := pgwake.obstacle(target);
+    version_column name;
+    adopted record;
+    step text;
+begin
+    if obstacle is not null then
+        raise exception 'table % %', target, obstacle using errcode = 'object_not_in_prerequisite_state';
+    end if;
+
+    if (select relreplident <> 'f' from pg_class where oid = target) then
+        execute format('alter table %s replica identity full', target);
+    end if;
+
+    if writable then
+        foreach version_column in array array['curTxnId', 'prvTxnId'] loop
+            select atttypid, attnotnull, attgenerated into adopted
+            from pg_attribute where attrelid = target and attname = version_column;
+            if not found then
+                execute format('alter table %s add column %I uuid', target, version_column);
+            elsif adopted.atttypid not in ('uuid'::regtype, 'text'::regtype) or adopted.attgenerated <> ''
+                  or (adopted.attnotnull and version_column = 'prvTxnId') then
+                raise exception 'table % has a column "%" that cannot hold versions; make it a plain, '
+                                'nullable uuid or text column, or rename it', target, version_column
+                    using errcode = 'object_not_in_prerequisite_state';
+            end if;
+        end loop;
+        if not exists (select from pg_trigger
+                       where tgrelid = target and tgname = 'zz_pgwake_stamp' and tgenabled = 'A') then
+            -- Triggers fire in the order of their names, and this one needs the last word.
+            execute format('create or replace trigger zz_pgwake_stamp before insert or update on %s '
+                           'for each row execute function pgwake.stamp()', target);
+            execute format('alter table %s enable always trigger zz_pgwake_stamp', target);
+        end if;
+    elsif exists (select from pg_trigger where tgrelid = target and tgname = 'zz_pgwake_stamp') then
+        execute format('drop trigger zz_pgwake_stamp on %s', target);
+    end if;
+
+    foreach step in array array(select pgwake.upkeep(target, writable)) loop
+        execute step;
+    end loop;
+
+    if not exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
+                   where p.pubname = 'pgwake' and prrelid = target) then
+        -- A writer that is already under way would be missing from both snapshot and stream.
+        execute format('lock table %s in share mode', target);
+        execute format('alter publication pgwake add table only %s', target);
+    end if;
+
+    delete from pgwake.enabled where not exists (select from pg_class where oid = relation);
+    insert into pgwake.enabled as entry values (target, writable, exposed)
+    on conflict (relation) do update set writable = excluded.writable, exposed = excluded.exposed
+    where (entry.writable, entry.exposed) <> (excluded.writable, excluded.exposed);
+end $$;
+
+-- Leaves the replica identity, which others may rely on, and the version columns with their data.
+create function pgwake.disable(target regclass)
+returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
+begin
+    delete from pgwake.enabled where relation = target;
+    if not found then
+        return;
+    end if;
+    if exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
+               where p.pubname = 'pgwake' and prrelid = target) then
+        execute format('alter publication pgwake drop table only %s', target);
+    end if;
+    if exists (select from pg_trigger where tgrelid = target and tgname = 'zz_pgwake_stamp') then
+        execute format('drop trigger zz_pgwake_stamp on %s', target);
+    end if;
+end $$;
+
+-- Changes whenever the publication's settings do. Null unless they are what pgwake needs.
+create function pgwake.publication_version() returns text
+language sql stable set search_path = pg_catalog as $$
+    select p.xmin::text from pg_publication p
+    where pubname = 'pgwake' and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot
+      and coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's'
+$$;

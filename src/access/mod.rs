@@ -1,0 +1,25 @@
+//! Who a connection is, and what it may see. No I/O.
+//!
+//! Postgres is the permission system: a token only picks a role, and the role's grants decide.
+
+mod handle;
+mod token;
+mod view;
+
+pub use handle::{Receipt, Signer};
+pub use token::{Gate, Identity};
+pub use view::{Fingerprint, Selection, View, enabled_table};
+
+use aws_lc_rs::digest;
+
+/// The same on every instance and in every release, since clients and the ledger store it.
+pub fn digest_of(value: &impl serde::Serialize) -> digest::Digest {
+    digest::digest(
+        &digest::SHA256,
+        &serde_json::to_vec(value).expect("only string keys are hashed"),
+    )
+}
+
+fn short_digest_of(value: &impl serde::Serialize) -> u64 {
+    bytes::Buf::get_u64(&mut digest_of(value).as_ref())
+}

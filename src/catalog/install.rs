@@ -1,0 +1,75 @@
+//! Installs and upgrades the schema `pgwake`.
+
+use crate::postgres::{Session, sqlstate};
+use anyhow::{Context, Result, bail, ensure};
+use tokio_postgres::error::SqlState;
+
+/// Append only: a database at version N has run the first N.
+const MIGRATIONS: &[&str] = &[include_str!("../../sql/migrations/0001_schema.sql")];
+const PUBLICATION: &str = include_str!("../../sql/publication.sql");
+
+/// All that `install` can run, as one script that is safe to repeat.
+pub fn script() -> String {
+    let mut script = String::from("select pg_advisory_xact_lock(hashtext('pgwake init'));\n\n");
+    for (done, migration) in MIGRATIONS.iter().enumerate() {
+        let version = done + 1;
+        script += &format!(
+            "do $init$ begin\n\
+             if to_regclass('pgwake.installation') is not null then\n    \
+                 if (select version from pgwake.installation) >= {version} then return; end if;\n\
+             end if;\n\
+             execute $migration$\n\n{migration}\n$migration$;\n\
+             update pgwake.installation set version = {version};\n\
+             end $init$;\n\n"
+        );
+    }
+    script + PUBLICATION
+}
+
+/// Returns whether the schema was absent or older.
+pub async fn install(session: &Session) -> Result<bool> {
+    let before = installed_version(session).await?;
+    match session.run(&script()).await {
+        Err(error) if sqlstate(&error) == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+            let sql = "select format('GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user)";
+            let grant: String = session.row(sql, &[]).await?.try_get(0)?;
+            bail!(
+                "{error}; the first `pgwake init` needs `{grant}`, and later ones the role that ran it"
+            )
+        }
+        outcome => outcome.context("cannot install the schema pgwake")?,
+    }
+    Ok(before < MIGRATIONS.len())
+}
+
+pub async fn require_installed(session: &Session) -> Result<()> {
+    let version = installed_version(session).await?;
+    ensure!(version > 0, "this database has no schema pgwake; run `pgwake init` first");
+    ensure!(
+        version == MIGRATIONS.len(),
+        "the schema pgwake is older than this program; run `pgwake init`"
+    );
+    Ok(())
+}
+
+async fn installed_version(session: &Session) -> Result<usize> {
+    let server = session.row("select current_setting('server_version_num')::integer", &[]).await?;
+    let major = server.try_get::<_, i32>(0)? / 10_000;
+    ensure!(major >= 15, "this is Postgres {major}; pgwake needs 15 or later");
+
+    let version = match session.row("select version from pgwake.installation", &[]).await {
+        Ok(row) => row.try_get::<_, i32>(0)?.try_into()?,
+        Err(error) => match sqlstate(&error) {
+            Some(&SqlState::UNDEFINED_TABLE) => 0,
+            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                bail!("{error}; connect as the role that ran `pgwake init`, or as a member of it")
+            }
+            _ => return Err(error),
+        },
+    };
+    ensure!(
+        version <= MIGRATIONS.len(),
+        "the schema pgwake is from a newer pgwake; upgrade this one"
+    );
+    Ok(version)
+}

@@ -1,0 +1,152 @@
+//! The enabled tables: their columns, their grants, and when these change.
+//!
+//! A [`Catalog`] is a plain value. Two are equal unless something changed that a client could
+//! notice, on whichever instance they were read. The log stores them, so this is a stored format.
+
+pub mod install;
+mod read;
+mod watcher;
+
+pub use read::describe_columns;
+pub use watcher::{Reading, Watcher};
+
+use crate::postgres::value::{Encoding, RowEncoder};
+use crate::protocol::TableName;
+use postgres_protocol::escape::escape_identifier;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+/// The version columns of a writable table.
+pub const CURRENT_VERSION: &str = "curTxnId";
+pub const PREVIOUS_VERSION: &str = "prvTxnId";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TableOid(pub u32);
+
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Vec<Arc<Table>>", into = "Vec<Arc<Table>>")]
+pub struct Catalog {
+    tables: BTreeMap<TableOid, Arc<Table>>,
+    names: HashMap<TableName, TableOid>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub oid: TableOid,
+    pub schema: String,
+    pub relation: String,
+    pub columns: Vec<Column>,
+    pub key: Vec<String>,
+    pub key_constraint: Option<String>,
+    pub partitioned: bool,
+    /// False while a partition still lacks its replica identity.
+    pub whole_priors: bool,
+    pub writable: bool,
+    pub exposed: bool,
+    pub row_security: bool,
+    /// Why the table cannot be followed exactly, worded to follow its name.
+    pub obstacle: Option<String>,
+    /// Changes whenever the table may have been out of the stream for a while.
+    pub enrolment: String,
+    /// Changes whenever DDL may have changed rows, which the stream does not report.
+    pub revision: String,
+    /// For each role that the server was given and that may use the schema.
+    pub grants: BTreeMap<String, Grant>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub type_oid: u32,
+    pub type_modifier: i32,
+    pub type_name: String,
+    pub encoding: Encoding,
+    pub nullable: bool,
+    /// `GENERATED ALWAYS`, as an expression or an identity.
+    pub generated: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    /// `None` if the role may read the whole table.
+    pub readable: Option<Vec<String>>,
+    /// A column that the role may set to itself, which gives a row a new version.
+    pub touchable: Option<String>,
+}
+
+impl Catalog {
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.tables.values()
+    }
+
+    pub fn get(&self, oid: TableOid) -> Option<&Arc<Table>> {
+        self.tables.get(&oid)
+    }
+
+    pub fn named(&self, name: &TableName) -> Option<&Arc<Table>> {
+        let in_public = || self.names.get(&TableName(name.0.strip_prefix("public.")?.to_owned()));
+        self.get(*self.names.get(name).or_else(in_public)?)
+    }
+
+    /// A copy in which one table has another definition, or none.
+    pub fn with(&self, oid: TableOid, table: Option<Arc<Table>>) -> Catalog {
+        let name = table.as_ref().map(|table| table.name());
+        let others = self.tables().filter(|other| other.oid != oid && Some(other.name()) != name);
+        others.cloned().chain(table).collect::<Vec<_>>().into()
+    }
+
+    /// The same catalog, holding no second copy of the tables that `earlier` has.
+    pub fn sharing(mut self, earlier: &Catalog) -> Catalog {
+        for table in self.tables.values_mut() {
+            if let Some(same) = earlier.get(table.oid).filter(|other| *other == table) {
+                *table = same.clone();
+            }
+        }
+        self
+    }
+}
+
+impl From<Vec<Arc<Table>>> for Catalog {
+    fn from(tables: Vec<Arc<Table>>) -> Catalog {
+        Catalog {
+            names: tables.iter().map(|table| (table.name(), table.oid)).collect(),
+            tables: tables.into_iter().map(|table| (table.oid, table)).collect(),
+        }
+    }
+}
+
+impl From<Catalog> for Vec<Arc<Table>> {
+    fn from(catalog: Catalog) -> Vec<Arc<Table>> {
+        catalog.tables.into_values().collect()
+    }
+}
+
+impl Table {
+    pub fn name(&self) -> TableName {
+        TableName::new(&self.schema, &self.relation)
+    }
+
+    pub fn sql_name(&self) -> String {
+        format!("{}.{}", escape_identifier(&self.schema), escape_identifier(&self.relation))
+    }
+
+    /// Names the rows that the stream covers: partitions, but no `INHERITS` children.
+    pub fn sql_rows(&self) -> String {
+        format!("{}{}", if self.partitioned { "" } else { "only " }, self.sql_name())
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+}
+
+impl Grant {
+    pub fn may_read(&self, column: &str) -> bool {
+        self.readable.as_ref().is_none_or(|readable| readable.iter().any(|name| name == column))
+    }
+}
+
+pub fn row_encoder<'a>(columns: impl IntoIterator<Item = &'a Column>) -> RowEncoder {
+    RowEncoder::new(columns.into_iter().map(|column| (column.name.as_str(), &column.encoding)))
+}

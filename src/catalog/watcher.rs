@@ -1,0 +1,140 @@
+//! Reads the catalog each second and on request. Requests that wait together share one reading.
+
+use super::Catalog;
+use super::read::Reader;
+use crate::postgres::{Database, Session, Visibility};
+use crate::protocol::Lsn;
+use anyhow::{Context, Result, anyhow};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Reading {
+    /// Counts up.
+    pub number: u64,
+    /// The same `Arc` as in the reading before, unless something changed.
+    pub catalog: Arc<Catalog>,
+    /// The `lsn` of the first reading that had this catalog.
+    pub catalog_lsn: Lsn,
+    pub visibility: Visibility,
+    /// At or after every commit that the reading saw. If the reading was requested or the catalog
+    /// changed, the stream reaches it promptly.
+    pub lsn: Lsn,
+}
+
+type Reply = oneshot::Sender<Result<Arc<Reading>, String>>;
+
+#[derive(Clone)]
+pub struct Watcher {
+    requests: mpsc::Sender<Reply>,
+    latest: watch::Receiver<Arc<Reading>>,
+}
+
+impl Watcher {
+    /// The task ends with the last clone of the watcher.
+    pub async fn start(database: Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
+        let mut poller = Poller { database, roles, reader: None, failed_upkeep: Vec::new() };
+        let (publisher, latest) = watch::channel(poller.read(None, true).await?);
+        let (requests, inbox) = mpsc::channel(1024);
+        tokio::spawn(poller.run(inbox, publisher));
+        Ok(Watcher { requests, latest })
+    }
+
+    pub fn latest(&self) -> Arc<Reading> {
+        self.latest.borrow().clone()
+    }
+
+    pub fn readings(&self) -> watch::Receiver<Arc<Reading>> {
+        self.latest.clone()
+    }
+
+    /// A reading that begins after this call.
+    pub async fn fresh(&self) -> Result<Arc<Reading>> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(reply).await.ok().context("the catalog is no longer watched")?;
+        answer.await?.map_err(|message| anyhow!(message))
+    }
+}
+
+struct Poller {
+    database: Arc<Database>,
+    roles: Vec<String>,
+    reader: Option<Reader>,
+    failed_upkeep: Vec<String>,
+}
+
+impl Poller {
+    async fn run(
+        mut self,
+        mut inbox: mpsc::Receiver<Reply>,
+        publisher: watch::Sender<Arc<Reading>>,
+    ) {
+        let (mut waiting, mut was_failing) = (Vec::new(), false);
+        while timeout(POLL_INTERVAL, inbox.recv_many(&mut waiting, usize::MAX)).await != Ok(0) {
+            let previous = publisher.borrow().clone();
+            let outcome = timeout(READ_TIMEOUT, self.read(Some(&previous), !waiting.is_empty()))
+                .await
+                .unwrap_or_else(|_| Err(anyhow!("Postgres did not answer in time")))
+                .map_err(|error| format!("cannot read the catalog: {error:#}"));
+            match &outcome {
+                Ok(reading) => drop(publisher.send_replace(reading.clone())),
+                Err(message) if !was_failing => tracing::warn!("{message}"),
+                Err(_) => {}
+            }
+            was_failing = outcome.is_err();
+            for reply in waiting.drain(..) {
+                let _ = reply.send(outcome.clone());
+            }
+        }
+    }
+
+    async fn read(&mut self, previous: Option<&Reading>, requested: bool) -> Result<Arc<Reading>> {
+        // Put back only after success, so that a connection in doubt is never used again.
+        let reader = match self.reader.take().filter(|reader| !reader.session.is_closed()) {
+            Some(reader) => reader,
+            None => Reader::new(Session::open(&self.database).await?).await?,
+        };
+        let mut seen = reader.read(&self.roles).await?;
+        // What failed once is left to the poll, so that it delays no subscriber.
+        if !seen.upkeep.is_empty() && !(requested && seen.upkeep == self.failed_upkeep) {
+            self.run_upkeep(&reader.session, &seen.upkeep).await;
+            seen = reader.read(&self.roles).await?;
+            self.failed_upkeep = std::mem::take(&mut seen.upkeep);
+        }
+        let (catalog, changed) = match previous {
+            Some(previous) if *previous.catalog == seen.catalog => {
+                (previous.catalog.clone(), false)
+            }
+            Some(previous) => (Arc::new(seen.catalog.sharing(&previous.catalog)), true),
+            None => (Arc::new(seen.catalog), true),
+        };
+        let mut lsn = seen.inserted;
+        if seen.flushed < seen.inserted && (requested || changed) {
+            // Only flushed WAL is streamed, and a commit flushes all that came before it.
+            let sql = "select pg_logical_emit_message(true, 'pgwake', '')::text";
+            lsn = reader.session.row(sql, &[]).await?.try_get::<_, &str>(0)?.parse()?;
+        }
+        self.reader = Some(reader);
+        let number = previous.map_or(1, |previous| previous.number + 1);
+        let catalog_lsn =
+            previous.filter(|_| !changed).map_or(lsn, |previous| previous.catalog_lsn).min(lsn);
+        Ok(Arc::new(Reading { number, catalog, catalog_lsn, visibility: seen.visibility, lsn }))
+    }
+
+    async fn run_upkeep(&self, session: &Session, statements: &[String]) {
+        for statement in statements {
+            let outcome =
+                session.run(&format!("set local lock_timeout = '200ms'; {statement}")).await;
+            match outcome {
+                Err(error) if !self.failed_upkeep.contains(statement) => {
+                    tracing::warn!("`{statement}` failed, and will be tried again: {error:#}");
+                }
+                _ => {}
+            }
+        }
+    }
+}

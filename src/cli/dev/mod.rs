@@ -1,0 +1,106 @@
+//! `pgwake dev`: a private Postgres, the demo schema and the server, with no set-up.
+
+mod binaries;
+mod cluster;
+mod operator;
+
+use super::serve::{DEFAULT_RETENTION, DEFAULT_SLOT, Listen};
+use super::tail::DEFAULT_URL;
+use crate::access::Gate;
+use crate::catalog::install;
+use crate::log::Folder;
+use crate::postgres::{Database, Session};
+use crate::server::{self, Config, Origins};
+use anyhow::{Context, Result};
+use cluster::Cluster;
+use operator::Operator;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+const DEMO_SCHEMA: &str = include_str!("../../../sql/demo.sql");
+const DEMO_ROLE: &str = "visitor";
+
+#[derive(clap::Args)]
+#[command(after_help = "Data lasts between runs; delete the folder to start again.")]
+pub struct Options {
+    #[command(flatten)]
+    listen: Listen,
+    /// Where to keep the database and the log [default: pgwake/dev in your user's data folder]
+    #[arg(long, value_name = "DIR", env = "PGWAKE_DATA_DIR")]
+    data_dir: Option<PathBuf>,
+    /// The folder with initdb and postgres, or the word `download` [default: found on this machine, else downloaded]
+    #[arg(long, value_name = "DIR", env = "PGWAKE_PG_BIN")]
+    pg_bin: Option<PathBuf>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let stop = super::stop_on_signal()?;
+    let data_dir = options.data_dir.or_else(|| Some(dirs::data_local_dir()?.join("pgwake/dev")));
+    let data_dir =
+        std::path::absolute(data_dir.context("you have no home folder; give --data-dir")?)?;
+    let origins = Origins::new(&options.listen.allow_origin)?;
+    let listener = server::bind(&options.listen.listen).await?;
+    let folder = Folder::lock(&data_dir.join("log"))?;
+
+    let home = data_dir.join("postgres");
+    let operator = Operator::new(&home)?;
+    let finding = binaries::find(options.pg_bin, Cluster::version_in(&home), &operator);
+    let Some(bin) = stop.run_until_cancelled(finding).await.transpose()? else { return Ok(()) };
+    let mut cluster = Cluster::start(&bin, &home, &operator).await?;
+
+    let url = cluster.url.clone();
+    let serving = async {
+        let database = Database::parse_exactly(&url)?;
+        load_demo(&Session::open(&database).await?).await?;
+        let gate = Gate::new(Some(DEMO_ROLE.into()), Vec::new(), vec![DEMO_ROLE.into()], None)?;
+        let config = Config {
+            database,
+            slot: DEFAULT_SLOT.into(),
+            folder,
+            retention: DEFAULT_RETENTION,
+            gate,
+            origins,
+        };
+        server::run(config, listener, stop, |address| print_welcome(address, &url, &bin, &data_dir))
+            .await
+    };
+    let outcome = tokio::select! {
+        outcome = serving => outcome,
+        error = cluster.ended() => Err(error),
+    };
+    cluster.stop().await;
+    outcome
+}
+
+async fn load_demo(session: &Session) -> Result<()> {
+    install::install(session).await?;
+    let sql = format!("select from pg_roles where rolname = '{DEMO_ROLE}'");
+    if session.optional_row(&sql, &[]).await?.is_none() {
+        session.run(DEMO_SCHEMA).await?;
+    }
+    Ok(())
+}
+
+fn print_welcome(address: SocketAddr, database_url: &str, bin: &Path, data_dir: &Path) {
+    let socket = format!("ws://{address}/sync");
+    let url_flag = if socket == DEFAULT_URL { String::new() } else { format!(" --url {socket}") };
+    let pgwake = as_typed("pgwake", std::env::current_exe().ok());
+    let psql = as_typed("psql", Some(bin.join("psql")));
+    println!(
+        "\npgwake is running. Ctrl-C stops it.\n\n  \
+         WebSocket  {socket}\n  \
+         Data       {}\n\n\
+         In a second terminal, watch transactions:\n\n  \
+         {pgwake} tail{url_flag}\n\n\
+         In a third, make one:\n\n  \
+         {psql} {database_url} -c \"insert into task (title) values ('Hello')\"\n",
+        data_dir.display()
+    );
+}
+
+/// The bare name if PATH has it, else the full path, quoted for a shell.
+fn as_typed(name: &str, path: Option<PathBuf>) -> String {
+    let path = path.filter(|_| which::which(name).is_err());
+    path.and_then(|path| Some(shlex::try_quote(path.to_str()?).ok()?.into_owned()))
+        .unwrap_or_else(|| name.into())
+}

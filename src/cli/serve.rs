@@ -1,0 +1,94 @@
+use super::DatabaseOption;
+use crate::access::Gate;
+use crate::log::{Folder, Retention};
+use crate::server::{self, Config, Origins};
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use std::path::PathBuf;
+
+pub const DEFAULT_SLOT: &str = "pgwake";
+pub const DEFAULT_RETENTION: Retention =
+    Retention { age: std::time::Duration::from_secs(24 * 3600), bytes: 1 << 30 };
+
+#[derive(clap::Args)]
+pub struct Listen {
+    /// Where to listen; 0.0.0.0:7070 accepts connections from other machines
+    #[arg(long, value_name = "ADDR", env = "PGWAKE_LISTEN", default_value = "127.0.0.1:7070")]
+    pub listen: String,
+    /// A page origin that may connect, such as https://app.example.com; loopback always may. Repeatable
+    #[arg(long, value_name = "ORIGIN", env = "PGWAKE_ALLOW_ORIGIN", value_delimiter = ',')]
+    pub allow_origin: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Give --anon-role, or --jwt-secret with --role, or both.\n\
+    Example: pgwake serve --data-dir ./pgwake-data --anon-role web")]
+pub struct Options {
+    #[command(flatten)]
+    database: DatabaseOption,
+    /// A folder for the log, from which clients catch up after being away
+    #[arg(long, value_name = "DIR", env = "PGWAKE_DATA_DIR")]
+    data_dir: PathBuf,
+    #[command(flatten)]
+    listen: Listen,
+    /// The Postgres role of connections that send no token
+    #[arg(long, value_name = "ROLE", env = "PGWAKE_ANON_ROLE")]
+    anon_role: Option<String>,
+    /// The Postgres role of connections with a token. Repeatable: a token's `role` claim picks one, else the first
+    #[arg(long, value_name = "ROLE", env = "PGWAKE_ROLE", value_delimiter = ',')]
+    role: Vec<String>,
+    /// The secret that tokens are signed with (HS256, HS384 or HS512), of at least 32 bytes
+    #[arg(
+        long,
+        value_name = "SECRET",
+        env = "PGWAKE_JWT_SECRET",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
+    jwt_secret: Option<String>,
+    /// A role that may replay from any retained LSN, as `tail --from` does, and so see deleted rows. Repeatable
+    #[arg(long, value_name = "ROLE", env = "PGWAKE_REPLAY_ROLE", value_delimiter = ',')]
+    replay_role: Vec<String>,
+    /// The replication slot, made if it is missing; each instance needs its own
+    #[arg(long, value_name = "NAME", env = "PGWAKE_SLOT", default_value = DEFAULT_SLOT, value_parser = slot_name)]
+    slot: String,
+    /// How long the log keeps a transaction, such as 30m or 7d
+    #[arg(long, value_name = "TIME", env = "PGWAKE_RETAIN", default_value_t = DEFAULT_RETENTION.age.into())]
+    retain: humantime::Duration,
+    /// How much the log keeps, such as 500MB
+    #[arg(long, value_name = "SIZE", env = "PGWAKE_RETAIN_BYTES", default_value_t = ByteSize(DEFAULT_RETENTION.bytes))]
+    retain_bytes: ByteSize,
+}
+
+fn slot_name(name: &str) -> Result<String> {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_';
+    ensure!(
+        (1..64).contains(&name.len()) && name.bytes().all(is_allowed),
+        "use up to 63 of a-z, 0-9 and _"
+    );
+    Ok(name.into())
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let stop = super::stop_on_signal()?;
+    let retention = Retention { age: options.retain.into(), bytes: options.retain_bytes.as_u64() };
+    // Live connections are fed from the log too.
+    ensure!(retention.age.as_secs() >= 5, "--retain must be at least 5s");
+    ensure!(retention.bytes >= 1_000_000, "--retain-bytes must be at least 1MB");
+    let config = Config {
+        gate: Gate::new(
+            options.anon_role,
+            options.role,
+            options.replay_role,
+            options.jwt_secret.as_deref(),
+        )?,
+        origins: Origins::new(&options.listen.allow_origin)?,
+        database: options.database.parse()?,
+        slot: options.slot,
+        folder: Folder::lock(&options.data_dir.join("log"))?,
+        retention,
+    };
+    let listener = server::bind(&options.listen.listen).await?;
+    server::run(config, listener, stop, |address| tracing::info!("serving ws://{address}/sync"))
+        .await
+}

@@ -1,0 +1,55 @@
+//! What a client must remember in order to resume.
+
+use crate::protocol::{Handle, LastTxn, Lsn, Reset, ResetReason, Response, Resume, SubsetId};
+use std::collections::BTreeMap;
+
+#[derive(Debug, Default)]
+pub struct Bookmark {
+    /// `None` before the first `READY`.
+    pub position: Option<Lsn>,
+    pub handles: BTreeMap<SubsetId, Handle>,
+    last: Option<LastTxn>,
+    /// For changes only, a handle stays good across a `RESET`, and to drop it would skip changes.
+    changes_only: bool,
+}
+
+impl Bookmark {
+    pub fn for_changes_only() -> Bookmark {
+        Bookmark { changes_only: true, ..Bookmark::default() }
+    }
+
+    /// Call with every message, once it has been acted on.
+    pub fn note(&mut self, response: &Response) {
+        match response {
+            Response::Ready(ready) => {
+                (self.position, self.handles) = (Some(ready.lsn), ready.handles.clone())
+            }
+            Response::Progress { lsn } => self.position = Some(*lsn),
+            Response::Txn(txn) if !txn.more => {
+                self.position = Some(txn.lsn);
+                self.last = Some(LastTxn { lsn: txn.lsn, time: txn.time.clone() });
+            }
+            Response::Reset(Reset { reason: ResetReason::History, .. }) => {
+                *self = Bookmark { changes_only: self.changes_only, ..Bookmark::default() };
+            }
+            Response::Reset(reset) if !self.changes_only => {
+                drop(self.handles.remove(&reset.subset))
+            }
+            Response::Snapshot(snapshot) => drop(self.handles.remove(&snapshot.subset)),
+            Response::Error(failure) => {
+                drop(failure.subset.as_ref().map(|subset| self.handles.remove(subset)))
+            }
+            _ => {}
+        }
+    }
+
+    /// The `from` of the next connection's first `SUBSCRIBE`.
+    pub fn resume(&self) -> Option<Resume> {
+        Some(Resume {
+            lsn: self.position?,
+            handles: Some(self.handles.clone()),
+            history: None,
+            last: self.last.clone(),
+        })
+    }
+}

@@ -1,0 +1,217 @@
+//! Tells connections how far the log reaches, and wakes only those that new blocks concern.
+//!
+//! Nothing is queued for a connection: it reads the log itself. While it is parked, the fanout
+//! vouches that nothing concerned it, so it skips what went by.
+
+use crate::catalog::{Catalog, TableOid};
+use crate::log::{Block, Offset};
+use crate::protocol::{Lsn, TxnId};
+use parking_lot::Mutex;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use tokio::sync::{Notify, oneshot};
+
+/// The end of what connections may read. It never lies inside a transaction.
+#[derive(Clone)]
+pub struct Head {
+    pub offset: Offset,
+    pub lsn: Lsn,
+    /// Queries can see every transaction up to here.
+    pub settled: Lsn,
+    pub catalog: Arc<Catalog>,
+    /// The number of the newest catalog reading that the log reflects.
+    pub reading: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct ListenerId(u64);
+
+enum Attention {
+    Reading,
+    Parked,
+    /// Nothing before this place concerned it.
+    Woken(Offset, Lsn),
+}
+
+struct Entry {
+    attention: Attention,
+    bell: Arc<Notify>,
+}
+
+struct State {
+    head: Head,
+    closed: bool,
+    next_id: u64,
+    entries: HashMap<ListenerId, Entry>,
+    by_table: HashMap<TableOid, HashSet<ListenerId>>,
+    /// Those waiting for a position, whom any progress concerns.
+    eager: Vec<ListenerId>,
+    writes: HashMap<TxnId, Vec<oneshot::Sender<Lsn>>>,
+}
+
+#[derive(Clone)]
+pub struct Fanout(Arc<Mutex<State>>);
+
+impl Entry {
+    fn wake(&mut self, unconcerned_until: &Head) {
+        if let Attention::Parked = self.attention {
+            self.attention = Attention::Woken(unconcerned_until.offset, unconcerned_until.lsn);
+            self.bell.notify_one();
+        }
+    }
+}
+
+impl Fanout {
+    pub fn new(head: Head) -> Fanout {
+        Fanout(Arc::new(Mutex::new(State {
+            head,
+            closed: false,
+            next_id: 0,
+            entries: HashMap::new(),
+            by_table: HashMap::new(),
+            eager: Vec::new(),
+            writes: HashMap::new(),
+        })))
+    }
+
+    pub fn head(&self) -> Head {
+        self.0.lock().head.clone()
+    }
+
+    /// `tables` has every table that the log mentions since the last head, and `last` is the block
+    /// in which this stretch's transactions end.
+    pub fn publish(
+        &self,
+        head: Head,
+        tables: impl IntoIterator<Item = TableOid>,
+        last: Option<&Block>,
+    ) {
+        let state = &mut *self.0.lock();
+        let before = std::mem::replace(&mut state.head, head);
+        if !Arc::ptr_eq(&before.catalog, &state.head.catalog) {
+            state.entries.values_mut().for_each(|entry| entry.wake(&before));
+        }
+        let concerned = tables.into_iter().filter_map(|table| state.by_table.get(&table)).flatten();
+        for id in concerned.copied().chain(state.eager.drain(..)) {
+            if let Some(entry) = state.entries.get_mut(&id) {
+                entry.wake(&before);
+            }
+        }
+        for part in last.filter(|_| !state.writes.is_empty()).iter().flat_map(|block| &block.parts)
+        {
+            for waiter in state.writes.remove(&part.commit.id).into_iter().flatten() {
+                let _ = waiter.send(part.commit.lsn);
+            }
+        }
+    }
+
+    /// Tells everyone that this log has ended.
+    pub fn close(&self) {
+        let mut state = self.0.lock();
+        state.closed = true;
+        state.writes.clear();
+        state.entries.values().for_each(|entry| entry.bell.notify_one());
+    }
+
+    pub fn listen(&self) -> Listener {
+        let mut state = self.0.lock();
+        state.next_id += 1;
+        let (id, bell) = (ListenerId(state.next_id), Arc::new(Notify::new()));
+        state.entries.insert(id, Entry { attention: Attention::Reading, bell: bell.clone() });
+        Listener { fanout: self.clone(), id, bell, tables: Vec::new() }
+    }
+
+    /// Call before the write commits.
+    pub fn expect(&self, id: TxnId) -> Expected {
+        let (sender, lsn) = oneshot::channel();
+        let mut state = self.0.lock();
+        if !state.closed {
+            state.writes.entry(id).or_default().push(sender);
+        }
+        Expected { fanout: self.clone(), id, lsn }
+    }
+}
+
+/// One connection's interest in the log.
+pub struct Listener {
+    fanout: Fanout,
+    id: ListenerId,
+    bell: Arc<Notify>,
+    tables: Vec<TableOid>,
+}
+
+impl Listener {
+    /// Call while not parked.
+    pub fn set_tables(&mut self, tables: Vec<TableOid>) {
+        let by_table = &mut self.fanout.0.lock().by_table;
+        for table in &self.tables {
+            by_table.get_mut(table).map(|listeners| listeners.remove(&self.id));
+        }
+        for table in &tables {
+            by_table.entry(*table).or_default().insert(self.id);
+        }
+        self.tables = tables;
+    }
+
+    /// Fails if the log has moved on from `read`, the head that the connection has read up to.
+    pub fn park(&self, read: &Head, eager: bool) -> bool {
+        let state = &mut *self.fanout.0.lock();
+        let place = |head: &Head| (head.offset, head.lsn, head.reading);
+        let entry = state.entries.get_mut(&self.id).filter(|_| place(&state.head) == place(read));
+        let Some(entry) = entry else { return false };
+        entry.attention = Attention::Parked;
+        state.eager.extend(eager.then_some(self.id));
+        true
+    }
+
+    pub async fn woken(&self) {
+        self.bell.notified().await;
+    }
+
+    /// Returns the head, and the place to skip to if the connection was parked. `None` once the
+    /// log has ended.
+    pub fn unpark(&self) -> Option<(Head, Option<(Offset, Lsn)>)> {
+        let state = &mut *self.fanout.0.lock();
+        let entry = state.entries.get_mut(&self.id).filter(|_| !state.closed)?;
+        let skip = match std::mem::replace(&mut entry.attention, Attention::Reading) {
+            Attention::Reading => None,
+            Attention::Parked => Some((state.head.offset, state.head.lsn)),
+            Attention::Woken(offset, lsn) => Some((offset, lsn)),
+        };
+        Some((state.head.clone(), skip))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.set_tables(Vec::new());
+        self.fanout.0.lock().entries.remove(&self.id);
+    }
+}
+
+/// A write whose commit is awaited in the log.
+pub struct Expected {
+    fanout: Fanout,
+    id: TxnId,
+    lsn: oneshot::Receiver<Lsn>,
+}
+
+impl Expected {
+    /// `None` if the log ended first.
+    pub async fn lsn(mut self) -> Option<Lsn> {
+        (&mut self.lsn).await.ok()
+    }
+}
+
+impl Drop for Expected {
+    fn drop(&mut self) {
+        self.lsn.close();
+        let writes = &mut self.fanout.0.lock().writes;
+        if let Some(waiters) = writes.get_mut(&self.id) {
+            waiters.retain(|waiter| !waiter.is_closed());
+            if waiters.is_empty() {
+                writes.remove(&self.id);
+            }
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! pgwake makes Postgres live in the browser. `docs/architecture.md` has the whole picture.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | [`protocol`] | the messages |
+//! | [`postgres`] | connecting, and values between text and JSON |
+//! | [`replication`] | follows the slot into the log |
+//! | [`catalog`] | the enabled tables, and when they change |
+//! | [`log`] | transactions by LSN |
+//! | [`access`] | tokens, what a role may see, and handles |
+//! | [`snapshot`] | a table's rows at one moment |
+//! | [`fanout`] | which connections to wake |
+//! | [`mod@write`] | clients' transactions |
+//! | [`server`] | HTTP, and each connection |
+//! | [`client`] | a Rust client |
+//! | [`cli`] | the commands |
+
+pub mod access;
+pub mod catalog;
+pub mod cli;
+pub mod client;
+pub mod fanout;
+pub mod log;
+pub mod postgres;
+pub mod protocol;
+pub mod replication;
+pub mod server;
+pub mod snapshot;
+pub mod write;

@@ -1,0 +1,206 @@
+//! A run of transactions under one catalog: the unit that is checksummed, stored and shared.
+//!
+//! ```text
+//! block: length u32 | CRC-32 u32 | after u64 | end u64 | settled u64 | parts length u32
+//!        | parts | catalog as JSON, where it changed or a segment starts
+//! part:  xid u64 | id 16 | lsn u64 | time i64 | more u8 | gaps u32 | their tables, u32 each
+//!        | changes length u32 | changes
+//! ```
+
+use super::{Change, Damaged, Offset};
+use crate::catalog::{Catalog, TableOid};
+use crate::protocol::{Lsn, TxnId, Xid};
+use bytes::{Buf, BufMut, Bytes};
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+use uuid::Uuid;
+
+const CHECKED_FROM: usize = 8;
+const HEADER_BYTES: usize = CHECKED_FROM + 3 * 8 + 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Commit {
+    pub xid: Xid,
+    pub id: TxnId,
+    pub lsn: Lsn,
+    pub time: jiff::Timestamp,
+}
+
+impl Commit {
+    /// As `to_json` writes a `timestamptz`.
+    pub fn time_text(&self) -> impl std::fmt::Display {
+        self.time.display_with_offset(jiff::tz::Offset::UTC)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    /// Reading on from this block gives every transaction after this position, whole.
+    pub after: Lsn,
+    /// The position once the block has been read.
+    pub end: Lsn,
+    /// Queries could see every transaction up to here when the block was written.
+    pub settled: Lsn,
+}
+
+/// A transaction, or a piece of a large one.
+pub struct Part {
+    pub commit: Commit,
+    pub more: bool,
+    /// Tables whose changes in this transaction Postgres did not report whole.
+    pub gaps: Vec<TableOid>,
+    changes: Range<usize>,
+    opening: Range<usize>,
+}
+
+pub struct Block {
+    pub offset: Offset,
+    pub span: Span,
+    pub catalog: Arc<Catalog>,
+    pub parts: Vec<Part>,
+    /// Those that its changes and gaps concern.
+    pub tables: Vec<TableOid>,
+    pub(super) bytes: Bytes,
+    openings: Vec<u8>,
+}
+
+pub struct BlockBuilder(Vec<u8>);
+
+impl Default for BlockBuilder {
+    fn default() -> BlockBuilder {
+        BlockBuilder(vec![0; HEADER_BYTES])
+    }
+}
+
+impl BlockBuilder {
+    pub fn size(&self) -> usize {
+        self.0.len() - HEADER_BYTES
+    }
+
+    pub fn push(&mut self, commit: &Commit, more: bool, gaps: &[TableOid], changes: &[u8]) {
+        let out = &mut self.0;
+        out.put_u64_le(commit.xid.0);
+        out.put_u128(commit.id.0.as_u128());
+        out.put_u64_le(commit.lsn.0);
+        out.put_i64_le(commit.time.as_microsecond());
+        out.put_u8(more.into());
+        out.put_u32_le(gaps.len() as u32);
+        gaps.iter().for_each(|table| out.put_u32_le(table.0));
+        out.put_u32_le(changes.len() as u32);
+        out.put_slice(changes);
+    }
+
+    pub(super) fn seal(self, span: Span, new_catalog: Option<&Catalog>) -> Bytes {
+        let parts_length = self.size() as u32;
+        let mut bytes = self.0;
+        if let Some(catalog) = new_catalog {
+            serde_json::to_writer(&mut bytes, catalog).expect("a catalog has only string keys");
+        }
+        let mut header = &mut bytes[CHECKED_FROM..];
+        [span.after, span.end, span.settled].iter().for_each(|lsn| header.put_u64_le(lsn.0));
+        header.put_u32_le(parts_length);
+        let (mut frame, checked) = bytes.split_at_mut(CHECKED_FROM);
+        frame.put_u32_le(checked.len() as u32);
+        frame.put_u32_le(crc32fast::hash(checked));
+        bytes.into_boxed_slice().into()
+    }
+}
+
+impl Block {
+    /// The size of the block that starts with these four bytes.
+    pub(super) fn stored_size(mut start: &[u8]) -> Result<usize, Damaged> {
+        Ok(CHECKED_FROM + start.try_get_u32_le()? as usize)
+    }
+
+    /// Checks a block, and returns the catalog that it brings, if any.
+    pub(super) fn verify(bytes: &[u8]) -> Result<Option<&[u8]>, Damaged> {
+        let (mut frame, checked) = bytes.split_at_checked(CHECKED_FROM).ok_or(Damaged)?;
+        if (frame.get_u32_le() as usize, frame.get_u32_le())
+            != (checked.len(), crc32fast::hash(checked))
+        {
+            return Err(Damaged);
+        }
+        let mut rest = bytes.get(HEADER_BYTES - 4..).ok_or(Damaged)?;
+        let parts_length = rest.try_get_u32_le()? as usize;
+        Ok(Some(rest.get(parts_length..).ok_or(Damaged)?).filter(|json| !json.is_empty()))
+    }
+
+    pub(super) fn decode(
+        bytes: Bytes,
+        offset: Offset,
+        catalog: Arc<Catalog>,
+    ) -> Result<Block, Damaged> {
+        let mut rest = bytes.get(CHECKED_FROM..).ok_or(Damaged)?;
+        let mut lsn = || rest.try_get_u64_le().map(Lsn);
+        let span = Span { after: lsn()?, end: lsn()?, settled: lsn()? };
+        let parts_length = rest.try_get_u32_le()? as usize;
+        rest = rest.get(..parts_length).ok_or(Damaged)?;
+
+        let (mut parts, mut tables, mut openings) = (Vec::new(), Vec::new(), Vec::new());
+        while !rest.is_empty() {
+            let commit = Commit {
+                xid: Xid(rest.try_get_u64_le()?),
+                id: TxnId(Uuid::from_u128(rest.try_get_u128()?)),
+                lsn: Lsn(rest.try_get_u64_le()?),
+                time: jiff::Timestamp::from_microsecond(rest.try_get_i64_le()?)
+                    .map_err(|_| Damaged)?,
+            };
+            let more = rest.try_get_u8()? != 0;
+            let gaps = (0..rest.try_get_u32_le()?).map(|_| rest.try_get_u32_le().map(TableOid));
+            let gaps: Vec<TableOid> = gaps.collect::<Result<_, _>>()?;
+            tables.extend(&gaps);
+
+            let length = rest.try_get_u32_le()? as usize;
+            let start = HEADER_BYTES + parts_length - rest.len();
+            let mut changes = rest.split_off(..length).ok_or(Damaged)?;
+            while !changes.is_empty() {
+                let table = Change::read(&mut changes)?.table;
+                if tables.last() != Some(&table) {
+                    tables.push(table);
+                }
+            }
+            let opening = push_opening(&commit, &mut openings);
+            parts.push(Part { commit, more, gaps, changes: start..start + length, opening });
+        }
+        tables.sort_unstable();
+        tables.dedup();
+        Ok(Block { offset, span, catalog, parts, tables, bytes, openings })
+    }
+
+    /// Where the following block starts.
+    pub fn next(&self) -> Offset {
+        Offset(self.offset.0 + self.bytes.len() as u64)
+    }
+
+    pub fn ends_inside_a_transaction(&self) -> bool {
+        self.parts.last().is_some_and(|part| part.more)
+    }
+
+    /// For [`Change::read`].
+    pub fn changes(&self, part: &Part) -> &[u8] {
+        &self.bytes[part.changes.clone()]
+    }
+
+    /// A `TXN` frame up to its first change, written once for all subscribers.
+    pub fn opening(&self, part: &Part) -> &[u8] {
+        &self.openings[part.opening.clone()]
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        size_of::<Block>()
+            + self.bytes.len()
+            + self.openings.capacity()
+            + size_of::<Part>() * self.parts.capacity()
+    }
+}
+
+fn push_opening(commit: &Commit, out: &mut Vec<u8>) -> Range<usize> {
+    let Commit { xid, id, lsn, .. } = commit;
+    let (start, time) = (out.len(), commit.time_text());
+    let _ = write!(
+        out,
+        r#"{{"type":"TXN","payload":{{"xid":{xid},"id":"{id}","lsn":{lsn},"time":"{time}","changes":["#
+    );
+    start..out.len()
+}

@@ -1,0 +1,86 @@
+//! One change as the log stores it: its rows are already the JSON that clients get.
+//!
+//! ```text
+//! change: kind u8 | table u32 | prior row, if the kind has one | post row, likewise
+//! row:    columns u16 | JSON length u32 | where each field ends, u32 each | JSON
+//! ```
+
+use super::Damaged;
+use crate::catalog::TableOid;
+use crate::postgres::value::{Mismatch, RowEncoder};
+use crate::protocol::ChangeKind;
+use bytes::{Buf, BufMut};
+
+const KINDS: [ChangeKind; 4] =
+    [ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete, ChangeKind::Truncate];
+
+pub struct Change<'a> {
+    pub kind: ChangeKind,
+    pub table: TableOid,
+    pub prior: Option<Row<'a>>,
+    pub post: Option<Row<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub json: &'a [u8],
+    field_ends: &'a [u8],
+}
+
+impl<'a> Change<'a> {
+    /// Follow with [`Row::write`] for the prior and the post row, where the kind has them.
+    pub fn write(kind: ChangeKind, table: TableOid, out: &mut Vec<u8>) {
+        out.put_u8(kind as u8);
+        out.put_u32_le(table.0);
+    }
+
+    pub fn read(bytes: &mut &'a [u8]) -> Result<Change<'a>, Damaged> {
+        let kind = *KINDS.get(usize::from(bytes.try_get_u8()?)).ok_or(Damaged)?;
+        let table = TableOid(bytes.try_get_u32_le()?);
+        let mut row_if = |present: bool| present.then(|| Row::read(bytes)).transpose();
+        let prior = row_if(matches!(kind, ChangeKind::Update | ChangeKind::Delete))?;
+        let post = row_if(matches!(kind, ChangeKind::Update | ChangeKind::Insert))?;
+        Ok(Change { kind, table, prior, post })
+    }
+}
+
+impl<'a> Row<'a> {
+    pub fn write<'v>(
+        encoder: &RowEncoder,
+        values: impl IntoIterator<Item = Option<&'v [u8]>>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), Mismatch> {
+        out.put_u16_le(encoder.width() as u16);
+        let lengths = out.len();
+        out.put_bytes(0, 4 * (1 + encoder.width()));
+        let json = out.len();
+        let note_length = |out: &mut Vec<u8>, slot: usize| {
+            let length = (out.len() - json) as u32;
+            out[lengths + 4 * slot..][..4].copy_from_slice(&length.to_le_bytes());
+        };
+        let mut pushed = 0;
+        for value in values {
+            encoder.push(pushed, value, out)?;
+            pushed += 1;
+            note_length(out, pushed);
+        }
+        encoder.finish(pushed, out)?;
+        note_length(out, 0);
+        Ok(())
+    }
+
+    fn read(bytes: &mut &'a [u8]) -> Result<Row<'a>, Damaged> {
+        let (columns, length) = (bytes.try_get_u16_le()?, bytes.try_get_u32_le()?);
+        let field_ends = bytes.split_off(..4 * usize::from(columns)).ok_or(Damaged)?;
+        Ok(Row { field_ends, json: bytes.split_off(..length as usize).ok_or(Damaged)? })
+    }
+
+    /// Each `"name":value`, without parsing the JSON.
+    pub fn fields(self) -> impl Iterator<Item = &'a [u8]> {
+        let mut start = 1;
+        self.field_ends.as_chunks().0.iter().map_while(move |end| {
+            let end = u32::from_le_bytes(*end) as usize;
+            self.json.get(std::mem::replace(&mut start, end + 1)..end)
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! The log's files: a label, and segments named for the offset at which they start.
+
+use super::{Block, Offset};
+use crate::catalog::Catalog;
+use crate::protocol::HistoryId;
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+const FORMAT: u32 = 1;
+const LABEL_FILE: &str = "label.json";
+
+/// What a log is a log of.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub history: HistoryId,
+    pub slot: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+/// Locked for as long as it lives, so that only one process uses it.
+pub struct Folder {
+    path: PathBuf,
+    handle: File,
+}
+
+impl Folder {
+    pub fn lock(path: &Path) -> Result<Arc<Folder>> {
+        // The log holds every enabled table's rows, whoever may read them.
+        let handle = fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .and_then(|()| tempfile::tempfile_in(path))
+            .and_then(|_| File::open(path))
+            .with_context(|| {
+                format!("cannot write to {}; choose another --data-dir", path.display())
+            })?;
+        match handle.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => {
+                bail!(
+                    "another pgwake is using {}; stop it, or choose another --data-dir",
+                    path.display()
+                )
+            }
+            outcome => outcome?,
+        }
+        Ok(Arc::new(Folder { path: path.to_owned(), handle }))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// `None` if it is missing or damaged.
+    pub(super) fn label(&self) -> Result<Option<Label>> {
+        let json = match fs::read(self.path.join(LABEL_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            json => json?,
+        };
+        if serde_json::from_slice::<Versioned<()>>(&json).is_ok_and(|label| label.format > FORMAT) {
+            bail!("the log in {} is from a newer pgwake; upgrade this one", self.path.display());
+        }
+        Ok(serde_json::from_slice::<Versioned<Label>>(&json).ok().map(|label| label.content))
+    }
+
+    pub(super) fn start_anew(&self, label: Label) -> Result<()> {
+        for start in self.segments()? {
+            self.remove_segment(start)?;
+        }
+        self.handle.sync_all()?;
+        let mut file = File::create(self.path.join(LABEL_FILE))?;
+        file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, content: label })?)?;
+        Ok(file.sync_all()?)
+    }
+
+    pub(super) fn segment_path(&self, start: Offset) -> PathBuf {
+        self.path.join(format!("{:020}.segment", start.0))
+    }
+
+    pub(super) fn segments(&self) -> io::Result<Vec<Offset>> {
+        let mut starts = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let name = entry?.file_name();
+            starts.extend(
+                name.to_str()
+                    .and_then(|name| name.strip_suffix(".segment")?.parse().ok().map(Offset)),
+            );
+        }
+        starts.sort_unstable();
+        Ok(starts)
+    }
+
+    pub(super) fn append_to_segment(&self, start: Offset) -> io::Result<File> {
+        let file = File::options().create(true).append(true).open(self.segment_path(start))?;
+        self.handle.sync_all()?;
+        Ok(file)
+    }
+
+    pub(super) fn remove_segment(&self, start: Offset) -> io::Result<()> {
+        match fs::remove_file(self.segment_path(start)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn read_blocks(
+        &self,
+        segment: Offset,
+        from: Offset,
+        to: Offset,
+        catalog: &Arc<Catalog>,
+    ) -> Result<Vec<Arc<Block>>> {
+        let mut bytes = vec![0; to.0.saturating_sub(from.0) as usize];
+        File::open(self.segment_path(segment))?.read_exact_at(&mut bytes, from.0 - segment.0)?;
+        let (mut rest, mut offset, mut blocks) = (Bytes::from(bytes), from, Vec::new());
+        while !rest.is_empty() {
+            let stored = rest.split_to(Block::stored_size(&rest)?.min(rest.len()));
+            Block::verify(&stored)?;
+            let block = Block::decode(stored, offset, catalog.clone())?;
+            offset = block.next();
+            blocks.push(Arc::new(block));
+        }
+        Ok(blocks)
+    }
+}

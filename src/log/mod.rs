@@ -1,0 +1,232 @@
+//! Transactions by LSN: append, read from, trim.
+//!
+//! The log is a sequence of [`Block`]s in append-only segment files. A block can be read as soon
+//! as it is appended and becomes durable a little later. A transaction never spans two segments,
+//! and each segment starts by restating the catalog, so old ones can simply be deleted.
+
+mod block;
+mod change;
+mod folder;
+mod index;
+mod recovery;
+mod writer;
+
+pub use block::{Block, BlockBuilder, Commit, Part, Span};
+pub use change::{Change, Row};
+pub use folder::{Folder, Label};
+pub use index::Mark;
+
+use crate::catalog::Catalog;
+use crate::protocol::Lsn;
+use anyhow::{Result, anyhow};
+use index::{Index, MARK_SPACING};
+use parking_lot::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{JoinHandle, Thread};
+use std::time::{Duration, SystemTime};
+use tokio::sync::watch;
+
+/// Retention overshoots by at most one segment.
+const SEGMENTS: u32 = 16;
+const MAX_SEGMENT_BYTES: u64 = 64 << 20;
+/// Appending waits while the disk is further behind than this.
+const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
+
+/// Counts bytes from the start of the log, trimmed ones included.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Offset(pub u64);
+
+/// A transaction is kept until it is older than `age`, or `bytes` have been logged after it.
+#[derive(Debug, Clone, Copy)]
+pub struct Retention {
+    pub age: Duration,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Durable {
+    pub lsn: Lsn,
+    /// Once set, the log must be opened again.
+    pub failure: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the log is damaged")]
+pub struct Damaged;
+
+impl From<bytes::TryGetError> for Damaged {
+    fn from(_: bytes::TryGetError) -> Damaged {
+        Damaged
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the log no longer reaches back that far")]
+pub struct Expired;
+
+pub struct Log {
+    pub label: Label,
+    shared: Arc<Shared>,
+    writer: Thread,
+    writer_end: Mutex<Option<JoinHandle<()>>>,
+}
+
+struct Shared {
+    folder: Arc<Folder>,
+    retention: Retention,
+    index: Mutex<Index>,
+    durable: watch::Sender<Durable>,
+    closing: AtomicBool,
+}
+
+impl Shared {
+    fn fail(&self, message: String) {
+        self.durable
+            .send_modify(|durable| durable.failure = durable.failure.take().or(Some(message)));
+    }
+}
+
+impl Log {
+    /// `None` if the folder holds no usable log. Blocks while it checks every segment.
+    pub fn open(folder: Arc<Folder>, retention: Retention) -> Result<Option<Log>> {
+        let Some(label) = folder.label()? else { return Ok(None) };
+        let index = recovery::recover(&folder)?;
+        index.last.is_some().then(|| Log::start(folder, retention, label, index)).transpose()
+    }
+
+    /// Replaces whatever the folder holds with an empty log at `start`.
+    pub fn create(
+        folder: Arc<Folder>,
+        retention: Retention,
+        label: Label,
+        start: Lsn,
+        catalog: Arc<Catalog>,
+    ) -> Result<Log> {
+        folder.start_anew(label.clone())?;
+        let mut index = Index::default();
+        index.begin_segment(Span { after: start, end: start, settled: start }, catalog);
+        Log::start(folder, retention, label, index)
+    }
+
+    fn start(folder: Arc<Folder>, retention: Retention, label: Label, index: Index) -> Result<Log> {
+        let durable = watch::Sender::new(Durable { lsn: index.last().span.end, failure: None });
+        let (index, closing) = (Mutex::new(index), AtomicBool::new(false));
+        let shared = Arc::new(Shared { folder, retention, index, durable, closing });
+        let for_writer = shared.clone();
+        let thread = std::thread::Builder::new()
+            .name("log".into())
+            .spawn(move || writer::run(&for_writer))?;
+        Ok(Log {
+            label,
+            shared,
+            writer: thread.thread().clone(),
+            writer_end: Mutex::new(Some(thread)),
+        })
+    }
+
+    pub fn last(&self) -> Arc<Block> {
+        self.shared.index.lock().last().clone()
+    }
+
+    /// The oldest position from which the log can be read.
+    pub fn start_lsn(&self) -> Lsn {
+        self.shared.index.lock().marks[0].after
+    }
+
+    pub fn durable(&self) -> watch::Receiver<Durable> {
+        self.shared.durable.subscribe()
+    }
+
+    /// For one caller at a time. `catalog` is stored if it is not the `Arc` of the block before.
+    pub fn append(&self, parts: BlockBuilder, span: Span, catalog: &Arc<Catalog>) -> Arc<Block> {
+        let last = self.last();
+        let new_catalog = (!Arc::ptr_eq(&last.catalog, catalog)).then_some(&**catalog);
+        let block = Block::decode(parts.seal(span, new_catalog), last.next(), catalog.clone());
+        let block = Arc::new(block.expect("a block that was just sealed is whole"));
+        self.shared.index.lock().add(block.clone(), None);
+        self.rotate();
+        block
+    }
+
+    /// Starts a new segment if the current one is full or old. For the caller of `append`.
+    pub fn rotate(&self) {
+        let Retention { age, bytes } = self.shared.retention;
+        let mut index = self.shared.index.lock();
+        let last = index.last().clone();
+        let is_due = index.segments.back().is_some_and(|segment| {
+            let is_old = || {
+                SystemTime::now()
+                    .duration_since(segment.began)
+                    .is_ok_and(|open| open >= age / SEGMENTS)
+            };
+            let capacity = (bytes / u64::from(SEGMENTS)).min(MAX_SEGMENT_BYTES);
+            segment.payload_bytes > capacity || (segment.payload_bytes > 0 && is_old())
+        });
+        if is_due && !last.ends_inside_a_transaction() {
+            index.begin_segment(Span { after: last.span.end, ..last.span }, last.catalog.clone());
+        }
+    }
+
+    /// Waits until the disk has caught up enough for more to be appended.
+    pub async fn room(&self) -> Result<()> {
+        let mut durable = self.durable();
+        loop {
+            if let Some(failure) = &durable.borrow_and_update().failure {
+                return Err(anyhow!("{failure}"));
+            }
+            let unwritten = self.shared.index.lock().unwritten_bytes();
+            if unwritten > MAX_UNWRITTEN_BYTES / 4 {
+                self.writer.unpark();
+            }
+            if unwritten <= MAX_UNWRITTEN_BYTES {
+                return Ok(());
+            }
+            durable.changed().await?;
+        }
+    }
+
+    /// A place from which every transaction after `lsn` follows, perhaps after some earlier ones,
+    /// and the catalog at `lsn`.
+    pub fn seek(&self, lsn: Lsn) -> Result<Mark, Expired> {
+        self.shared.index.lock().seek(lsn).ok_or(Expired)
+    }
+
+    /// The next few blocks in `from..until`; at least one, unless that is empty.
+    pub async fn read(&self, from: Offset, until: Offset) -> Result<Vec<Arc<Block>>> {
+        let (segment, catalog, end) = {
+            let index = self.shared.index.lock();
+            let limit = until.min(Offset(from.0 + MARK_SPACING));
+            let recent: Vec<_> =
+                index.recent_from(from).take_while(|block| block.offset < limit).cloned().collect();
+            if !recent.is_empty() || from >= until {
+                return Ok(recent);
+            }
+            index.stretch(from).ok_or(Expired)?
+        };
+        let folder = self.shared.folder.clone();
+        let read = move || folder.read_blocks(segment, from, end.min(until), &catalog);
+        tokio::task::spawn_blocking(read).await?.map_err(|error| {
+            if self.shared.index.lock().segment_of(from).is_none() {
+                return Expired.into();
+            }
+            self.shared.fail(format!("cannot read the log: {error:#}"));
+            error
+        })
+    }
+
+    /// Blocks until all that was appended is durable, or writing has failed.
+    pub fn close(&self) {
+        self.shared.closing.store(true, Ordering::Release);
+        self.writer.unpark();
+        if let Some(thread) = self.writer_end.lock().take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,67 @@
+//! The thread that makes appended blocks durable, many to one sync, and deletes old segments.
+
+use super::{Block, Durable, Offset, Shared};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+/// Delivery does not wait for the disk, so this delays only the slot's confirmation.
+const SYNC_INTERVAL: Duration = Duration::from_millis(50);
+
+pub fn run(shared: &Shared) {
+    if let Err(error) = write_until_closed(shared) {
+        shared.fail(format!("cannot write the log in {}: {error}", shared.folder.path().display()));
+    }
+}
+
+fn write_until_closed(shared: &Shared) -> io::Result<()> {
+    let mut open: Option<(Offset, BufWriter<File>)> = None;
+    loop {
+        let is_closing = shared.closing.load(Ordering::Acquire);
+        let pending = unwritten(shared);
+        for (segment, block) in &pending {
+            // A later segment must never outlast an earlier one in a crash.
+            if let Some((_, mut full)) = open.take_if(|(start, _)| start != segment) {
+                sync(&mut full)?;
+            }
+            let (_, file) = match &mut open {
+                Some(current) => current,
+                None => {
+                    let file = shared.folder.append_to_segment(*segment)?;
+                    open.insert((*segment, BufWriter::with_capacity(256 << 10, file)))
+                }
+            };
+            file.write_all(&block.bytes)?;
+        }
+        if let (Some((_, last)), Some((_, file))) = (pending.last(), &mut open) {
+            sync(file)?;
+            let mut index = shared.index.lock();
+            index.written = last.next();
+            index.evict();
+            shared.durable.send_modify(|durable: &mut Durable| durable.lsn = last.span.end);
+        }
+        drop(pending);
+        let trim_one = || shared.index.lock().trim_one(shared.retention, SystemTime::now());
+        while let Some(start) = trim_one() {
+            shared.folder.remove_segment(start)?;
+        }
+        if is_closing {
+            return Ok(());
+        }
+        std::thread::park_timeout(SYNC_INTERVAL);
+    }
+}
+
+/// Each with the start of its segment.
+fn unwritten(shared: &Shared) -> Vec<(Offset, Arc<Block>)> {
+    let index = shared.index.lock();
+    let blocks = index.recent_from(index.written);
+    blocks.filter_map(|block| Some((index.segment_of(block.offset)?, block.clone()))).collect()
+}
+
+fn sync(file: &mut BufWriter<File>) -> io::Result<()> {
+    file.flush()?;
+    file.get_ref().sync_data()
+}

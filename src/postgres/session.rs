@@ -1,0 +1,230 @@
+//! Connections for queries, and pools of them.
+
+use super::dial::{Database, Link, STANDBY_REFUSAL};
+use super::explain;
+use anyhow::{Result, ensure};
+use bytes::BytesMut;
+use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::io;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_postgres::config::{SslMode, SslNegotiation};
+use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
+use tokio_postgres::{Client, Row};
+use tokio_util::task::AbortOnDropHandle;
+
+/// One connection. Dropping it closes the socket at once, even in the middle of a result.
+pub struct Session {
+    client: Client,
+    _driver: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
+}
+
+impl Session {
+    pub async fn open(database: &Database) -> Result<Session> {
+        let mut config = tokio_postgres::Config::new();
+        config
+            .user(&database.user)
+            .dbname(&database.dbname)
+            .options(&database.options)
+            .application_name(&database.application_name)
+            .channel_binding(database.channel_binding)
+            .ssl_mode(SslMode::Require)
+            .ssl_negotiation(SslNegotiation::Direct);
+        if let Some(password) = &database.password {
+            config.password(password);
+        }
+        let log_in = |link| async {
+            let (client, driver) =
+                config.connect_raw(link, AlreadyNegotiated).await.map_err(explain)?;
+            ensure!(driver.parameter("in_hot_standby") != Some("on"), STANDBY_REFUSAL);
+            Ok(Session { client, _driver: AbortOnDropHandle::new(tokio::spawn(driver)) })
+        };
+        database.dial(log_in).await
+    }
+
+    /// Runs a statement in one round trip, with parameters whose types Postgres infers.
+    pub async fn rows(
+        &self,
+        sql: &str,
+        parameters: &[Text],
+    ) -> Result<Vec<Row>, tokio_postgres::Error> {
+        let typed = parameters.iter().map(|text| (text as &(dyn ToSql + Sync), Type::UNKNOWN));
+        self.client.query_typed(sql, &typed.collect::<Vec<_>>()).await
+    }
+
+    pub async fn optional_row(&self, sql: &str, parameters: &[Text]) -> Result<Option<Row>> {
+        Ok(self.rows(sql, parameters).await.map_err(explain)?.pop())
+    }
+
+    pub async fn row(&self, sql: &str, parameters: &[Text]) -> Result<Row> {
+        let row = self.optional_row(sql, parameters).await?;
+        row.ok_or_else(|| anyhow::anyhow!("Postgres returned no row for: {sql}"))
+    }
+
+    /// Until the transaction ends, statements run with this user's grants and claims.
+    pub async fn act_as(&self, role: &str, claims: &str) -> Result<(), tokio_postgres::Error> {
+        let sql = "select set_config('request.jwt.claims', $2, true), set_config('role', $1, true)";
+        self.rows(sql, &[Text::of(role), Text::of(claims)]).await.map(drop)
+    }
+
+    pub async fn run(&self, statements: &str) -> Result<()> {
+        self.client.batch_execute(statements).await.map_err(explain)
+    }
+}
+
+impl Deref for Session {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+/// A parameter as Postgres's text for it. `None` is NULL.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Text(pub Option<String>);
+
+impl Text {
+    pub fn of(value: impl ToString) -> Text {
+        Text(Some(value.to_string()))
+    }
+
+    pub fn array(elements: impl IntoIterator<Item = impl ToString>) -> Text {
+        let quoted =
+            elements.into_iter().map(|element| super::value::quote_element(&element.to_string()));
+        Text::of(format_args!("{{{}}}", quoted.collect::<Vec<_>>().join(",")))
+    }
+}
+
+impl ToSql for Text {
+    fn to_sql(
+        &self,
+        _: &Type,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        let Some(text) = &self.0 else { return Ok(IsNull::Yes) };
+        out.extend_from_slice(text.as_bytes());
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}
+
+pub struct Pool(managed::Pool<Opener>);
+
+struct Opener(Arc<Database>);
+
+impl managed::Manager for Opener {
+    type Type = Session;
+    type Error = anyhow::Error;
+
+    async fn create(&self) -> Result<Session> {
+        Session::open(&self.0).await
+    }
+
+    async fn recycle(&self, session: &mut Session, _: &Metrics) -> RecycleResult<anyhow::Error> {
+        if session.is_closed() { Err(RecycleError::message("closed")) } else { Ok(()) }
+    }
+}
+
+impl Pool {
+    pub fn new(database: Arc<Database>, size: usize) -> Result<Pool> {
+        Ok(Pool(managed::Pool::builder(Opener(database)).max_size(size).build()?))
+    }
+
+    pub async fn lease(&self) -> Result<Lease> {
+        match self.0.get().await {
+            Ok(session) => Ok(Lease(Some(session))),
+            Err(PoolError::Backend(error)) => Err(error),
+            Err(other) => Err(anyhow::anyhow!("{other}")),
+        }
+    }
+}
+
+/// A pooled session. Unless it is released it is closed, so that no one inherits an open
+/// transaction or another user's role.
+pub struct Lease(Option<Object<Opener>>);
+
+impl Lease {
+    /// Call only when no transaction is open.
+    pub fn release(mut self) {
+        self.0.take();
+    }
+}
+
+impl Deref for Lease {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        self.0.as_ref().expect("held until the lease ends")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}
+
+/// Hands tokio-postgres a [`Link`] as it is.
+struct AlreadyNegotiated;
+
+impl TlsConnect<Link> for AlreadyNegotiated {
+    type Stream = Link;
+    type Error = Infallible;
+    type Future = Ready<Result<Link, Infallible>>;
+
+    fn connect(self, link: Link) -> Self::Future {
+        ready(Ok(link))
+    }
+}
+
+impl TlsStream for Link {
+    fn channel_binding(&self) -> ChannelBinding {
+        self.certificate_hash
+            .clone()
+            .map_or_else(ChannelBinding::none, ChannelBinding::tls_server_end_point)
+    }
+}
+
+impl AsyncRead for Link {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Link {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,60 @@
+//! The messages on the WebSocket, as `docs/protocol.md` describes them.
+//!
+//! This module knows nothing else in the crate. Row values stay raw JSON text, so that no digit is
+//! lost on the way.
+
+mod ids;
+mod request;
+mod response;
+
+pub use ids::{Handle, HistoryId, Lsn, SubsetId, TableName, TxnId, Xid};
+pub use request::{
+    Auth, Cached, ChangeRequest, Check, LastTxn, Request, Resume, Subscribe, Subset, SubsetRequest,
+    Write,
+};
+pub use response::{
+    Accepted, Change, Code, ColumnInfo, Failure, Ready, Refusal, Rejected, Reset, ResetReason,
+    Response, Snapshot, Txn,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
+
+/// The largest message that a client may send.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// No frame from the server is larger, unless one row or change is.
+pub const MAX_FRAME_BYTES: usize = 1 << 20;
+pub const MAX_CHANGES_PER_WRITE: usize = 10_000;
+pub const MAX_SUBSETS: usize = 1_000;
+pub const MAX_SUBSET_ID_BYTES: usize = 1_024;
+
+pub type Row = BTreeMap<String, Box<RawValue>>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum ChangeKind {
+    Insert,
+    Update,
+    Delete,
+    Truncate,
+}
+
+/// Read first, so that the payload is parsed once and as the right type.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(borrow)]
+    payload: Option<&'a RawValue>,
+}
+
+impl<'a> Envelope<'a> {
+    fn payload(&self) -> &'a str {
+        self.payload.map_or("{}", RawValue::get)
+    }
+}
+
+fn to_json(message: &impl Serialize) -> String {
+    serde_json::to_string(message).expect("messages have only string keys")
+}

@@ -1,0 +1,213 @@
+//! Client to server.
+//!
+//! An unknown field may be a condition, so it is never dropped. A fault in one subset or one change
+//! refuses only that subset or that write; any other fault closes the connection.
+
+use super::{
+    ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_CHANGES_PER_WRITE, MAX_SUBSET_ID_BYTES,
+    MAX_SUBSETS, Refusal, Rejected, Row, SubsetId, TableName, TxnId,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use std::collections::{BTreeMap, HashSet};
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "type", content = "payload", rename_all = "UPPERCASE")]
+pub enum Request {
+    Auth(Auth),
+    Subscribe(Subscribe),
+    Txn(Write),
+    Ping {},
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Auth {
+    pub token: String,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Subscribe {
+    /// Each is a [`Subset`]; see [`Subscribe::subsets`].
+    pub subsets: Option<Vec<Box<RawValue>>>,
+    pub from: Option<Resume>,
+    pub snapshot: Option<bool>,
+    #[serde(rename = "ref")]
+    pub reference: Option<Box<RawValue>>,
+}
+
+#[derive(Debug, Default, Clone, Serialize, Deserialize)]
+pub struct Resume {
+    pub lsn: Lsn,
+    /// Absent in a replay from a bare LSN.
+    pub handles: Option<BTreeMap<SubsetId, Handle>>,
+    pub history: Option<HistoryId>,
+    pub last: Option<LastTxn>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LastTxn {
+    pub lsn: Lsn,
+    pub time: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Subset {
+    pub id: Option<SubsetId>,
+    pub table: TableName,
+    #[serde(rename = "where")]
+    pub condition: Option<String>,
+    pub params: Option<Vec<Box<RawValue>>>,
+    pub columns: Option<Vec<String>>,
+    pub from: Option<Cached>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Cached {
+    pub lsn: Lsn,
+    pub handle: Handle,
+}
+
+/// A subset as asked for, or why it could not be read.
+pub type SubsetRequest = (SubsetId, Result<Subset, Refusal>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Write {
+    pub id: TxnId,
+    /// Each is a [`ChangeRequest`]; see [`Write::changes`].
+    pub changes: Vec<Box<RawValue>>,
+    pub since: Option<Lsn>,
+    #[serde(skip)]
+    pub unknown_field: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ChangeRequest {
+    #[serde(rename = "type")]
+    pub kind: ChangeKind,
+    pub table: TableName,
+    pub prior: Option<Row>,
+    pub post: Option<Row>,
+    pub check: Option<Check>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Check {
+    Columns,
+}
+
+impl Request {
+    pub fn parse(frame: &str) -> Result<Request, Refusal> {
+        let (envelope, _) = parse_object::<Envelope<'_>>(frame, "frame", &[])?;
+        let (kind, payload) = (envelope.kind.as_str(), envelope.payload());
+        match kind {
+            "AUTH" => parse_strictly(payload, kind).map(Request::Auth),
+            "SUBSCRIBE" => parse_strictly(payload, kind).map(Request::Subscribe),
+            "PING" => Ok(Request::Ping {}),
+            "TXN" => {
+                let (write, unknown_field) = parse_object(payload, kind, &["xid", "lsn"])?;
+                Ok(Request::Txn(Write { unknown_field, ..write }))
+            }
+            _ => Err(Code::Invalid.because(format!(
+                "unknown message type \"{kind:.40}\"; send AUTH, SUBSCRIBE, TXN or PING"
+            ))),
+        }
+    }
+
+    pub fn to_frame(&self) -> String {
+        super::to_json(self)
+    }
+}
+
+impl Subset {
+    pub fn whole(table: TableName) -> Subset {
+        Subset { id: None, table, condition: None, params: None, columns: None, from: None }
+    }
+}
+
+impl Subscribe {
+    /// `None` asks for every table that the role may read.
+    pub fn subsets(&self) -> Result<Option<Vec<SubsetRequest>>, Refusal> {
+        #[derive(Deserialize)]
+        struct Named {
+            id: Option<String>,
+            table: String,
+        }
+
+        let Some(subsets) = &self.subsets else { return Ok(None) };
+        let mut seen = HashSet::new();
+        let mut requests = Vec::new();
+        for (index, json) in subsets.iter().enumerate() {
+            let (named, _) = parse_object::<Named>(json.get(), "subset", &[])?;
+            let id = SubsetId(named.id.unwrap_or(named.table));
+            if !seen.insert(id.clone()) {
+                return Err(Code::Invalid.because(format!(
+                    "two subsets are called \"{id:.80}\"; give each its own id"
+                )));
+            }
+            let subset = if index >= MAX_SUBSETS {
+                Err(Code::TooLarge
+                    .because(format!("a connection has at most {MAX_SUBSETS} subsets")))
+            } else if id.0.len() > MAX_SUBSET_ID_BYTES {
+                Err(Code::TooLarge
+                    .because(format!("a subset's id has at most {MAX_SUBSET_ID_BYTES} bytes")))
+            } else {
+                parse_strictly(json.get(), "subset")
+            };
+            requests.push((id, subset));
+        }
+        Ok(Some(requests))
+    }
+}
+
+impl Write {
+    pub fn changes(&self) -> Result<Vec<ChangeRequest>, Box<Rejected>> {
+        let reject = |change, refusal| Box::new(Rejected::new(self.id, change, refusal));
+        if let Some(field) = &self.unknown_field {
+            return Err(reject(None, unknown_field("TXN", field)));
+        }
+        if self.changes.len() > MAX_CHANGES_PER_WRITE {
+            let message = format!("a write has at most {MAX_CHANGES_PER_WRITE} changes; split it");
+            return Err(reject(None, Code::TooLarge.because(message)));
+        }
+        let parsed = self.changes.iter().map(|json| parse_strictly(json.get(), "change"));
+        parsed
+            .enumerate()
+            .map(|(index, change)| change.map_err(|refusal| reject(Some(index), refusal)))
+            .collect()
+    }
+}
+
+/// Also returns the first field that is neither known nor `ignored`.
+fn parse_object<'a, T: Deserialize<'a>>(
+    json: &'a str,
+    what: &str,
+    ignored: &[&str],
+) -> Result<(T, Option<String>), Refusal> {
+    let malformed =
+        |cause: String| Code::Invalid.because(format!("malformed {what}: {cause:.200}"));
+    // serde would also fill a struct from an array.
+    if !json.trim_start().starts_with('{') {
+        return Err(malformed("expected a JSON object".into()));
+    }
+    let mut unknown = None;
+    let mut parser = serde_json::Deserializer::from_str(json);
+    let value = serde_ignored::deserialize(&mut parser, |path| {
+        if let (None, serde_ignored::Path::Map { key, .. }) = (&unknown, path) {
+            unknown = Some(key).filter(|key| !ignored.contains(&key.as_str()));
+        }
+    });
+    let value = value.and_then(|value| parser.end().map(|()| value));
+    Ok((value.map_err(|error| malformed(error.to_string()))?, unknown))
+}
+
+fn parse_strictly<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T, Refusal> {
+    match parse_object(json, what, &[])? {
+        (value, None) => Ok(value),
+        (_, Some(field)) => Err(unknown_field(what, &field)),
+    }
+}
+
+fn unknown_field(what: &str, field: &str) -> Refusal {
+    Code::Unsupported.because(format!("this server knows no field \"{field:.80}\" in a {what}"))
+}

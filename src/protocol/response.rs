@@ -1,0 +1,208 @@
+//! Server to client.
+//!
+//! The server assembles `TXN` and `SNAPSHOT` from rows that are already JSON, so it uses these two
+//! types only as their description; clients parse into them.
+
+use super::{ChangeKind, Envelope, Handle, HistoryId, Lsn, Row, SubsetId, TableName, TxnId, Xid};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "type", content = "payload", rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Response {
+    AuthOk { role: String },
+    Txn(Txn),
+    Reset(Reset),
+    Snapshot(Snapshot),
+    Ready(Ready),
+    Progress { lsn: Lsn },
+    TxnAccepted(Accepted),
+    TxnRejected(Rejected),
+    TxnUnknown { id: TxnId },
+    Error(Failure),
+    Pong {},
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Txn {
+    pub xid: Xid,
+    pub id: TxnId,
+    pub lsn: Lsn,
+    pub time: String,
+    pub changes: Vec<Change>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub more: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Change {
+    #[serde(rename = "type")]
+    pub kind: ChangeKind,
+    pub table: TableName,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subset: Option<SubsetId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prior: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub post: Option<Box<RawValue>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reset {
+    pub subset: SubsetId,
+    pub table: TableName,
+    pub key: Vec<String>,
+    pub columns: Vec<ColumnInfo>,
+    pub reason: ResetReason,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ColumnInfo {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    pub nullable: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ResetReason {
+    New,
+    Expired,
+    Schema,
+    Access,
+    History,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub subset: SubsetId,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gone: Vec<Row>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Ready {
+    pub lsn: Lsn,
+    pub history: HistoryId,
+    pub handles: BTreeMap<SubsetId, Handle>,
+    #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
+    pub reference: Option<Box<RawValue>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Accepted {
+    pub id: TxnId,
+    pub xid: Xid,
+    pub lsn: Lsn,
+    pub keys: Vec<Box<RawValue>>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rejected {
+    pub id: TxnId,
+    pub code: Code,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<usize>,
+    /// A row or JSON null in a conflict, and absent otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub current: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sqlstate: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub constraint: Option<String>,
+}
+
+/// The payload of `ERROR`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subset: Option<SubsetId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry_after: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Invalid,
+    Unauthorized,
+    Forbidden,
+    Unsupported,
+    LsnUnavailable,
+    TooLarge,
+    Unavailable,
+    Conflict,
+    Constraint,
+}
+
+/// Why a connection, a subset or a write cannot go on, in words that the client may read.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Code {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { code: self, message: message.into() }
+    }
+}
+
+impl Rejected {
+    pub fn new(id: TxnId, change: Option<usize>, Refusal { code, message }: Refusal) -> Rejected {
+        Rejected { id, code, message, change, current: None, sqlstate: None, constraint: None }
+    }
+}
+
+impl Response {
+    pub fn error(subset: Option<SubsetId>, Refusal { code, message }: Refusal) -> Response {
+        let retry_after = (code == Code::Unavailable).then_some(1_000);
+        Response::Error(Failure { code, message, subset, retry_after })
+    }
+
+    /// `None` for a type of message that this version does not know.
+    pub fn parse(frame: &str) -> serde_json::Result<Option<Response>> {
+        #[derive(Deserialize)]
+        struct Role {
+            role: String,
+        }
+        #[derive(Deserialize)]
+        struct Position {
+            lsn: Lsn,
+        }
+        #[derive(Deserialize)]
+        struct Id {
+            id: TxnId,
+        }
+
+        use serde_json::from_str as parse;
+        let envelope: Envelope<'_> = parse(frame)?;
+        let payload = envelope.payload();
+        Ok(Some(match envelope.kind.as_str() {
+            "AUTH_OK" => Response::AuthOk { role: parse::<Role>(payload)?.role },
+            "TXN" => Response::Txn(parse(payload)?),
+            "RESET" => Response::Reset(parse(payload)?),
+            "SNAPSHOT" => Response::Snapshot(parse(payload)?),
+            "READY" => Response::Ready(parse(payload)?),
+            "PROGRESS" => Response::Progress { lsn: parse::<Position>(payload)?.lsn },
+            "TXN_ACCEPTED" => Response::TxnAccepted(parse(payload)?),
+            "TXN_REJECTED" => Response::TxnRejected(parse(payload)?),
+            "TXN_UNKNOWN" => Response::TxnUnknown { id: parse::<Id>(payload)?.id },
+            "ERROR" => Response::Error(parse(payload)?),
+            "PONG" => Response::Pong {},
+            _ => return Ok(None),
+        }))
+    }
+
+    pub fn to_frame(&self) -> String {
+        super::to_json(self)
+    }
+}

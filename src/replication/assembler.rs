@@ -1,0 +1,225 @@
+//! Turns `pgoutput` messages into recorded transactions.
+
+use super::definitions::Definitions;
+use super::history::Overlap;
+use super::pgoutput::{Datum, Malformed, Message, Relation, Tuple};
+use super::recorder::Recorder;
+use super::transaction::Transaction;
+use crate::catalog::TableOid;
+use crate::log::Commit;
+use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
+use anyhow::Result;
+use std::collections::HashMap;
+use std::path::Path;
+use uuid::Uuid;
+
+/// The place of `enrolment` among the columns of `pgwake.enabled`.
+const ENROLMENT_COLUMN: usize = 3;
+
+pub struct Assembler<'a> {
+    pub recorder: &'a mut Recorder,
+    definitions: Definitions,
+    /// Until this is `None`, the log is not known to describe this database.
+    overlap: Option<Overlap>,
+    open: Option<Transaction>,
+    spare_buffer: Vec<u8>,
+    folder: &'a Path,
+    ledger: Option<TableOid>,
+    registry: Option<TableOid>,
+    /// Set from a table's description until the next change. A partition's follows its root's.
+    just_described: Option<TableOid>,
+    /// Up to where a partition of each table may lack its replica identity. Postgres then labels
+    /// prior rows whole that are not.
+    doubtful_priors: HashMap<TableOid, Doubt>,
+    /// The enrolments that the open transaction began, if it called `enable` or `disable`.
+    enrolments: Option<Vec<Uuid>>,
+}
+
+enum Doubt {
+    UntilNextReading,
+    Until(Lsn),
+}
+
+impl<'a> Assembler<'a> {
+    pub fn new(
+        recorder: &'a mut Recorder,
+        definitions: Definitions,
+        overlap: Option<Overlap>,
+        folder: &'a Path,
+    ) -> Self {
+        Assembler {
+            recorder,
+            definitions,
+            overlap,
+            open: None,
+            spare_buffer: Vec::new(),
+            folder,
+            ledger: None,
+            registry: None,
+            just_described: None,
+            doubtful_priors: HashMap::new(),
+            enrolments: None,
+        }
+    }
+
+    pub fn is_verified(&self) -> bool {
+        self.overlap.is_none()
+    }
+
+    pub async fn message(&mut self, message: Message<'_>) -> Result<()> {
+        use ChangeKind::{Delete, Insert, Truncate, Update};
+        match message {
+            Message::Begin { commit_start, time, short_xid } => {
+                self.reach(commit_start);
+                let xid = self.definitions.latest.visibility.first_unseen.nearest(short_xid);
+                self.open = Some(Transaction::begin(
+                    xid,
+                    commit_start,
+                    time,
+                    std::mem::take(&mut self.spare_buffer),
+                ));
+            }
+            Message::Relation(relation) => self.describe(relation),
+            Message::Insert { table, post } => self.change(table, Insert, None, Some(post)).await?,
+            Message::Update { table, prior, post } => {
+                self.change(table, Update, prior, Some(post)).await?
+            }
+            Message::Delete { table, prior } => self.change(table, Delete, prior, None).await?,
+            Message::Truncate { tables } => {
+                for table in tables {
+                    self.change(table, Truncate, None, None).await?;
+                }
+            }
+            Message::Commit { end } => self.commit(end).await?,
+            Message::Unneeded => {}
+        }
+        Ok(())
+    }
+
+    pub async fn keepalive(&mut self, lsn: Lsn) -> Result<()> {
+        if self.open.is_none() {
+            self.verify(lsn, None).await?;
+            self.recorder.position = self.recorder.position.max(lsn);
+        }
+        Ok(())
+    }
+
+    /// Shows connections all that has arrived whole, and what the latest reading found.
+    pub fn publish(&mut self) {
+        if self.open.is_none() {
+            self.reach(self.recorder.position);
+        }
+        self.recorder.publish();
+    }
+
+    pub fn settle(&mut self) {
+        self.definitions.observe();
+        self.recorder.settle(&self.definitions.latest.visibility);
+    }
+
+    fn reach(&mut self, lsn: Lsn) {
+        if self.is_verified() {
+            self.definitions.reach(lsn);
+            self.recorder.use_catalog(&self.definitions.in_force);
+            self.recorder.reading = self.definitions.reflected;
+        }
+    }
+
+    fn describe(&mut self, relation: Relation) {
+        match (relation.schema.as_str(), relation.name.as_str()) {
+            ("pgwake", "writes") => self.ledger = Some(relation.oid),
+            ("pgwake", "enabled") => self.registry = Some(relation.oid),
+            _ => {
+                if let Some(root) =
+                    self.just_described.replace(relation.oid).filter(|_| !relation.identity_is_full)
+                {
+                    self.doubtful_priors.insert(root, Doubt::UntilNextReading);
+                }
+                self.definitions.describe(relation);
+            }
+        }
+    }
+
+    async fn change(
+        &mut self,
+        table: TableOid,
+        kind: ChangeKind,
+        prior: Option<Tuple<'_>>,
+        post: Option<Tuple<'_>>,
+    ) -> Result<()> {
+        self.just_described = None;
+        let xid = self.open.as_ref().ok_or(Malformed)?.commit.xid;
+        if self.definitions.needs_check(table, xid) {
+            self.wait_until_seen(xid).await?;
+            self.definitions.check(table, xid).await?;
+        }
+        let transaction = self.open.as_mut().ok_or(Malformed)?;
+        let inserted_uuid = |column| {
+            post.filter(|_| kind == ChangeKind::Insert).and_then(|row| uuid_in(row, column))
+        };
+        if Some(table) == self.ledger {
+            transaction.commit.id = inserted_uuid(0).map_or(transaction.commit.id, TxnId);
+        } else if Some(table) == self.registry {
+            self.enrolments.get_or_insert_default().extend(inserted_uuid(ENROLMENT_COLUMN));
+        } else if let Some(layout) = self.definitions.layout(table) {
+            let is_doubtful = layout.table.partitioned
+                && self.doubtful_priors.get_mut(&table).is_some_and(|doubt| {
+                    if !layout.table.whole_priors || matches!(doubt, Doubt::UntilNextReading) {
+                        *doubt =
+                            Doubt::Until(self.definitions.latest.lsn.max(transaction.commit.lsn));
+                    }
+                    matches!(*doubt, Doubt::Until(lsn) if transaction.commit.lsn <= lsn)
+                });
+            transaction.push(layout, kind, prior.filter(|_| !is_doubtful), post);
+            transaction.set_aside_if_large(self.folder)?;
+        }
+        Ok(())
+    }
+
+    async fn commit(&mut self, end: Lsn) -> Result<()> {
+        let mut transaction = self.open.take().ok_or(Malformed)?;
+        transaction.commit.lsn = end;
+        if let Some(enrolments) = self.enrolments.take() {
+            self.wait_until_seen(transaction.commit.xid).await?;
+            self.definitions.adopt_enrolments();
+            let began: Vec<String> = enrolments.iter().map(Uuid::to_string).collect();
+            for table in self.definitions.in_force.tables() {
+                // Whatever the log said of it before, it was out of the stream until now.
+                if began.iter().any(|enrolment| table.enrolment.starts_with(enrolment)) {
+                    transaction.note_gap(table.oid);
+                }
+            }
+        }
+        self.verify(end, Some(&transaction.commit)).await?;
+        if end > self.recorder.position {
+            self.recorder.use_catalog(&self.definitions.in_force);
+            self.recorder.record(&mut transaction).await?;
+        }
+        self.spare_buffer = transaction.changes;
+        Ok(())
+    }
+
+    async fn wait_until_seen(&mut self, xid: Xid) -> Result<()> {
+        if !self.definitions.has_seen(xid) {
+            self.recorder.publish();
+            self.definitions.wait_until_seen(xid).await?;
+        }
+        Ok(())
+    }
+
+    async fn verify(&mut self, lsn: Lsn, commit: Option<&Commit>) -> Result<()> {
+        if let Some(overlap) = &mut self.overlap
+            && overlap.check(&self.recorder.source.log, lsn, commit).await?
+        {
+            self.overlap = None;
+        }
+        Ok(())
+    }
+}
+
+fn uuid_in(mut row: Tuple<'_>, column: usize) -> Option<Uuid> {
+    match row.nth(column)? {
+        Datum::Text(text) => Uuid::try_parse_ascii(text).ok(),
+        _ => None,
+    }
+}

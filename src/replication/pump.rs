@@ -1,0 +1,106 @@
+//! Reads the stream into the assembler, and confirms to Postgres what is durable.
+
+use super::assembler::Assembler;
+use super::pgoutput::{self, Message};
+use super::wire::{Event, Receiver, SENDER_TIMEOUT, Sender};
+use crate::catalog::Watcher;
+use crate::log::Log;
+use crate::protocol::Lsn;
+use anyhow::{Result, bail, ensure};
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use tokio::sync::Notify;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+/// Postgres writes each message on its own. Where commits reach us this late anyway, reading them
+/// in batches costs both sides far fewer wake-ups.
+const BACKLOG_LAG: jiff::SignedDuration = jiff::SignedDuration::from_millis(100);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(1);
+const BATCH_BYTES: usize = 48 << 10;
+
+/// What the reading side tells the confirming side.
+#[derive(Default)]
+pub struct Signals {
+    verified: AtomicBool,
+    reply_wanted: Notify,
+}
+
+impl Signals {
+    /// Confirming a log of another history would make Postgres skip transactions.
+    pub fn confirmable(&self, log: &Log) -> Lsn {
+        if self.verified.load(Ordering::Relaxed) { log.durable().borrow().lsn } else { Lsn(0) }
+    }
+}
+
+pub async fn read(
+    receiver: &mut Receiver,
+    assembler: &mut Assembler<'_>,
+    watcher: &Watcher,
+    signals: &Signals,
+    mut on_verified: impl FnMut(),
+) -> Result<Infallible> {
+    let (mut readings, mut ticks) = (watcher.readings(), each_second());
+    let (mut heard, mut last_read) = (Instant::now(), 0);
+    loop {
+        let mut is_behind = false;
+        while let Some(event) = receiver.buffered_event()? {
+            match event {
+                Event::Data { sent, message } => {
+                    let message = pgoutput::decode(&message)?;
+                    if let Message::Begin { time, .. } = message {
+                        is_behind = sent.duration_since(time) > BACKLOG_LAG;
+                    }
+                    assembler.message(message).await?;
+                }
+                Event::Keepalive { lsn, wants_reply } => {
+                    assembler.keepalive(lsn).await?;
+                    // Postgres finishes a shutdown only once this position is confirmed.
+                    if wants_reply {
+                        assembler.recorder.checkpoint();
+                        signals.reply_wanted.notify_one();
+                    }
+                }
+            }
+        }
+        assembler.publish();
+        if assembler.is_verified() && !signals.verified.swap(true, Ordering::Relaxed) {
+            on_verified();
+        }
+        assembler.recorder.source.log.room().await?;
+        if is_behind && last_read < BATCH_BYTES {
+            tokio::time::sleep(BACKLOG_PAUSE).await;
+        }
+        tokio::select! {
+            count = receiver.fill() => (heard, last_read) = (Instant::now(), count?),
+            changed = readings.changed() => changed.map(|()| assembler.settle())?,
+            _ = ticks.tick() => {
+                ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has been silent for {} s", heard.elapsed().as_secs());
+                assembler.recorder.checkpoint();
+                assembler.recorder.source.log.rotate();
+            }
+        }
+    }
+}
+
+/// Runs beside [`read`], so that Postgres hears from us even while that waits.
+pub async fn confirm(sender: &mut Sender, log: &Log, signals: &Signals) -> Result<Infallible> {
+    let (mut durable, mut ticks) = (log.durable(), each_second());
+    loop {
+        let wants_reply = tokio::select! {
+            changed = durable.changed() => changed.map(|()| false)?,
+            () = signals.reply_wanted.notified() => false,
+            _ = ticks.tick() => true,
+        };
+        if let Some(failure) = &durable.borrow().failure {
+            bail!("{failure}");
+        }
+        sender.confirm(signals.confirmable(log), wants_reply).await?;
+    }
+}
+
+fn each_second() -> Interval {
+    let mut ticks = tokio::time::interval(Duration::from_secs(1));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}

@@ -1,0 +1,131 @@
+//! The replication slot, and what Postgres must offer for one.
+
+use super::wire::Connection;
+use crate::postgres::{Database, POOLER_HINT, Session, Text, sqlstate};
+use crate::protocol::Lsn;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use postgres_protocol::escape::escape_identifier;
+use std::time::Duration;
+use tokio_postgres::error::SqlState;
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "another process is reading the slot \"{0}\"; waiting for it to stop (a second pgwake needs its own --slot)"
+)]
+pub struct Busy(pub String);
+
+pub struct Slot {
+    pub confirmed: Lsn,
+    /// Then it says nothing of what happened before `confirmed`.
+    pub is_new: bool,
+}
+
+pub struct System {
+    /// The system id and the timeline.
+    pub identity: String,
+    pub flushed: Lsn,
+}
+
+pub async fn check_settings(session: &Session) -> Result<()> {
+    let sql = "select current_setting('wal_level'), current_setting('synchronous_standby_names')";
+    let row = session.row(sql, &[]).await?;
+    let (wal_level, standbys): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+    ensure!(
+        wal_level == "logical",
+        "wal_level is \"{wal_level}\"; run `ALTER SYSTEM SET wal_level = logical` and restart Postgres \
+         (on a managed host, turn on logical replication in its settings)"
+    );
+    // pgwake waits for some commits to become visible, and these would be waiting for pgwake.
+    ensure!(
+        !standbys.contains('*'),
+        "synchronous_standby_names has a *, which would make commits wait for pgwake; list the standbys by name"
+    );
+    Ok(())
+}
+
+pub async fn connect(database: &Database) -> Result<(Connection, System)> {
+    let mut connection =
+        Connection::open(database).await.map_err(|error| match sqlstate(&error) {
+            Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                let role = escape_identifier(&database.user);
+                anyhow!(
+                    "role {role} lacks the REPLICATION right; run `ALTER ROLE {role} REPLICATION` \
+                 (on Amazon RDS, `GRANT rds_replication TO {role}`)"
+                )
+            }
+            Some(&SqlState::TOO_MANY_CONNECTIONS) => {
+                anyhow!("{error:#}; raise max_wal_senders and restart Postgres")
+            }
+            _ => error,
+        })?;
+    let fields =
+        connection.command("IDENTIFY_SYSTEM").await.map_err(|error| match sqlstate(&error) {
+            Some(&SqlState::SYNTAX_ERROR) => {
+                anyhow!("the server does not take replication commands; {POOLER_HINT}")
+            }
+            _ => error,
+        })?;
+    let [system, timeline, flushed, ..] = fields.as_slice() else {
+        bail!("IDENTIFY_SYSTEM returned no row")
+    };
+    Ok((connection, System { identity: format!("{system}/{timeline}"), flushed: flushed.parse()? }))
+}
+
+/// Finds the slot, or makes it if it is missing or has lost its WAL.
+pub async fn acquire(session: &Session, connection: &mut Connection, name: &str) -> Result<Slot> {
+    let sql = "select active, wal_status is not distinct from 'lost', confirmed_flush_lsn::text,
+                      plugin is not distinct from 'pgoutput' and database = current_database()
+               from pg_replication_slots where slot_name = $1";
+    if let Some(row) = session.optional_row(sql, &[Text::of(name)]).await? {
+        let (is_active, is_lost, is_ours): (bool, bool, bool) =
+            (row.try_get(0)?, row.try_get(1)?, row.try_get(3)?);
+        ensure!(
+            is_ours,
+            "the slot \"{name}\" belongs to another database or tool; choose another --slot"
+        );
+        ensure!(!is_active, Busy(name.into()));
+        if !is_lost {
+            return Ok(Slot { confirmed: row.try_get::<_, &str>(2)?.parse()?, is_new: false });
+        }
+        tracing::warn!(
+            "Postgres has discarded WAL that the slot \"{name}\" needed; making it anew"
+        );
+        remove(session, name).await?;
+    }
+
+    let command =
+        format!("CREATE_REPLICATION_SLOT \"{name}\" LOGICAL pgoutput (SNAPSHOT 'nothing')");
+    let fields = once_transactions_end(connection.command(&command)).await.map_err(|error| match sqlstate(&error) {
+        Some(&SqlState::CONFIGURATION_LIMIT_EXCEEDED) => anyhow!(
+            "Postgres has no free replication slot; raise max_replication_slots and restart it, \
+             or drop an unused slot (see pg_replication_slots) with pg_drop_replication_slot"
+        ),
+        Some(&SqlState::DUPLICATE_OBJECT) => Busy(name.into()).into(),
+        _ => error,
+    })?;
+    Ok(Slot {
+        confirmed: fields.get(1).context("the new slot has no position")?.parse()?,
+        is_new: true,
+    })
+}
+
+pub async fn confirmed(session: &Session, name: &str) -> Result<Lsn> {
+    let sql = "select confirmed_flush_lsn::text from pg_replication_slots where slot_name = $1";
+    Ok(session.row(sql, &[Text::of(name)]).await?.try_get::<_, &str>(0)?.parse()?)
+}
+
+pub async fn remove(session: &Session, name: &str) -> Result<()> {
+    session.row("select pg_drop_replication_slot($1)::text", &[Text::of(name)]).await.map(drop)
+}
+
+/// Awaits something that waits for open transactions, and says so if that takes long.
+pub async fn once_transactions_end<T>(work: impl Future<Output = T>) -> T {
+    tokio::pin!(work);
+    if let Ok(outcome) = tokio::time::timeout(Duration::from_secs(3), &mut work).await {
+        return outcome;
+    }
+    tracing::warn!(
+        "waiting for open transactions to end; pg_stat_activity shows them with a backend_xid"
+    );
+    work.await
+}

@@ -1,0 +1,149 @@
+//! How each subset of a `SUBSCRIBE` starts: resumed, amended, replayed or loaded. No I/O.
+
+use super::subscription::{Lacking, Phase, Subscription};
+use crate::access::{Identity, Receipt, Selection, View};
+use crate::catalog::Reading;
+use crate::log::Mark;
+use crate::protocol::{
+    Cached, Code, Handle, Lsn, Refusal, ResetReason, Resume, Subset, SubsetId, SubsetRequest,
+};
+use crate::replication::Source;
+
+pub struct Admission<'a> {
+    pub source: &'a Source,
+    pub identity: &'a Identity,
+    /// Taken after the request arrived.
+    pub reading: &'a Reading,
+    pub from: Option<&'a Resume>,
+    /// The client saw transactions that a restore has undone.
+    pub is_undone: bool,
+}
+
+/// A subscription, and where in the log it needs reading to start.
+pub type Admitted = (Subscription, Option<Mark>);
+
+impl Admission<'_> {
+    pub fn every_readable_table(&self) -> Vec<SubsetRequest> {
+        let catalog = &self.reading.catalog;
+        let mut names: Vec<_> = catalog.tables().map(|table| table.name()).collect();
+        names.retain(|name| {
+            let view = View::new(catalog, &Selection::whole(name.clone()), &self.identity.role);
+            !view.is_err_and(|refusal| refusal.code == Code::Forbidden)
+        });
+        names.sort();
+        names.into_iter().map(|name| (SubsetId(name.0.clone()), Ok(Subset::whole(name)))).collect()
+    }
+
+    /// The checks of a replay from a bare LSN, which concern the whole request.
+    pub fn start_of_replay(&self, from: &Resume) -> Result<Mark, Refusal> {
+        let Resume { lsn, history, .. } = from;
+        if !self.identity.may_replay {
+            let role = &self.identity.role;
+            return Err(Code::Forbidden.because(format!(
+                "role \"{role}\" may not replay from a bare LSN; start the server with --replay-role {role}"
+            )));
+        }
+        if *lsn > self.reading.lsn {
+            return Err(unavailable(format!(
+                "LSN {lsn} lies ahead of the database, which is at {}",
+                self.reading.lsn
+            )));
+        }
+        if self.is_undone || history.is_some_and(|history| history != self.source.signer.history) {
+            return Err(unavailable(format!(
+                "LSN {lsn} belongs to another history of the database"
+            )));
+        }
+        let log = &self.source.log;
+        log.seek(*lsn).map_err(|_| {
+            unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
+        })
+    }
+
+    pub fn replayed(
+        &self,
+        id: SubsetId,
+        selection: Selection,
+        lsn: Lsn,
+        start: &Mark,
+    ) -> Result<Admitted, Refusal> {
+        let view = self.view_then(&selection, start)?;
+        Ok((Subscription::new(id, selection, view, Phase::Live { loaded_at: lsn }), None))
+    }
+
+    pub fn admit(
+        &self,
+        id: SubsetId,
+        selection: Selection,
+        cached: Option<&Cached>,
+    ) -> Result<Admitted, Refusal> {
+        let mut view = View::new(&self.reading.catalog, &selection, &self.identity.role)?;
+        if cached.is_some() && !selection.with_rows {
+            return Err(Code::Unsupported
+                .because("a subset's own `from` amends rows, so it needs `snapshot`"));
+        }
+        let resumed = self.from.and_then(|from| Some((from.lsn, from.handles.as_ref()?.get(&id)?)));
+        let Some((lsn, handle)) = cached.map(|cached| (cached.lsn, &cached.handle)).or(resumed)
+        else {
+            let reason = if self.is_undone { ResetReason::History } else { ResetReason::New };
+            return Ok((Subscription::new(id, selection, view, Phase::Stale(reason)), None));
+        };
+
+        let (phase, start) = match self.redeem(&selection, lsn, handle) {
+            Ok((receipt, start)) if !selection.with_rows => {
+                // The feed's review then marks any migration since, in its place.
+                view = self.view_then(&selection, &start)?;
+                view.fingerprint = receipt.fingerprint;
+                (Phase::Live { loaded_at: receipt.loaded_at }, Some(start))
+            }
+            Ok((receipt, start)) => match receipt.fingerprint.difference(view.fingerprint) {
+                Some(reason) => (Phase::Stale(reason), None),
+                None if cached.is_some() => (Phase::Loading(Lacking::After(lsn)), Some(start)),
+                None => (Phase::Live { loaded_at: receipt.loaded_at }, Some(start)),
+            },
+            Err(reason) if selection.with_rows => (Phase::Stale(reason), None),
+            Err(ResetReason::Expired) => {
+                return Err(unavailable(format!("the log no longer reaches back to LSN {lsn}")));
+            }
+            Err(ResetReason::History) => {
+                return Err(unavailable("the database has been restored or replaced"));
+            }
+            Err(_) => {
+                return Err(unavailable(
+                    "the handle was not issued for this subset at this position",
+                ));
+            }
+        };
+        Ok((Subscription::new(id, selection, view, phase), start))
+    }
+
+    fn redeem(
+        &self,
+        selection: &Selection,
+        lsn: Lsn,
+        handle: &Handle,
+    ) -> Result<(Receipt, Mark), ResetReason> {
+        if self.is_undone || lsn > self.reading.lsn {
+            return Err(ResetReason::History);
+        }
+        let receipt = self.source.signer.verify(handle, selection, lsn)?;
+        Ok((receipt, self.source.log.seek(lsn).map_err(|_| ResetReason::Expired)?))
+    }
+
+    /// The view at an earlier position, provided that it shows nothing which is hidden today.
+    fn view_then(&self, selection: &Selection, start: &Mark) -> Result<View, Refusal> {
+        let (role, table) = (&self.identity.role, &selection.table);
+        let now = View::new(&self.reading.catalog, selection, role)?.table;
+        let is_still_readable = |then: &View| {
+            then.table.oid == now.oid
+                && then.columns().all(|column| now.grants[role].may_read(&column.name))
+        };
+        View::new(&start.catalog, selection, role).ok().filter(is_still_readable).ok_or_else(|| {
+            unavailable(format!("at that LSN, table \"{table}\" was not enabled, or role \"{role}\" had other grants on it"))
+        })
+    }
+}
+
+fn unavailable(message: impl Into<String>) -> Refusal {
+    Code::LsnUnavailable.because(message)
+}

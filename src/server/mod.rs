@@ -1,0 +1,166 @@
+//! Starts and stops the parts, serves HTTP, and runs each connection.
+//!
+//! What a connection is sent is decided without I/O, in `admission`, `subscriptions` and `feed`.
+//! `subscriber`, `loader` and `session` fetch what those ask for.
+
+mod admission;
+mod connection;
+mod feed;
+mod frames;
+mod http;
+mod inbound;
+mod loader;
+mod origin;
+mod session;
+mod socket;
+mod subscriber;
+mod subscription;
+mod subscriptions;
+
+pub use origin::Origins;
+
+use crate::access::Gate;
+use crate::catalog::{Watcher, install};
+use crate::log::{Folder, Retention};
+use crate::postgres::{Database, Pool, Session, explain, sqlstate};
+use crate::protocol::{Code, Refusal};
+use crate::replication::{self, Follower, Source};
+use crate::write::Writer;
+use anyhow::{Result, anyhow};
+use postgres_protocol::escape::escape_identifier;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_postgres::error::SqlState;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// Separate pools, so that slow snapshots hold up no write.
+const SNAPSHOT_CONNECTIONS: usize = 8;
+const WRITE_CONNECTIONS: usize = 16;
+/// How long a request waits for the stream to come back before it is turned away.
+const OUTAGE_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Config {
+    pub database: Database,
+    pub slot: String,
+    pub folder: Arc<Folder>,
+    pub retention: Retention,
+    pub gate: Gate,
+    pub origins: Origins,
+}
+
+/// What all connections use.
+struct Shared {
+    gate: Gate,
+    origins: Origins,
+    watcher: Watcher,
+    snapshots: Pool,
+    writer: Writer,
+    following: watch::Receiver<Option<Arc<Source>>>,
+    draining: CancellationToken,
+    connections: TaskTracker,
+}
+
+impl Shared {
+    async fn source(&self) -> Result<Arc<Source>, Refusal> {
+        let mut following = self.following.clone();
+        let source = tokio::time::timeout(OUTAGE_GRACE, following.wait_for(Option::is_some)).await;
+        source.ok().and_then(|source| source.ok()?.clone()).ok_or_else(not_following)
+    }
+}
+
+fn not_following() -> Refusal {
+    Code::Unavailable.because("the server is not following Postgres just now; connect again")
+}
+
+pub async fn bind(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| match error.kind() {
+        std::io::ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use; stop what listens there, or choose another --listen")
+        }
+        _ => anyhow!(
+            "cannot listen on {address}: {error}; --listen takes an address such as 127.0.0.1:7070"
+        ),
+    })
+}
+
+/// Serves until `stop`, then drains. Calls `on_ready` once the stream is followed.
+pub async fn run(
+    config: Config,
+    listener: TcpListener,
+    stop: CancellationToken,
+    on_ready: impl FnOnce(SocketAddr),
+) -> Result<()> {
+    let Config { database, slot, folder, retention, gate, origins } = config;
+    let (database, address) = (Arc::new(database), listener.local_addr()?);
+    let Some(watcher) =
+        stop.run_until_cancelled(prepare(&database, gate.roles())).await.transpose()?
+    else {
+        return Ok(());
+    };
+    let (following, mut status) = watch::channel(None);
+    let shared = Arc::new(Shared {
+        gate,
+        origins,
+        watcher: watcher.clone(),
+        snapshots: Pool::new(database.clone(), SNAPSHOT_CONNECTIONS)?,
+        writer: Writer {
+            pool: Pool::new(database.clone(), WRITE_CONNECTIONS)?,
+            watcher: watcher.clone(),
+        },
+        following: status.clone(),
+        draining: stop.clone(),
+        connections: TaskTracker::new(),
+    });
+    let stop_following = CancellationToken::new();
+    let follower = Follower { database, slot, folder, retention, watcher, following };
+    let mut follower = tokio::spawn(follower.run(stop_following.clone()));
+
+    let once_ready = async {
+        if status.wait_for(Option::is_some).await.is_ok() {
+            on_ready(address);
+        }
+        shared.writer.prune_ledger().await
+    };
+    tokio::select! {
+        ended = &mut follower => return ended?,
+        never = http::accept(listener, shared.clone()) => match never {},
+        never = once_ready => match never {},
+        () = stop.cancelled() => {}
+    }
+
+    // The stream outlasts the connections, since their last writes are answered from it.
+    tracing::info!("stopping");
+    shared.connections.close();
+    let _ = tokio::time::timeout(2 * connection::DRAIN_TIME, shared.connections.wait()).await;
+    stop_following.cancel();
+    follower.await?
+}
+
+async fn prepare(database: &Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
+    let session = Session::open(database).await?;
+    replication::check_settings(&session).await?;
+    install::require_installed(&session).await?;
+    for role in &roles {
+        session.act_as(role, "{}").await.map_err(explain).map_err(|error| {
+            let (role, user) = (escape_identifier(role), escape_identifier(&database.user));
+            match sqlstate(&error) {
+                Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+                    anyhow!("role {user} may not act as {role}; run `GRANT {role} TO {user}`")
+                }
+                Some(&SqlState::INVALID_PARAMETER_VALUE) => {
+                    anyhow!("{error}; run `CREATE ROLE {role}` and grant it what its users may see")
+                }
+                _ => error,
+            }
+        })?;
+    }
+    let watcher = Watcher::start(database.clone(), roles).await?;
+    if watcher.latest().catalog.tables().next().is_none() {
+        tracing::warn!("no table is enabled yet; run `pgwake enable TABLE`");
+    }
+    Ok(watcher)
+}

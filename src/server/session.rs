@@ -1,0 +1,135 @@
+//! Decides what a connection is sent next: the feed's frames, answers and signs of life.
+
+use super::Shared;
+use super::inbound::Command;
+use super::socket::{End, Socket};
+use super::subscriber::Subscriber;
+use crate::access::Identity;
+use crate::protocol::{Code, Lsn, Refusal, Response};
+use futures::{Stream, StreamExt};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior};
+
+/// The protocol promises a `PROGRESS` every 15 s.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+
+pub fn shutting_down() -> Refusal {
+    Code::Unavailable.because("the server is shutting down; connect again")
+}
+
+pub struct Session<'a> {
+    shared: &'a Shared,
+    socket: &'a mut Socket,
+    identity: Option<Arc<Identity>>,
+    subscriber: Option<Box<Subscriber>>,
+    /// Each of these waits for the feed, and holds back the next of its kind.
+    command: Option<Command>,
+    answer: Option<Response>,
+    owes_heartbeat: bool,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(shared: &'a Shared, socket: &'a mut Socket) -> Session<'a> {
+        let identity = shared.gate.anonymous();
+        Session {
+            shared,
+            socket,
+            identity,
+            subscriber: None,
+            command: None,
+            answer: None,
+            owes_heartbeat: false,
+        }
+    }
+
+    /// `answers` ends when the server stops taking writes.
+    pub async fn run(
+        mut self,
+        mut commands: mpsc::Receiver<Command>,
+        mut answers: impl Stream<Item = Result<Response, End>> + Unpin,
+    ) -> Result<Infallible, End> {
+        let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let is_idle = self.work().await?;
+            self.socket.flush().await?;
+            let subscriber = self.subscriber.as_deref();
+            let is_parked = is_idle
+                && subscriber.is_none_or(|subscriber| subscriber.park(self.answer.is_some()));
+            let more_work = async {
+                match subscriber {
+                    _ if !is_parked => tokio::task::coop::consume_budget().await,
+                    Some(subscriber) => subscriber.woken().await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                Some(command) = commands.recv(), if self.command.is_none() => self.command = Some(command),
+                answer = answers.next(), if self.answer.is_none() => self.answer = Some(answer.ok_or_else(shutting_down)??),
+                _ = heartbeat.tick() => self.owes_heartbeat = true,
+                () = more_work => {}
+            }
+        }
+    }
+
+    /// Returns whether nothing more can be done until something happens.
+    async fn work(&mut self) -> Result<bool, End> {
+        let mut is_idle = true;
+        if let (Some(subscriber), Some(identity)) = (&mut self.subscriber, &self.identity) {
+            subscriber.unpark()?;
+            is_idle = subscriber.advance(self.shared, identity, self.socket).await?;
+        }
+        let subscriber = self.subscriber.as_deref();
+        if !subscriber.is_none_or(Subscriber::is_between_transactions) {
+            return Ok(is_idle);
+        }
+        if let Some(subscriber) = subscriber.filter(|_| std::mem::take(&mut self.owes_heartbeat)) {
+            // Otherwise the client would take rows that are growing old for current ones.
+            self.shared.source().await?;
+            if subscriber.has_position() {
+                self.socket.out.push(&Response::Progress { lsn: subscriber.position() });
+            }
+        }
+
+        let is_settled = subscriber.is_none_or(Subscriber::is_settled);
+        if let Some(command) =
+            self.command.take_if(|command| is_settled || matches!(command, Command::Ping))
+        {
+            self.obey(command).await?;
+            return Ok(false);
+        }
+        // A write's `TXN` comes before its answer.
+        let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
+        let is_due = |answer: &mut Response| !matches!(answer, Response::TxnAccepted(accepted) if accepted.lsn > position);
+        if let Some(answer) = self.answer.take_if(|answer| is_settled && is_due(answer)) {
+            self.socket.out.push(&answer);
+        }
+        Ok(is_idle)
+    }
+
+    async fn obey(&mut self, command: Command) -> Result<(), End> {
+        match command {
+            Command::Ping => self.socket.out.push(&Response::Pong {}),
+            Command::Authenticated(identity) => {
+                self.socket.out.push(&Response::AuthOk { role: identity.role.clone() });
+                self.subscriber
+                    .iter_mut()
+                    .for_each(|subscriber| subscriber.set_role(&identity.role));
+                self.identity = Some(identity);
+            }
+            Command::Subscribe(request) => {
+                let identity = self.identity.as_ref().ok_or(End::Gone)?;
+                let source = self.shared.source().await?;
+                let subscriber = self
+                    .subscriber
+                    .get_or_insert_with(|| Box::new(Subscriber::new(source, &identity.role)));
+                subscriber.subscribe(self.shared, identity, *request, &mut self.socket.out).await?;
+            }
+        }
+        Ok(())
+    }
+}

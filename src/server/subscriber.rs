@@ -1,0 +1,252 @@
+//! Drives a connection's feed: takes `SUBSCRIBE`s, reads the log, and says when subsets are ready.
+
+use super::Shared;
+use super::admission::Admission;
+use super::feed::Feed;
+use super::frames::Outbox;
+use super::loader;
+use super::socket::{End, Socket};
+use super::subscription::Subscription;
+use super::subscriptions::Occasion;
+use crate::access::{Identity, Selection};
+use crate::catalog::Reading;
+use crate::fanout::{Head, Listener};
+use crate::protocol::{Code, LastTxn, Lsn, Refusal, ResetReason, Response, Resume, Subscribe};
+use crate::replication::Source;
+use serde_json::value::RawValue;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub struct Subscriber {
+    source: Arc<Source>,
+    feed: Feed,
+    listener: Listener,
+    /// What the feed is reading towards. It stays put until reached, so that it is reached.
+    target: Head,
+    goal: Option<Goal>,
+    has_subscribed: bool,
+}
+
+/// A `READY` is owed once the log has passed this reading.
+struct Goal {
+    reading: Arc<Reading>,
+    reference: Option<Box<RawValue>>,
+}
+
+fn has_passed(head: &Head, reading: &Reading) -> bool {
+    head.lsn >= reading.lsn && head.reading >= reading.number
+}
+
+fn log_ended() -> Refusal {
+    Code::Unavailable.because("the server's log has started anew; connect again")
+}
+
+impl Subscriber {
+    pub fn new(source: Arc<Source>, role: &str) -> Subscriber {
+        let target = source.fanout.head();
+        let feed = Feed::new(source.signer.clone(), role.into(), target.offset, target.lsn);
+        Subscriber {
+            listener: source.fanout.listen(),
+            source,
+            feed,
+            target,
+            goal: None,
+            has_subscribed: false,
+        }
+    }
+
+    pub fn position(&self) -> Lsn {
+        self.feed.position
+    }
+
+    /// Whether other messages may be sent now.
+    pub fn is_between_transactions(&self) -> bool {
+        !self.feed.is_in_transaction()
+    }
+
+    /// Whether every subset is live, so that the set or the user may change.
+    pub fn is_settled(&self) -> bool {
+        self.is_between_transactions()
+            && self.goal.is_none()
+            && !self.feed.subscriptions.has_stale()
+    }
+
+    /// Before its first `READY`, a connection that resumed nothing has no position.
+    pub fn has_position(&self) -> bool {
+        self.goal.is_none() || self.feed.subscriptions.iter().any(Subscription::is_live)
+    }
+
+    pub fn set_role(&mut self, role: &str) {
+        self.feed.subscriptions.set_role(role);
+    }
+
+    pub async fn subscribe(
+        &mut self,
+        shared: &Shared,
+        identity: &Identity,
+        request: Subscribe,
+        out: &mut Outbox,
+    ) -> Result<(), End> {
+        let (asked, from) = (request.subsets()?, request.from.as_ref());
+        if std::mem::replace(&mut self.has_subscribed, true) && from.is_some() {
+            return Err(Code::Invalid
+                .because("only a connection's first SUBSCRIBE takes `from`")
+                .into());
+        }
+        let reading = shared.watcher.fresh().await?;
+        let is_undone = match from {
+            Some(from) => self.is_undone(from, &reading).await?,
+            None => false,
+        };
+        let admission =
+            Admission { source: &self.source, identity, reading: &reading, from, is_undone };
+        let bare = from.filter(|from| from.handles.is_none());
+        let replay = bare
+            .map(|from| admission.start_of_replay(from).map(|start| (from.lsn, start)))
+            .transpose()?;
+        let with_rows = replay.is_none() && request.snapshot != Some(false);
+
+        let mut current: HashMap<_, _> = self
+            .feed
+            .subscriptions
+            .edit(std::mem::take)
+            .into_iter()
+            .map(|kept| (kept.id.clone(), kept))
+            .collect();
+        let mut subscriptions = Vec::new();
+        for (id, subset) in asked.unwrap_or_else(|| admission.every_readable_table()) {
+            let admitted = subset.and_then(|subset| {
+                let selection = Selection::of(&subset, with_rows)?;
+                match (current.remove(&id).filter(|kept| kept.selection == selection), &replay) {
+                    (Some(kept), _) => Ok((kept, None)),
+                    (None, Some((lsn, start))) => {
+                        admission.replayed(id.clone(), selection, *lsn, start)
+                    }
+                    (None, None) => admission.admit(id.clone(), selection, subset.from.as_ref()),
+                }
+            });
+            match admitted {
+                Ok((subscription, start)) => {
+                    if let Some(start) = start {
+                        self.feed.rewind(start.offset);
+                    }
+                    subscriptions.push(subscription);
+                }
+                Err(refusal) => out.push(&Response::error(Some(id), refusal)),
+            }
+        }
+        if let Some(from) =
+            from.filter(|_| replay.is_some() || subscriptions.iter().any(Subscription::is_live))
+        {
+            self.feed.position = from.lsn;
+        }
+        self.feed.subscriptions.edit(|all| *all = subscriptions);
+
+        match replay {
+            Some((_, start)) => {
+                self.feed.rewind(start.offset);
+                self.feed
+                    .subscriptions
+                    .iter()
+                    .for_each(|subscription| out.push(&subscription.reset(ResetReason::New)));
+                self.feed.send_ready(request.reference, out);
+            }
+            None => self.goal = Some(Goal { reading, reference: request.reference }),
+        }
+        self.listener.set_tables(self.feed.subscriptions.tables());
+        Ok(())
+    }
+
+    /// Does one batch of work. Returns whether the feed has caught up with the log.
+    pub async fn advance(
+        &mut self,
+        shared: &Shared,
+        identity: &Identity,
+        socket: &mut Socket,
+    ) -> Result<bool, End> {
+        if self.feed.subscriptions.has_stale() {
+            let reading =
+                loader::load(shared, &self.source, identity, &mut self.feed, socket).await?;
+            self.goal =
+                Some(Goal { reading, reference: self.goal.take().and_then(|goal| goal.reference) });
+            self.listener.set_tables(self.feed.subscriptions.tables());
+        }
+        if let Some(cursor) = self.feed.wants_blocks_from() {
+            if cursor >= self.target.offset {
+                self.target = self.source.fanout.head();
+            }
+            self.feed.accept(self.source.log.read(cursor, self.target.offset).await?);
+        }
+        self.feed.pump(&mut socket.out);
+        if self.feed.wants_blocks_from() != Some(self.target.offset) {
+            return Ok(false);
+        }
+
+        let occasion = match &self.goal {
+            Some(goal) => has_passed(&self.target, &goal.reading).then_some(Occasion::Ready),
+            None => (self.target.lsn >= self.feed.position).then_some(Occasion::Head),
+        };
+        self.feed.arrive(&self.target, occasion, &mut socket.out);
+        let is_stale = self.feed.subscriptions.has_stale();
+        if let Some(goal) = self.goal.take_if(|_| occasion.is_some() && !is_stale) {
+            self.feed.send_ready(goal.reference, &mut socket.out);
+        }
+        Ok(!is_stale)
+    }
+
+    /// Call once caught up. Fails if the log has moved on meanwhile.
+    pub fn park(&self, awaits_position: bool) -> bool {
+        self.listener.park(&self.target, awaits_position || self.goal.is_some())
+    }
+
+    pub async fn woken(&self) {
+        self.listener.woken().await;
+    }
+
+    pub fn unpark(&mut self) -> Result<(), Refusal> {
+        if let (_, Some((offset, lsn))) = self.listener.unpark().ok_or_else(log_ended)? {
+            self.feed.skip_to(offset, lsn);
+        }
+        Ok(())
+    }
+
+    async fn is_undone(&self, from: &Resume, reading: &Reading) -> Result<bool, End> {
+        let mut handles = from.handles.iter().flat_map(|handles| handles.values());
+        if from.lsn > reading.lsn
+            || handles.any(|handle| self.source.signer.is_from_another_history(handle))
+        {
+            return Ok(true);
+        }
+        match from.last.as_ref().filter(|last| last.lsn <= from.lsn) {
+            Some(last) => self.log_contradicts(last).await,
+            None => Ok(false),
+        }
+    }
+
+    /// Whether the log covers the client's last transaction, and has no such commit.
+    async fn log_contradicts(&self, last: &LastTxn) -> Result<bool, End> {
+        let head = loop {
+            let (head, _) = self.listener.unpark().ok_or_else(log_ended)?;
+            if head.lsn >= last.lsn {
+                break head;
+            }
+            if self.listener.park(&head, true) {
+                self.listener.woken().await;
+            }
+        };
+        let Ok(start) = self.source.log.seek(Lsn(last.lsn.0.saturating_sub(1))) else {
+            return Ok(false);
+        };
+        let mut cursor = start.offset;
+        while cursor < head.offset {
+            for block in self.source.log.read(cursor, head.offset).await? {
+                if let Some(part) = block.parts.iter().find(|part| part.commit.lsn >= last.lsn) {
+                    return Ok(part.commit.lsn != last.lsn
+                        || last.time.parse().ok() != Some(part.commit.time));
+                }
+                cursor = block.next();
+            }
+        }
+        Ok(true)
+    }
+}

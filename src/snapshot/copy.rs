@@ -1,0 +1,53 @@
+//! A line of `COPY … TO STDOUT` to a row's JSON. COPY prints values exactly as the stream does.
+
+use crate::postgres::value::{Mismatch, RowEncoder};
+
+pub struct CopyDecoder {
+    encoder: RowEncoder,
+    json: Vec<u8>,
+    unescaped: Vec<u8>,
+}
+
+impl CopyDecoder {
+    pub fn new(encoder: RowEncoder) -> CopyDecoder {
+        CopyDecoder { encoder, json: Vec::new(), unescaped: Vec::new() }
+    }
+
+    pub fn decode(&mut self, line: &[u8]) -> Result<&[u8], Mismatch> {
+        self.json.clear();
+        let line = line.strip_suffix(b"\n").unwrap_or(line);
+        let (mut start, mut column) = (0, 0);
+        for end in memchr::memchr_iter(b'\t', line).chain([line.len()]) {
+            let text = match &line[start..end] {
+                b"\\N" => None,
+                field if field.contains(&b'\\') => Some(unescape(field, &mut self.unescaped)),
+                field => Some(field),
+            };
+            self.encoder.push(column, text, &mut self.json)?;
+            (start, column) = (end + 1, column + 1);
+        }
+        self.encoder.finish(column, &mut self.json)?;
+        Ok(&self.json)
+    }
+}
+
+/// COPY reads octal and hex escapes, but never writes them.
+fn unescape<'a>(field: &[u8], out: &'a mut Vec<u8>) -> &'a [u8] {
+    out.clear();
+    let mut bytes = field.iter().copied();
+    while let Some(byte) = bytes.next() {
+        out.push(match byte {
+            b'\\' => match bytes.next().unwrap_or(b'\\') {
+                b'b' => 0x08,
+                b'f' => 0x0c,
+                b'n' => b'\n',
+                b'r' => b'\r',
+                b't' => b'\t',
+                b'v' => 0x0b,
+                itself => itself,
+            },
+            _ => byte,
+        });
+    }
+    out
+}

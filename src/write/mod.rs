@@ -1,0 +1,242 @@
+//! Clients' transactions: [`plan`] them, claim their id in the [`ledger`], [`apply`] them.
+//!
+//! The first outcome in the ledger stands. A write that Postgres could not judge has no outcome:
+//! the connection ends as `unavailable`, and the client sends it again.
+
+mod apply;
+mod failure;
+mod ledger;
+mod plan;
+mod statement;
+
+use crate::access::{self, Identity};
+use crate::catalog::{Catalog, Table, Watcher};
+use crate::fanout::{Expected, Fanout};
+use crate::postgres::{Pool, Session, Text};
+use crate::protocol::{
+    Accepted, ChangeKind, ChangeRequest, Code, Lsn, Rejected, Response, Write, Xid,
+};
+use anyhow::{Result, bail};
+use failure::Failure;
+use ledger::{Claim, Outcome};
+use plan::Step;
+use serde_json::value::RawValue;
+use statement::Statement;
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use tokio_postgres::error::SqlState;
+
+const ATTEMPTS: usize = 10;
+
+pub struct Writer {
+    pub pool: Pool,
+    pub watcher: Watcher,
+}
+
+pub enum Answer {
+    Final(Response),
+    /// Its `lsn` is known only when the commit comes back through the stream.
+    Committed(Accepted, Expected),
+}
+
+/// One sending of a write.
+struct Submission<'a> {
+    session: &'a Session,
+    watcher: &'a Watcher,
+    identity: &'a Identity,
+    changes: Result<Vec<ChangeRequest>, Box<Rejected>>,
+    claim: Claim,
+}
+
+impl Writer {
+    pub async fn submit(
+        &self,
+        fanout: &Fanout,
+        identity: &Identity,
+        write: &Write,
+    ) -> Result<Answer> {
+        let id = write.id;
+        // Such an id could equal a row's version, and the write would then leave that unchanged.
+        if id.is_derived() {
+            let refusal =
+                Code::Invalid.because("this id is reserved for plain SQL; use a random UUID");
+            return Ok(Answer::Final(Response::TxnRejected(Rejected::new(id, None, refusal))));
+        }
+        let author = (&identity.role, &identity.subject);
+        let changes = write.changes();
+        let digest = match &changes {
+            Ok(changes) => access::digest_of(&(author, changes)),
+            Err(_) => access::digest_of(&(author, &write.changes)),
+        };
+        let digest = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let lease = self.pool.lease().await?;
+        let claim = Claim { id, digest, since: write.since };
+        let answer =
+            Submission { session: &lease, watcher: &self.watcher, identity, changes, claim }
+                .run(fanout)
+                .await?;
+        lease.release();
+        Ok(answer)
+    }
+
+    pub async fn prune_ledger(&self) -> Infallible {
+        ledger::prune_forever(&self.pool).await
+    }
+}
+
+impl Submission<'_> {
+    /// Leaves no transaction open, unless it fails.
+    async fn run(&self, fanout: &Fanout) -> Result<Answer> {
+        let id = self.claim.id;
+        let mut catalog = self.watcher.latest().catalog.clone();
+        for _ in 0..ATTEMPTS {
+            let commit = fanout.expect(id);
+            let (steps, attempt) = match self.plan(&catalog) {
+                Ok(steps) => {
+                    let attempt = self.attempt(&steps).await;
+                    (steps, self.rolled_back_on_failure(attempt).await)
+                }
+                Err(failure) => (Vec::new(), Err(failure)),
+            };
+            let failure = match attempt {
+                Ok((xid, keys)) => {
+                    return Ok(Answer::Committed(Accepted { id, xid, lsn: Lsn(0), keys }, commit));
+                }
+                // A rejection is final, so it must not come from a catalog that is a second old.
+                Err(Failure::Rejected(rejected))
+                    if rejected.code != Code::Conflict && self.refresh(&mut catalog).await? =>
+                {
+                    continue;
+                }
+                Err(Failure::Rejected(rejected)) => {
+                    match self.reject(Rejected { id, ..*rejected }, &steps).await {
+                        Ok(rejected) => return Ok(Answer::Final(Response::TxnRejected(rejected))),
+                        Err(failure) => failure,
+                    }
+                }
+                Err(failure) => failure,
+            };
+            match failure {
+                Failure::Repeated => return self.repeat(&steps).await.map(Answer::Final),
+                Failure::Forgotten => return Ok(Answer::Final(Response::TxnUnknown { id })),
+                Failure::Unavailable(error) => return Err(error),
+                Failure::Outdated => drop(self.refresh(&mut catalog).await?),
+                Failure::Contended | Failure::Rejected(_) => {}
+            }
+        }
+        bail!("a write lost {ATTEMPTS} races with other transactions")
+    }
+
+    /// Returns whether the catalog has changed.
+    async fn refresh(&self, catalog: &mut Arc<Catalog>) -> Result<bool> {
+        let earlier = std::mem::replace(catalog, self.watcher.fresh().await?.catalog.clone());
+        Ok(!Arc::ptr_eq(&earlier, catalog))
+    }
+
+    fn plan(&self, catalog: &Catalog) -> Result<Vec<Step>, Failure> {
+        let changes =
+            self.changes.as_ref().map_err(|rejected| Failure::Rejected(rejected.clone()))?;
+        plan::plan(catalog, &self.identity.role, changes)
+            .map_err(|(index, refusal)| Failure::refused(Some(index), refusal))
+    }
+
+    async fn attempt(&self, steps: &[Step]) -> Result<(Xid, Vec<Box<RawValue>>), Failure> {
+        let tables: BTreeMap<_, &Table> =
+            steps.iter().map(|step| (step.target.table.oid, &*step.target.table)).collect();
+        let tables: Vec<&Table> = tables.into_values().collect();
+        let (xid, acting) = futures::join!(
+            self.claim.begin(self.session, &tables),
+            self.session.act_as(&self.identity.role, &self.identity.claims),
+        );
+        let (xid, ()) = (xid?, acting?);
+        let keys = apply::apply(self.session, self.claim.id, steps).await?;
+        self.claim.commit(self.session, &Outcome::Accepted { keys: keys.clone() }).await?;
+        Ok((xid, keys))
+    }
+
+    async fn rolled_back_on_failure<T>(&self, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        if !matches!(outcome, Ok(_) | Err(Failure::Unavailable(_))) {
+            self.session.run("rollback").await?;
+        }
+        outcome
+    }
+
+    async fn reject(&self, mut rejected: Rejected, steps: &[Step]) -> Result<Rejected, Failure> {
+        let is_duplicate = rejected.sqlstate.as_deref() == Some(SqlState::UNIQUE_VIOLATION.code());
+        let mut current = None;
+        if let Some((step, earlier)) =
+            rejected.change.and_then(|index| steps.get(..=index)?.split_last())
+            && (rejected.code == Code::Conflict
+                || (is_duplicate && step.kind == ChangeKind::Insert))
+        {
+            current = self.current(step).await?;
+            // A partition's key has its own name, and another unique index may have been hit first.
+            let table = &step.target.table;
+            let may_have_left = earlier.iter().any(|other| {
+                other.kind != ChangeKind::Insert && other.target.table.oid == table.oid
+            });
+            if is_duplicate
+                && (rejected.constraint == table.key_constraint
+                    || (current.is_some() && !may_have_left))
+            {
+                (rejected.code, rejected.message) =
+                    (Code::Conflict, "a row with this key already exists".into());
+            }
+        }
+        let outcome = Outcome::Rejected(Box::new(rejected.clone()));
+        let recording = async {
+            self.claim.begin(self.session, &[]).await?;
+            self.claim.commit(self.session, &outcome).await
+        };
+        self.rolled_back_on_failure(recording.await).await?;
+        Ok(with_current(rejected, current))
+    }
+
+    async fn repeat(&self, steps: &[Step]) -> Result<Response> {
+        let (id, recorded) = (self.claim.id, self.claim.recorded(self.session).await?);
+        Ok(match recorded.outcome {
+            _ if !recorded.is_same_write => {
+                let refusal = Code::Invalid
+                    .because("this id was already used for other changes, or by another user");
+                Response::TxnRejected(Rejected::new(id, None, refusal))
+            }
+            Outcome::Accepted { keys } => Response::TxnAccepted(Accepted {
+                id,
+                xid: recorded.xid,
+                lsn: self.watcher.fresh().await?.lsn,
+                keys,
+            }),
+            Outcome::Rejected(rejected) => {
+                let current = match rejected.change.and_then(|index| steps.get(index)) {
+                    Some(step) if rejected.code == Code::Conflict => self.current(step).await?,
+                    _ => None,
+                };
+                Response::TxnRejected(with_current(*rejected, current))
+            }
+        })
+    }
+
+    /// The step's row as the user may read it now.
+    async fn current(&self, step: &Step) -> Result<Option<Box<RawValue>>> {
+        let Some(view) = &step.target.view else { return Ok(None) };
+        let Statement { sql, parameters } = Statement::current(step, view);
+        let (_, _, rows, ended) = futures::join!(
+            self.session.batch_execute("begin read only; set local lock_timeout = '10s'"),
+            self.session.act_as(&self.identity.role, &self.identity.claims),
+            self.session.rows(&sql, &parameters),
+            self.session.run("rollback"),
+        );
+        ended?;
+        let Some(row) = rows.ok().and_then(|mut rows| rows.pop()) else { return Ok(None) };
+        let texts: Vec<Text> =
+            row.try_get::<_, Vec<Option<String>>>(0)?.into_iter().map(Text).collect();
+        Ok(apply::row_json(view.columns(), &texts).ok())
+    }
+}
+
+fn with_current(rejected: Rejected, row: Option<Box<RawValue>>) -> Rejected {
+    let current =
+        (rejected.code == Code::Conflict).then(|| row.unwrap_or_else(|| RawValue::NULL.to_owned()));
+    Rejected { current, ..rejected }
+}

@@ -1,0 +1,154 @@
+//! The SQL of a step. Names come from the catalog and are quoted; values are always parameters,
+//! never cast, since a cast to `varchar(n)` would cut them short in silence.
+
+use super::plan::{Expected, Step};
+use crate::access::View;
+use crate::catalog::Column;
+use crate::postgres::Text;
+use crate::postgres::value::Encoding;
+use crate::protocol::{ChangeKind, TxnId};
+use postgres_protocol::escape::escape_identifier as quoted;
+
+#[derive(Default)]
+pub struct Statement {
+    pub sql: String,
+    pub parameters: Vec<Text>,
+}
+
+impl Statement {
+    /// Returns the row's key and version, and whether each expectation holds. Locks it if it may.
+    pub fn probe(step: &Step) -> Statement {
+        let mut statement = Statement::default();
+        let checks = match &step.expected {
+            Expected::Absent => Vec::new(),
+            Expected::Version(version) => {
+                vec![format!("\"curTxnId\" is not distinct from {}", statement.bind(version))]
+            }
+            Expected::Columns(columns) => {
+                columns.iter().map(|(column, text)| statement.equals(column, text)).collect()
+            }
+        };
+        let (key, row) = (texts(&step.target.table.key), statement.row(step));
+        let lock = if step.target.touchable.is_some() { "for no key update" } else { "" };
+        let checks = checks.join(", ");
+        statement.with(format!(
+            "select {key}, \"curTxnId\"::text, array[{checks}]::boolean[] from {row} {lock}"
+        ))
+    }
+
+    /// Returns the new row's key, or NULL to a role that may not read it.
+    pub fn insert(step: &Step) -> Statement {
+        let mut statement = Statement::default();
+        let names: Vec<String> =
+            step.values.iter().map(|(column, _)| quoted(&column.name)).collect();
+        let values: Vec<String> =
+            step.values.iter().map(|(_, text)| statement.bind(text)).collect();
+        let row = match names.is_empty() {
+            true => "default values".into(),
+            false => format!("({}) values ({})", names.join(", "), values.join(", ")),
+        };
+        let table = &step.target.table;
+        let key =
+            if step.target.view.is_some() { texts(&table.key) } else { "null::text[]".into() };
+        statement.with(format!("insert into {} {row} returning {key}", table.sql_name()))
+    }
+
+    /// An UPDATE or DELETE. `probed` is the row's version if the probe found it. Returns the key of
+    /// the row that was changed, or NULL, and whether a row had the key beforehand.
+    pub fn modify(step: &Step, id: TxnId, probed: Option<&Text>) -> Statement {
+        let mut statement = Statement::default();
+        let (table, matches_key) = (step.target.table.sql_rows(), statement.matches_key(step));
+        let id = Text::of(id);
+        let own = format!("\"curTxnId\" = {}", statement.bind(&id));
+        let guard = match (probed, &step.expected) {
+            (Some(version), _) => {
+                format!("({own} or \"curTxnId\" is not distinct from {})", statement.bind(version))
+            }
+            // The write itself made this row, or a cascade moved an older one to this key.
+            (None, Expected::Version(version)) if *version != id => {
+                format!(
+                    "{own} and (\"prvTxnId\" is null or \"prvTxnId\" = {})",
+                    statement.bind(version)
+                )
+            }
+            (None, _) => own,
+        };
+        let action = match step.kind {
+            ChangeKind::Delete => format!("delete from {table}"),
+            _ => format!("update {table} set {}", statement.assignments(step)),
+        };
+        let key = texts(&step.target.table.key);
+        statement.with(format!(
+            "with changed as ({action} where {matches_key} and {guard} returning {key} as key)
+             select (select key from changed), exists (select from {table} where {matches_key})"
+        ))
+    }
+
+    /// Returns the columns of the view.
+    pub fn current(step: &Step, view: &View) -> Statement {
+        let mut statement = Statement::default();
+        let row = statement.row(step);
+        statement
+            .with(format!("select {} from {row}", texts(view.columns().map(|column| &column.name))))
+    }
+
+    fn with(self, sql: String) -> Statement {
+        Statement { sql, ..self }
+    }
+
+    fn bind(&mut self, text: &Text) -> String {
+        self.parameters.push(text.clone());
+        format!("${}", self.parameters.len())
+    }
+
+    fn row(&mut self, step: &Step) -> String {
+        format!("{} where {}", step.target.table.sql_rows(), self.matches_key(step))
+    }
+
+    fn matches_key(&mut self, step: &Step) -> String {
+        let parts = step.target.table.key.iter().zip(&step.key);
+        parts
+            .map(|(name, text)| format!("{} = {}", quoted(name), self.bind(text)))
+            .collect::<Vec<_>>()
+            .join(" and ")
+    }
+
+    fn assignments(&mut self, step: &Step) -> String {
+        if step.values.is_empty() {
+            let column = quoted(step.target.touchable.as_deref().unwrap_or("curTxnId"));
+            return format!("{column} = {column}");
+        }
+        let assign = |(column, text): &(Column, Text)| {
+            format!("{} = {}", quoted(&column.name), self.bind(text))
+        };
+        step.values.iter().map(assign).collect::<Vec<_>>().join(", ")
+    }
+
+    fn equals(&mut self, column: &Column, text: &Text) -> String {
+        let name = quoted(&column.name);
+        match (&column.encoding, text) {
+            // The protocol has one null for both.
+            (Encoding::Json, Text(None)) => format!("coalesce({name}::jsonb, 'null') = 'null'"),
+            (_, Text(None)) => format!("num_nulls({name}) = 1"),
+            (Encoding::Json, _) => {
+                format!("{name}::jsonb is not distinct from {}", self.bind(text))
+            }
+            // Not every type has `=`. The coalesce gives the parameter the column's type.
+            (Encoding::Text | Encoding::Array { .. }, _) => {
+                let value = self.bind(text);
+                format!(
+                    "num_nulls({name}) = 0 and concat({name}) = concat(coalesce({value}, {name}))"
+                )
+            }
+            _ => format!("{name} is not distinct from {}", self.bind(text)),
+        }
+    }
+}
+
+/// `concat` prints a value as the stream does, which `::text` does not.
+fn texts<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let text = |name: &String| {
+        format!("case when num_nulls({0}) = 0 then concat({0}) collate \"C\" end", quoted(name))
+    };
+    format!("array[{}]", names.into_iter().map(text).collect::<Vec<_>>().join(", "))
+}
