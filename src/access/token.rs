@@ -87,11 +87,13 @@ impl Gate {
             .key
             .as_ref()
             .ok_or_else(|| refuse("this server takes no tokens; it has no --jwt-secret"))?;
-        let mut validation = Validation::default();
-        validation.algorithms = vec![Algorithm::HS256, Algorithm::HS384, Algorithm::HS512];
-        validation.leeway = CLOCK_SKEW_SECONDS;
-        validation.validate_nbf = true;
-        validation.validate_aud = false;
+        let validation = Validation {
+            algorithms: vec![Algorithm::HS256, Algorithm::HS384, Algorithm::HS512],
+            leeway: CLOCK_SKEW_SECONDS,
+            validate_nbf: true,
+            validate_aud: false,
+            ..Validation::default()
+        };
         let verified = jsonwebtoken::decode::<Box<RawValue>>(token, key, &validation);
         let verified = verified.map_err(|error| match error.kind() {
             ErrorKind::ExpiredSignature => refuse("the token has expired"),

@@ -100,7 +100,8 @@ impl Poller {
         };
         let mut seen = reader.read(&self.roles).await?;
         // What failed once is left to the poll, so that it delays no subscriber.
-        if !seen.upkeep.is_empty() && !(requested && seen.upkeep == self.failed_upkeep) {
+        let is_left_to_poll = requested && seen.upkeep == self.failed_upkeep;
+        if !seen.upkeep.is_empty() && !is_left_to_poll {
             self.run_upkeep(&reader.session, &seen.upkeep).await;
             seen = reader.read(&self.roles).await?;
             self.failed_upkeep = std::mem::take(&mut seen.upkeep);

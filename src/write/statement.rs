@@ -130,14 +130,26 @@ impl Statement {
             // The protocol has one null for both.
             (Encoding::Json, Text(None)) => format!("coalesce({name}::jsonb, 'null') = 'null'"),
             (_, Text(None)) => format!("num_nulls({name}) = 1"),
+            // By text first: some json is not valid jsonb. `concat` keeps that cast from running early.
             (Encoding::Json, _) => {
-                format!("{name}::jsonb is not distinct from {}", self.bind(text))
+                let value = self.bind(text);
+                format!(
+                    "case when translate({name}::text, E'\\n\\r', '  ') = {value} then true
+                     else {name}::jsonb is not distinct from concat({value})::jsonb end"
+                )
             }
             // Not every type has `=`. The coalesce gives the parameter the column's type.
-            (Encoding::Text | Encoding::Array { .. }, _) => {
+            (Encoding::Text, _) => {
                 let value = self.bind(text);
                 format!(
                     "num_nulls({name}) = 0 and concat({name}) = concat(coalesce({value}, {name}))"
+                )
+            }
+            // Likewise, but without bounds such as `[0:1]=`, which clients never see.
+            (Encoding::Array { .. }, _) => {
+                let value = self.bind(text);
+                format!(
+                    "ltrim(concat({name}), '[]:=-0123456789') = concat(coalesce({value}, {name}))"
                 )
             }
             _ => format!("{name} is not distinct from {}", self.bind(text)),

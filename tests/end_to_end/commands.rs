@@ -1,0 +1,175 @@
+//! What the commands print, and how they fail.
+
+use crate::support::*;
+use std::process::Stdio;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+
+async fn fails_to_start(wake: &Sidecar, fix: &str) {
+    let printed = wake.fails(&["serve", "--anon-role", "web"]).await;
+    assert_mentions(&printed, fix);
+    assert_eq!(printed.lines().count(), 1, "{printed}");
+}
+
+/// Like a pooler, it hands out an ordinary connection where a replication one was asked for.
+async fn drop_the_replication_parameter(listener: TcpListener, port: u16) {
+    while let Ok((mut client, _)) = listener.accept().await {
+        tokio::spawn(async move {
+            let mut startup = vec![0; client.read_u32().await? as usize - 4];
+            client.read_exact(&mut startup).await?;
+            let startup =
+                String::from_utf8(startup).unwrap().replace("replication\0database\0", "");
+            let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+            server.write_u32(startup.len() as u32 + 4).await?;
+            server.write_all(startup.as_bytes()).await?;
+            tokio::io::copy_bidirectional(&mut client, &mut server).await
+        });
+    }
+}
+
+#[tokio::test]
+async fn each_failure_to_start_is_one_message_with_its_fix() {
+    let db = Postgres::start_with("wal_level = replica\nmax_replication_slots = 1").await;
+    db.run("create role app login").await;
+    let mut wake = Sidecar::new(&db.url_for("app"));
+    fails_to_start(&wake, "ALTER SYSTEM SET wal_level = logical").await;
+    db.run("alter system set wal_level = logical").await;
+    db.control("restart");
+    fails_to_start(&wake, "run `pgwake init`").await;
+    assert_mentions(&wake.fails(&["init"]).await, "GRANT CREATE ON DATABASE postgres TO app");
+    db.run("grant create on database postgres to app").await;
+    wake.succeeds(&["init"]).await;
+    db.run(&format!("{NOTE}; select pgwake.enable('note')")).await;
+    fails_to_start(&wake, r#"GRANT "web" TO "app""#).await;
+    db.run("grant web to app").await;
+    fails_to_start(&wake, r#"ALTER ROLE "app" REPLICATION"#).await;
+    db.run("alter role app replication; select pg_create_physical_replication_slot('taken')").await;
+    fails_to_start(&wake, "max_replication_slots").await;
+    assert_mentions(
+        &wake.fails(&["serve", "--anon-role", "web", "--slot", "taken"]).await,
+        "another --slot",
+    );
+    assert_mentions(&wake.fails(&["serve", "--anon-role", "nope"]).await, "CREATE ROLE");
+    assert_mentions(&wake.fails(&["serve"]).await, "--anon-role");
+    assert_mentions(
+        &wake.fails(&["serve", "--role", "web", "--jwt-secret", "short"]).await,
+        "32 bytes",
+    );
+
+    let pooler = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    wake.database_url =
+        format!("postgres://app@{}/postgres?sslmode=disable", pooler.local_addr().unwrap());
+    tokio::spawn(drop_the_replication_parameter(pooler, db.port));
+    fails_to_start(&wake, "pooler").await;
+    wake.database_url = format!("postgres://app@127.0.0.1:{}/postgres", free_port());
+    fails_to_start(&wake, "check that it runs").await;
+    let _squatter = TcpListener::bind(("127.0.0.1", wake.port)).await.unwrap();
+    fails_to_start(&wake, "another --listen").await;
+}
+
+#[tokio::test]
+async fn init_can_be_repeated_or_printed_without_disturbing_clients() {
+    let db = Postgres::start().await;
+    let mut wake = Sidecar::new(&db.url());
+    let (_, script) = outcome(&mut pgwake(&["init", "--print"])).await;
+    db.run(&format!("{script}; {NOTE}; select pgwake.enable('note', writable => true)")).await;
+    wake.start().await;
+    let mut client = wake.subscriber().await;
+    db.run(&script).await;
+    assert_mentions(&wake.succeeds(&["init"]).await, "up to date");
+    wake.succeeds(&["enable", "--all"]).await;
+    client.accepted(&[insert("note", json!({"id": 1}))]).await;
+    client.resume().await;
+    assert_eq!(client.resets(), ["new"]);
+    assert_mentions(&wake.fails(&["serve", "--anon-role", "web"]).await, "another pgwake is using");
+
+    db.run("update pgwake.installation set version = 99").await;
+    assert_mentions(&wake.fails(&["init"]).await, "newer pgwake");
+}
+
+#[tokio::test]
+async fn enable_names_what_it_must_skip_and_leaves_it_working() {
+    let db = Postgres::start().await;
+    db.run(
+        r#"create table "Order" (id int primary key); create table loose (n int); insert into loose values (1);
+           create table deferred (id int primary key deferrable); create unlogged table scratch (id int primary key);
+           create table clash (id int primary key, "curTxnId" int); create view seen as table loose;
+           create table heir (extra text) inherits ("Order")"#,
+    )
+    .await;
+    let wake = Sidecar::new(&db.url());
+    wake.succeeds(&["init"]).await;
+    assert_mentions(&wake.fails(&["enable", "Order", "seen"]).await, "is not a table");
+    assert_mentions(&wake.fails(&["enable", "no such; --"]).await, "there is no table");
+    assert_eq!(db.value("select count(*) from pgwake.enabled").await, 0);
+
+    let file = || db.value(r#"pg_relation_filenode('"Order"')"#);
+    let before = file().await;
+    let printed = wake.succeeds(&["enable", "--all", "--writable"]).await;
+    for line in [
+        "loose has no primary key",
+        "deferrable",
+        "unlogged",
+        "cannot hold versions",
+        "1 enabled, 5 skipped",
+    ] {
+        assert_mentions(&printed, line);
+    }
+    assert_eq!(file().await, before, "the table was rewritten");
+    db.run(r#"update loose set n = 2; insert into heir values (1); update "Order" set id = 2"#)
+        .await;
+
+    assert_mentions(&wake.succeeds(&["disable", "Order", "loose"]).await, "loose was not enabled");
+    assert_eq!(
+        db.value("select count(*) from pg_publication_tables where schemaname = 'public'").await,
+        0
+    );
+}
+
+#[tokio::test]
+async fn tail_prints_each_transaction_once_across_a_restart_and_replays_from_an_lsn() {
+    let (db, mut wake) =
+        read_only(&format!("{NOTE}; create table other (id int primary key)")).await;
+    let mut tail = wake
+        .command(&["tail", "note"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut notices = BufReader::new(tail.stderr.take().unwrap()).lines();
+    assert_mentions(&notices.next_line().await.unwrap().unwrap(), "following note");
+    db.run("insert into other values (1); insert into note values (1, 'a\nb')").await;
+    wake.kill().await;
+    db.run("insert into note values (2)").await;
+    wake.start().await;
+    db.run("insert into note values (3)").await;
+
+    let next_lines = async |tail: &mut tokio::process::Child, count| {
+        let (mut lines, mut printed) =
+            (BufReader::new(tail.stdout.take().unwrap()).lines(), Vec::<Value>::new());
+        while printed.len() < count {
+            let line =
+                tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
+            printed.push(serde_json::from_str::<Value>(&line).unwrap()["payload"].take());
+        }
+        printed
+    };
+    let txns = next_lines(&mut tail, 3).await;
+    assert_eq!(
+        txns.iter().map(|txn| txn["changes"][0]["post"]["id"].clone()).collect::<Vec<_>>(),
+        [1, 2, 3]
+    );
+
+    let lsn = db.value(&format!("'0/0'::pg_lsn + {}", txns[0]["lsn"])).await;
+    let from = ["tail", "--from", lsn.as_str().unwrap()];
+    assert_mentions(&wake.fails(&from).await, "--replay-role");
+    assert_mentions(&wake.fails(&["tail", "nope"]).await, "does not exist");
+    let mut replay = wake.command(&from);
+    let mut replay = replay
+        .env("PGWAKE_TOKEN", token(json!({})))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    assert_eq!(next_lines(&mut replay, 2).await, txns[1..]);
+}

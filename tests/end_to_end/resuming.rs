@@ -1,0 +1,227 @@
+//! Coming back after either side was away.
+
+use crate::support::*;
+
+async fn insert_notes(db: &Postgres, ids: std::ops::Range<i32>) {
+    let session = db.session().await;
+    for id in ids {
+        session.run(&format!("insert into note values ({id}, 'x')")).await.unwrap();
+    }
+}
+
+async fn until_durable(db: &Postgres) {
+    let written = db.lsn().await;
+    db.until(&format!("select confirmed_flush_lsn - '0/0' >= {written} from pg_replication_slots"))
+        .await;
+}
+
+#[tokio::test]
+async fn nothing_is_lost_or_repeated_whichever_side_stops() {
+    let (db, mut wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    for (round, fault) in
+        (0..).zip(["none", "kill", "terminate", "stop -m fast", "stop -m immediate"])
+    {
+        insert_notes(&db, round * 10..round * 10 + 5).await;
+        client.until("TXN").await;
+        match fault {
+            "none" => {}
+            "kill" => wake.kill().await,
+            "terminate" => wake.stop().await,
+            stop => {
+                db.control(stop);
+                wake.until_ready(false).await;
+                db.control("start");
+            }
+        }
+        insert_notes(&db, round * 10 + 5..round * 10 + 10).await;
+        if wake.process.is_none() {
+            wake.spawn();
+        }
+        wake.until_ready(true).await;
+        client.resume().await;
+    }
+    let ids: Vec<Value> =
+        client.all("TXN").iter().map(|txn| txn["changes"][0]["post"]["id"].clone()).collect();
+    assert_eq!(ids, (0..50).collect::<Vec<_>>());
+    assert_eq!(client.resets(), ["new"]);
+}
+
+#[tokio::test]
+async fn clients_are_told_when_postgres_stays_away() {
+    let (db, wake) = writable(NOTE).await;
+    let (mut reader, mut writer) = (wake.subscriber().await, wake.visitor().await);
+    db.control("stop -m fast");
+    writer
+        .send("TXN", json!({"id": new_id(), "changes": [insert("note", json!({"id": 1}))]}))
+        .await;
+    for client in [&mut writer, &mut reader] {
+        let error = client.until("ERROR TXN_REJECTED").await;
+        assert!(error["code"] == "unavailable" && error["retryAfter"].is_u64(), "{error}");
+    }
+    assert_eq!(http_status(wake.port, "/healthz", "").await, Some(200));
+}
+
+#[tokio::test]
+async fn a_bare_lsn_replays_for_a_replay_role_only() {
+    let (db, wake) = read_only(NOTE).await;
+    let mut witness = wake.subscriber().await;
+    insert_notes(&db, 0..3).await;
+    witness.converge(&db, "note").await;
+    let txns = witness.all("TXN");
+    let mut replay =
+        wake.member("ann").await.subscribed(json!({"from": {"lsn": txns[0]["lsn"]}})).await;
+    assert_eq!([replay.until("TXN SNAPSHOT").await, replay.until("TXN").await], txns[1..]);
+
+    for (from, code) in [
+        (json!({"lsn": txns[0]["lsn"]}), "forbidden"),
+        (json!({"lsn": 1}), "lsn_unavailable"),
+        (json!({"lsn": 1_u64 << 52}), "lsn_unavailable"),
+        (json!({"lsn": txns[0]["lsn"], "history": new_id()}), "lsn_unavailable"),
+    ] {
+        let mut client =
+            if code == "forbidden" { wake.visitor().await } else { wake.member("ann").await };
+        client.send("SUBSCRIBE", json!({"from": from})).await;
+        assert_eq!(client.until("ERROR READY").await["code"], code, "{from}");
+    }
+}
+
+#[tokio::test]
+async fn a_handle_holds_only_unaltered_for_its_subset_and_from_its_load() {
+    let (db, wake) =
+        read_only(&format!("{NOTE}; create table other (like note including all)")).await;
+    let before = wake.subscriber().await.lsn;
+    db.run("insert into note values (1, 's3cret')").await;
+    db.run("delete from note").await;
+    let loaded = wake.subscriber().await;
+    let handle = loaded.handles["note"].as_str().unwrap();
+    let altered = format!(
+        "{}{}{}",
+        &handle[..28],
+        if &handle[28..29] == "A" { "B" } else { "A" },
+        &handle[29..]
+    );
+    for (lsn, handle) in [
+        (before, json!(handle)),
+        (loaded.lsn, json!(altered)),
+        (loaded.lsn, json!("?")),
+        (loaded.lsn, loaded.handles["other"].clone()),
+    ] {
+        let request = json!({"subsets": [{"table": "note"}], "from": {"lsn": lsn, "handles": {"note": handle}}});
+        let client = wake.visitor().await.subscribed(request).await;
+        assert_eq!(client.resets(), ["new"]);
+        assert!(!client.heard("s3cret"));
+    }
+}
+
+#[tokio::test]
+async fn a_lost_or_damaged_log_or_a_lost_slot_costs_a_reload_and_is_an_error_for_changes_only() {
+    let (db, mut wake) = read_only(NOTE).await;
+    let mut replica = wake.subscriber().await;
+    for (id, loss) in (0..).zip(["log", "bytes", "slot"]) {
+        let mut changes = wake.visitor().await.subscribed(json!({"snapshot": false})).await;
+        insert_notes(&db, id..id + 1).await;
+        until_durable(&db).await;
+        wake.stop().await;
+        db.until("select not active from pg_replication_slots").await;
+        match loss {
+            "log" => std::fs::remove_dir_all(wake.log_folder()).unwrap(),
+            "slot" => db.run("select pg_drop_replication_slot('pgwake')").await,
+            _ => {
+                let segment = wake.log_folder().join(format!("{:020}.segment", 0));
+                let mut bytes = std::fs::read(&segment).unwrap();
+                let row = bytes.windows(6).position(|window| window == b"\"id\":1").unwrap();
+                bytes[row + 5] = b'7';
+                std::fs::write(segment, bytes).unwrap();
+            }
+        }
+        insert_notes(&db, id + 10..id + 11).await;
+        wake.start().await;
+        replica.resume().await;
+        assert_eq!(replica.rows("note"), db.rows("note").await, "{loss}");
+        changes.resume().await;
+        assert_eq!(changes.errors(), json!({"note": "lsn_unavailable"}), "{loss}");
+    }
+    assert_eq!(replica.resets(), ["new", "expired", "expired", "expired"]);
+}
+
+#[tokio::test]
+async fn positions_expire_by_size_and_by_age() {
+    let (db, mut wake) = read_only(NOTE).await;
+    for (limit, transactions) in [(["--retain-bytes", "1MB"], 30), (["--retain", "5s"], 1)] {
+        wake.stop().await;
+        wake.flags.extend(limit);
+        wake.start().await;
+        let mut away = wake.subscriber().await;
+        let lsn = away.lsn;
+        for _ in 0..transactions {
+            db.run(
+                "insert into note select coalesce(max(id), 0) + 1, repeat('x', 100000) from note",
+            )
+            .await;
+        }
+        eventually("the position to expire", async || {
+            let mut probe = wake.member("ann").await;
+            probe.send("SUBSCRIBE", json!({"from": {"lsn": lsn}})).await;
+            probe.until("ERROR READY").await["code"] == "lsn_unavailable"
+        })
+        .await;
+        away.resume().await;
+        assert_eq!(away.rows("note"), db.rows("note").await);
+        assert_eq!(away.resets(), ["new", "expired"]);
+    }
+}
+
+#[tokio::test]
+async fn a_restore_starts_a_new_history() {
+    let (db, mut wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    db.control("stop -m fast");
+    db.tool("cp", "-a data backup");
+    db.control("start");
+    insert_notes(&db, 0..3).await;
+    client.resume().await;
+    until_durable(&db).await;
+    wake.stop().await;
+    db.control("stop -m fast");
+    db.tool("rm", "-r data");
+    db.tool("mv", "backup data");
+    db.control("start");
+    // Past the old position, so that no comparison of LSNs reveals the restore.
+    db.run("insert into note values (10); create table noise as select generate_series(1, 50000)")
+        .await;
+    wake.start().await;
+    client.resume().await;
+    assert_eq!(client.rows("note"), db.rows("note").await);
+    assert_eq!(client.resets(), ["new", "history"]);
+}
+
+#[tokio::test]
+async fn a_last_transaction_that_the_log_lacks_resets_the_client() {
+    let (db, wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    insert_notes(&db, 0..1).await;
+    let txn = client.until("TXN").await;
+    client.resume_with(json!({"last": {"lsn": txn["lsn"], "time": txn["time"]}})).await;
+    assert_eq!(client.resets(), ["new"]);
+    client
+        .resume_with(json!({"last": {"lsn": txn["lsn"], "time": "2020-01-01T00:00:00+00:00"}}))
+        .await;
+    assert_eq!(client.resets(), ["new", "history"]);
+}
+
+#[tokio::test]
+async fn a_second_process_waits_for_the_slot_and_takes_over() {
+    let (db, mut first) = read_only(NOTE).await;
+    let mut second = Sidecar::new(&db.url());
+    second.spawn();
+    eventually("a word about the slot", async || {
+        second.printed().contains("another process is reading")
+    })
+    .await;
+    first.stop().await;
+    second.until_ready(true).await;
+    let mut client = second.subscriber().await;
+    insert_notes(&db, 0..1).await;
+    client.converge(&db, "note").await;
+}

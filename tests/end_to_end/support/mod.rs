@@ -1,0 +1,34 @@
+mod postgres;
+mod replica;
+mod sidecar;
+
+pub use postgres::*;
+pub use replica::*;
+pub use serde_json::{Value, json};
+pub use sidecar::*;
+
+pub const NOTE: &str = "create table note (id int primary key, body text)";
+
+/// A database with this schema, and a running sidecar that serves all of its tables as writable.
+pub async fn writable(schema: &str) -> (Postgres, Sidecar) {
+    serving(schema, &["enable", "--all", "--writable"]).await
+}
+
+pub async fn read_only(schema: &str) -> (Postgres, Sidecar) {
+    serving(schema, &["enable", "--all"]).await
+}
+
+async fn serving(schema: &str, enable: &[&str]) -> (Postgres, Sidecar) {
+    let db = Postgres::start().await;
+    db.run(schema).await;
+    let mut wake = Sidecar::new(&db.url());
+    wake.succeeds(&["init"]).await;
+    wake.succeeds(enable).await;
+    wake.start().await;
+    (db, wake)
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, expected: &str) {
+    assert!(text.contains(expected), "no {expected:?} in: {text}");
+}

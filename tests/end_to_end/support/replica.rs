@@ -1,0 +1,308 @@
+use super::{PATIENCE, Postgres, SECRET, Sidecar, in_order};
+use pgwake::client::Client;
+use serde_json::{Map, Value, json};
+use std::collections::{BTreeMap, HashMap};
+
+type Rows = BTreeMap<String, Value>;
+
+pub fn new_id() -> Value {
+    json!(uuid::Uuid::new_v4())
+}
+
+pub fn token_signed_with(secret: &str, mut claims: Value) -> String {
+    claims
+        .as_object_mut()
+        .unwrap()
+        .entry("exp")
+        .or_insert(json!(jsonwebtoken::get_current_timestamp() + 3600));
+    let key = jsonwebtoken::EncodingKey::from_secret(secret.as_bytes()).unwrap();
+    jsonwebtoken::encode(&Default::default(), &claims, &key).unwrap()
+}
+
+pub fn token(claims: Value) -> String {
+    token_signed_with(SECRET, claims)
+}
+
+pub fn insert(table: &str, post: Value) -> Value {
+    json!({"type": "INSERT", "table": table, "post": post})
+}
+
+pub fn update(table: &str, prior: &Value, changed: Value) -> Value {
+    let mut post = merged(prior, changed);
+    post["prvTxnId"] = prior["curTxnId"].clone();
+    json!({"type": "UPDATE", "table": table, "prior": prior, "post": post})
+}
+
+pub fn delete(table: &str, prior: &Value) -> Value {
+    json!({"type": "DELETE", "table": table, "prior": prior})
+}
+
+pub fn merged(object: &Value, more: Value) -> Value {
+    let mut fields = object.as_object().unwrap().clone();
+    fields.extend(more.as_object().unwrap().clone());
+    fields.into()
+}
+
+impl Sidecar {
+    pub async fn visitor(&self) -> Replica {
+        Replica::connect(self.url(), None).await
+    }
+
+    pub async fn member(&self, name: &str) -> Replica {
+        Replica::connect(self.url(), Some(token(json!({"sub": name})))).await
+    }
+
+    /// A visitor who has loaded every table.
+    pub async fn subscriber(&self) -> Replica {
+        self.visitor().await.subscribed(json!({})).await
+    }
+}
+
+/// Keeps its subsets' rows, and panics on any message that breaks the protocol.
+pub struct Replica {
+    pub client: Client,
+    pub lsn: u64,
+    pub handles: Map<String, Value>,
+    pub live: HashMap<String, Rows>,
+    /// Each message's payload, with its `type` added.
+    pub messages: Vec<Value>,
+    pub frames: Vec<String>,
+    /// Checked at every position.
+    pub invariant: fn(&Replica),
+    loading: HashMap<String, Rows>,
+    keys: HashMap<String, Value>,
+    parts: Vec<Value>,
+    request: Value,
+    url: String,
+    token: Option<String>,
+}
+
+impl Replica {
+    pub async fn connect(url: String, token: Option<String>) -> Replica {
+        Replica {
+            client: Client::connect(&url, token.as_deref()).await.unwrap(),
+            lsn: 0,
+            handles: Map::new(),
+            live: HashMap::new(),
+            messages: Vec::new(),
+            frames: Vec::new(),
+            invariant: |_| {},
+            loading: HashMap::new(),
+            keys: HashMap::new(),
+            parts: Vec::new(),
+            request: json!({}),
+            url,
+            token,
+        }
+    }
+
+    pub async fn send(&mut self, kind: &str, payload: Value) {
+        self.client
+            .send_frame(json!({"type": kind, "payload": payload}).to_string())
+            .await
+            .unwrap();
+    }
+
+    pub async fn subscribed(mut self, request: Value) -> Replica {
+        self.subscribe(request).await;
+        self
+    }
+
+    pub async fn subscribe(&mut self, request: Value) {
+        let reference = new_id();
+        self.send("SUBSCRIBE", merged(&request, json!({"ref": reference}))).await;
+        self.request = request;
+        while self.until("READY").await["ref"] != reference {}
+    }
+
+    pub async fn resume(&mut self) {
+        self.resume_with(json!({})).await;
+    }
+
+    /// Reconnects, with more fields in `from`.
+    pub async fn resume_with(&mut self, more: Value) {
+        self.client = Client::connect(&self.url, self.token.as_deref()).await.unwrap();
+        (self.loading, self.parts) = Default::default();
+        let from = merged(&json!({"lsn": self.lsn, "handles": self.handles}), more);
+        self.subscribe(merged(&self.request, json!({"from": from}))).await;
+    }
+
+    pub async fn write(&mut self, changes: &[Value]) -> Value {
+        self.write_as(json!({"id": new_id(), "changes": changes})).await
+    }
+
+    pub async fn write_as(&mut self, payload: Value) -> Value {
+        self.send("TXN", payload.clone()).await;
+        let answer = self.answer().await;
+        assert_eq!(answer["id"], payload["id"]);
+        answer
+    }
+
+    pub async fn accepted(&mut self, changes: &[Value]) -> Value {
+        let answer = self.write(changes).await;
+        assert_eq!(answer["type"], "TXN_ACCEPTED", "{answer}");
+        answer
+    }
+
+    pub async fn answer(&mut self) -> Value {
+        self.until("TXN_ACCEPTED TXN_REJECTED TXN_UNKNOWN").await
+    }
+
+    /// `kinds` is a list with spaces.
+    pub async fn until(&mut self, kinds: &str) -> Value {
+        loop {
+            let message = self.read().await.expect("the connection closed");
+            if kinds.split(' ').any(|kind| message["type"] == kind) {
+                return message;
+            }
+            assert!(message["type"] != "ERROR" || message["subset"].is_string(), "{message}");
+        }
+    }
+
+    /// Reads until the subset has the rows that the table of the same name has now.
+    pub async fn converge(&mut self, db: &Postgres, table: &str) {
+        self.converge_on(table, db.rows(table).await).await;
+    }
+
+    pub async fn converge_on(&mut self, subset: &str, expected: Vec<Value>) {
+        let deadline = std::time::Instant::now() + PATIENCE;
+        while self.loading.contains_key(subset) || self.rows(subset) != expected {
+            if std::time::Instant::now() > deadline {
+                assert_eq!(self.rows(subset), expected);
+            }
+            self.until("TXN READY PROGRESS").await;
+        }
+    }
+
+    pub fn rows(&self, subset: &str) -> Vec<Value> {
+        let rows =
+            self.live.get(subset).unwrap_or_else(|| panic!("no {subset}: {:?}", self.all("ERROR")));
+        in_order(rows.values().cloned())
+    }
+
+    pub fn all(&self, kind: &str) -> Vec<Value> {
+        self.messages.iter().filter(|message| message["type"] == kind).cloned().collect()
+    }
+
+    pub fn resets(&self) -> Vec<String> {
+        self.all("RESET").iter().map(|reset| reset["reason"].as_str().unwrap().into()).collect()
+    }
+
+    /// The code of each subset's error.
+    pub fn errors(&self) -> Value {
+        self.all("ERROR")
+            .iter()
+            .map(|error| (error["subset"].as_str().unwrap(), error["code"].clone()))
+            .collect()
+    }
+
+    pub fn heard(&self, text: &str) -> bool {
+        self.frames.iter().any(|frame| frame.contains(text))
+    }
+
+    /// `None` once the connection has closed.
+    pub async fn read(&mut self) -> Option<Value> {
+        let frame = tokio::time::timeout(PATIENCE, self.client.receive_frame())
+            .await
+            .expect("no message")
+            .ok()?;
+        let envelope: Value = serde_json::from_str(&frame).unwrap();
+        let message = merged(&envelope["payload"], json!({"type": envelope["type"]}));
+        self.frames.push(frame.to_string());
+        self.messages.push(message.clone());
+        self.apply(&message);
+        Some(message)
+    }
+
+    fn apply(&mut self, message: &Value) {
+        let subset = message["subset"].as_str().unwrap_or_default().to_owned();
+        let list = |field: &str| message[field].as_array().cloned().unwrap_or_default();
+        match message["type"].as_str().unwrap() {
+            "RESET" => {
+                self.keys.insert(subset.clone(), message["key"].clone());
+                self.handles.remove(&subset);
+                self.loading.insert(subset, Rows::new());
+                self.lsn = if message["reason"] == "history" { 0 } else { self.lsn };
+            }
+            "SNAPSHOT" => {
+                self.handles.remove(&subset);
+                let columns = &self.keys[&subset];
+                let rows = self
+                    .loading
+                    .entry(subset.clone())
+                    .or_insert_with(|| self.live[&subset].clone());
+                list("gone").iter().for_each(|row| drop(rows.remove(&key(columns, row))));
+                rows.extend(list("rows").into_iter().map(|row| (key(columns, &row), row)));
+            }
+            "READY" => {
+                self.handles = message["handles"].as_object().unwrap().clone();
+                self.live
+                    .extend(self.loading.extract_if(|subset, _| self.handles.contains_key(subset)));
+                self.live.retain(|subset, _| self.handles.contains_key(subset));
+                self.move_to(message);
+            }
+            "PROGRESS" => self.move_to(message),
+            "ERROR" => drop((
+                self.live.remove(&subset),
+                self.loading.remove(&subset),
+                self.handles.remove(&subset),
+            )),
+            "TXN" => {
+                assert!(message["lsn"].as_u64().unwrap() > self.lsn, "a TXN did not move forward");
+                assert!(!list("changes").is_empty());
+                self.parts.extend(list("changes"));
+                if message["more"] != true {
+                    std::mem::take(&mut self.parts)
+                        .iter()
+                        .for_each(|change| self.apply_change(change));
+                    self.move_to(message);
+                }
+            }
+            _ => {}
+        }
+        assert!(self.parts.is_empty() || message["type"] == "TXN", "{message} came between parts");
+    }
+
+    fn move_to(&mut self, message: &Value) {
+        let before = std::mem::replace(&mut self.lsn, message["lsn"].as_u64().unwrap());
+        assert!(before <= self.lsn, "the position went back");
+        if self.loading.is_empty() {
+            (self.invariant)(self);
+        }
+    }
+
+    fn apply_change(&mut self, change: &Value) {
+        let subset = change.get("subset").unwrap_or(&change["table"]).as_str().unwrap();
+        assert!(!self.loading.contains_key(subset), "a TXN mentions a subset that is loading");
+        let is_replay =
+            self.request["from"].is_object() && self.request["from"]["handles"].is_null();
+        let (rows, columns) =
+            (self.live.get_mut(subset).expect("no such subset"), &self.keys[subset]);
+        if is_replay || self.request["snapshot"] == false {
+            return;
+        }
+        if change["type"] == "TRUNCATE" {
+            rows.clear();
+        }
+        if let Some(prior) = change.get("prior") {
+            assert_eq!(
+                rows.remove(&key(columns, prior)).as_ref(),
+                Some(prior),
+                "prior is not the row held"
+            );
+        }
+        if let Some(post) = change.get("post") {
+            assert_eq!(rows.insert(key(columns, post), post.clone()), None, "a row arrived twice");
+        }
+    }
+}
+
+fn key(columns: &Value, row: &Value) -> String {
+    columns
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|name| row[name.as_str().unwrap()].clone())
+        .collect::<Value>()
+        .to_string()
+}
