@@ -9,35 +9,79 @@ use serde::Deserialize;
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
+/// The privilege functions use a cache that hears of a commit just after queries see it. So a new
+/// fingerprint is trusted only once the catalog has been read this much later.
+const CACHE_LAG: Duration = Duration::from_millis(500);
+
 pub struct Reader {
     pub session: Session,
-    tables: Statement,
-    types: Statement,
-}
-
-pub struct Observation {
-    pub catalog: Catalog,
-    pub visibility: Visibility,
-    pub flushed: Lsn,
-    pub inserted: Lsn,
+    fingerprint_query: Statement,
+    tables_query: Statement,
+    types_query: Statement,
+    fingerprint: String,
+    /// `None` once the fingerprint is trusted.
+    changed_at: Option<Instant>,
+    used_types: Vec<u32>,
+    pub catalog: Arc<Catalog>,
     /// Statements that new partitions and column grants call for.
     pub upkeep: Vec<String>,
 }
 
+/// The catalog has every commit that `visibility` sees, and none after `inserted`.
+pub struct Moment {
+    pub visibility: Visibility,
+    pub flushed: Lsn,
+    pub inserted: Lsn,
+}
+
 impl Reader {
-    pub async fn new(session: Session) -> Result<Reader> {
+    pub async fn new(session: Session, catalog: Arc<Catalog>) -> Result<Reader> {
         session
             .run("set synchronous_commit = local; set plan_cache_mode = force_generic_plan")
             .await?;
-        let tables = session.prepare(include_str!("tables.sql")).await.map_err(explain)?;
-        let types = session.prepare(TYPES).await.map_err(explain)?;
-        Ok(Reader { session, tables, types })
+        let prepare = async |sql| session.prepare(sql).await.map_err(explain);
+        Ok(Reader {
+            fingerprint_query: prepare(include_str!("fingerprint.sql")).await?,
+            tables_query: prepare(include_str!("tables.sql")).await?,
+            types_query: prepare(TYPES).await?,
+            session,
+            fingerprint: String::new(),
+            changed_at: None,
+            used_types: Vec::new(),
+            catalog,
+            upkeep: Vec::new(),
+        })
     }
 
-    pub async fn read(&self, roles: &[String]) -> Result<Observation> {
+    /// Brings `catalog` and `upkeep` up to date. The catalog stays the same `Arc` unless it changed.
+    pub async fn refresh(&mut self, roles: &[String]) -> Result<Moment> {
+        let (moment, fingerprint) = self.probe().await?;
+        if fingerprint != self.fingerprint {
+            (self.fingerprint, self.changed_at) = (fingerprint, Some(Instant::now()));
+        }
+        let Some(changed_at) = self.changed_at else { return Ok(moment) };
+        self.changed_at = (changed_at.elapsed() < CACHE_LAG).then_some(changed_at);
+        self.read(roles).await?;
+        Ok(Moment { visibility: moment.visibility, ..self.probe().await?.0 })
+    }
+
+    async fn probe(&self) -> Result<(Moment, String)> {
+        let row = self.session.query_one(&self.fingerprint_query, &[&self.used_types]).await;
+        let row = row.map_err(explain)?;
+        let text = |column: usize| row.try_get::<_, &str>(column);
+        let moment = Moment {
+            visibility: text(0)?.parse()?,
+            flushed: text(1)?.parse()?,
+            inserted: text(2)?.parse()?,
+        };
+        Ok((moment, text(3)?.to_owned()))
+    }
+
+    async fn read(&mut self, roles: &[String]) -> Result<()> {
         #[derive(Deserialize)]
         struct Entry {
             #[serde(flatten)]
@@ -45,29 +89,29 @@ impl Reader {
             upkeep: Vec<String>,
         }
 
-        let row = self.session.query_one(&self.tables, &[&roles]).await.map_err(explain)?;
-        let entries: Vec<Entry> = serde_json::from_str(row.try_get(3)?)?;
+        let row = self.session.query_one(&self.tables_query, &[&roles]).await.map_err(explain)?;
+        let entries: Vec<Entry> = serde_json::from_str(row.try_get(0)?)?;
         let columns = entries.iter().flat_map(|entry| &entry.table.columns);
         let oids: Vec<u32> = columns.map(|column| column.type_oid).collect();
-        let types = self.session.query_one(&self.types, &[&oids]).await.map_err(explain)?;
-        let types = Types(serde_json::from_str(types.try_get(0)?)?);
+        let row = self.session.query_one(&self.types_query, &[&oids]).await.map_err(explain)?;
+        let types = Types(serde_json::from_str(row.try_get(0)?)?);
+        self.used_types = types.0.keys().copied().collect();
 
-        let (mut tables, mut all_upkeep) = (Vec::new(), Vec::new());
+        self.upkeep.clear();
+        let mut tables = Vec::new();
         for Entry { mut table, upkeep } in entries {
             for column in &mut table.columns {
                 column.encoding = types.encoding(column.type_oid);
                 types.push_revision(column.type_oid, &mut table.revision);
             }
             tables.push(Arc::new(table));
-            all_upkeep.extend(upkeep);
+            self.upkeep.extend(upkeep);
         }
-        Ok(Observation {
-            catalog: tables.into(),
-            visibility: row.try_get::<_, &str>(0)?.parse()?,
-            flushed: row.try_get::<_, &str>(1)?.parse()?,
-            inserted: row.try_get::<_, &str>(2)?.parse()?,
-            upkeep: all_upkeep,
-        })
+        let catalog = Catalog::from(tables);
+        if catalog != *self.catalog {
+            self.catalog = Arc::new(catalog.sharing(&self.catalog));
+        }
+        Ok(())
     }
 }
 

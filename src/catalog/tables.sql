@@ -1,9 +1,5 @@
--- $1: the roles whose grants are wanted. One statement, so that all of it is from one moment.
-select
-    pg_current_snapshot()::text,
-    pg_current_wal_flush_lsn()::text,
-    pg_current_wal_insert_lsn()::text,
-    coalesce(json_agg(entry order by entry.oid), '[]')::text
+-- $1: the roles whose grants are wanted. Whatever this reads, fingerprint.sql must cover.
+select coalesce(json_agg(entry order by entry.oid), '[]')::text
 from (
     select
         c.oid::bigint,
@@ -32,7 +28,7 @@ from (
                 then format('cannot be read by %I, which pgwake logs in as; make that role its owner', current_user)
         end) as obstacle,
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
-        -- A column's xmin also tells of ALTER TYPE … USING, and VACUUM FULL leaves it alone.
+        -- A column's xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
         concat_ws(' ', attributes.revision, parts.revision) as revision,
         (select coalesce(json_object_agg(r.rolname, json_build_object(
             'readable', case when not has_table_privilege(r.oid, c.oid, 'select') then array(

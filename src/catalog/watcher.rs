@@ -94,25 +94,20 @@ impl Poller {
 
     async fn read(&mut self, previous: Option<&Reading>, requested: bool) -> Result<Arc<Reading>> {
         // Put back only after success, so that a connection in doubt is never used again.
-        let reader = match self.reader.take().filter(|reader| !reader.session.is_closed()) {
+        let earlier = previous.map(|previous| previous.catalog.clone()).unwrap_or_default();
+        let mut reader = match self.reader.take().filter(|reader| !reader.session.is_closed()) {
             Some(reader) => reader,
-            None => Reader::new(Session::open(&self.database).await?).await?,
+            None => Reader::new(Session::open(&self.database).await?, earlier.clone()).await?,
         };
-        let mut seen = reader.read(&self.roles).await?;
+        let mut seen = reader.refresh(&self.roles).await?;
         // What failed once is left to the poll, so that it delays no subscriber.
-        let is_left_to_poll = requested && seen.upkeep == self.failed_upkeep;
-        if !seen.upkeep.is_empty() && !is_left_to_poll {
-            self.run_upkeep(&reader.session, &seen.upkeep).await;
-            seen = reader.read(&self.roles).await?;
-            self.failed_upkeep = std::mem::take(&mut seen.upkeep);
+        let is_left_to_poll = requested && reader.upkeep == self.failed_upkeep;
+        if !reader.upkeep.is_empty() && !is_left_to_poll {
+            self.run_upkeep(&reader.session, &reader.upkeep).await;
+            seen = reader.refresh(&self.roles).await?;
+            self.failed_upkeep.clone_from(&reader.upkeep);
         }
-        let (catalog, changed) = match previous {
-            Some(previous) if *previous.catalog == seen.catalog => {
-                (previous.catalog.clone(), false)
-            }
-            Some(previous) => (Arc::new(seen.catalog.sharing(&previous.catalog)), true),
-            None => (Arc::new(seen.catalog), true),
-        };
+        let (catalog, changed) = (reader.catalog.clone(), !Arc::ptr_eq(&earlier, &reader.catalog));
         let mut lsn = seen.inserted;
         if seen.flushed < seen.inserted && (requested || changed) {
             // Only flushed WAL is streamed, and a commit flushes all that came before it.

@@ -70,7 +70,7 @@ impl Session {
     /// Until the transaction ends, statements run with this user's grants and claims.
     pub async fn act_as(&self, role: &str, claims: &str) -> Result<(), tokio_postgres::Error> {
         let sql = "select set_config('request.jwt.claims', $2, true), set_config('role', $1, true)";
-        self.rows(sql, &[Text::of(role), Text::of(claims)]).await.map(drop)
+        self.rows(sql, &[Text::of(role), Text::ascii_json(claims)]).await.map(drop)
     }
 
     pub async fn run(&self, statements: &str) -> Result<()> {
@@ -93,6 +93,18 @@ pub struct Text(pub Option<String>);
 impl Text {
     pub fn of(value: impl ToString) -> Text {
         Text(Some(value.to_string()))
+    }
+
+    /// With every other character escaped, so that a database of any encoding can hold it.
+    pub fn ascii_json(json: &str) -> Text {
+        let mut ascii = String::with_capacity(json.len());
+        for unit in json.encode_utf16() {
+            match u8::try_from(unit).ok().filter(u8::is_ascii) {
+                Some(byte) => ascii.push(byte.into()),
+                None => ascii += &format!("\\u{unit:04x}"),
+            }
+        }
+        Text(Some(ascii))
     }
 
     pub fn array(elements: impl IntoIterator<Item = impl ToString>) -> Text {

@@ -32,13 +32,14 @@ use history::{Diverged, Overlap};
 use recorder::Recorder;
 use slot::{Busy, Slot};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tokio_postgres::error::SqlState;
 use tokio_util::sync::CancellationToken;
 use wire::Connection;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
+const STEADY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(5);
 
 /// One unbroken log of one history. When it ends, its connections end with it.
@@ -64,6 +65,7 @@ impl Follower {
         let (mut recorder, mut has_started) = (None, false);
         let (mut pause, mut reported) = (FIRST_RETRY, String::new());
         loop {
+            let began = Instant::now();
             let outcome = match stop.run_until_cancelled(self.connect(&mut recorder)).await {
                 None => return Ok(()),
                 Some(Err(error)) => Err(error),
@@ -72,7 +74,8 @@ impl Follower {
                     self.follow(stream, &mut recorder, &stop).await
                 }
             };
-            if self.following.send_replace(None).is_some() {
+            // A stream that fails as soon as it starts is backed off from like any other failure.
+            if self.following.send_replace(None).is_some() && began.elapsed() > STEADY {
                 (pause, reported) = (FIRST_RETRY, String::new());
             }
             let Err(error) = outcome else { return Ok(()) };

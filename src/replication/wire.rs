@@ -68,15 +68,24 @@ impl Connection {
         ];
         connection.sender.send(|out| frontend::startup_message(parameters, out)).await?;
         connection.authenticate(database, certificate_hash).await?;
+        let mut holds_any_bytes = false;
         loop {
             match connection.receiver.message().await? {
                 Message::ParameterStatus(status) if status.name()? == "in_hot_standby" => {
                     ensure!(status.value()? != "on", STANDBY_REFUSAL);
                 }
-                Message::ReadyForQuery(_) => return Ok(connection),
+                Message::ParameterStatus(status) if status.name()? == "server_encoding" => {
+                    holds_any_bytes = status.value()? == "SQL_ASCII";
+                }
+                Message::ReadyForQuery(_) => break,
                 _ => {}
             }
         }
+        // Otherwise Postgres would fail on a value that is not UTF-8, and never get past it.
+        if holds_any_bytes {
+            connection.command("SET client_encoding = 'SQL_ASCII'").await?;
+        }
+        Ok(connection)
     }
 
     async fn authenticate(

@@ -7,14 +7,17 @@ use super::socket::{End, Socket};
 use super::subscription::{Lacking, Phase, Subscription};
 use crate::access::{Identity, View};
 use crate::catalog::Reading;
+use crate::postgres::sqlstate;
+use crate::protocol::{Code, Response};
 use crate::replication::Source;
 use crate::snapshot::Snapshot;
 use anyhow::anyhow;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio_postgres::error::SqlState;
 
 /// A migration can get between reading the catalog and locking the tables.
-const ATTEMPTS: usize = 4;
+const RETRIES: usize = 3;
 /// An open snapshot holds a connection and locks, so a client that stops reading is dropped.
 const STALL_LIMIT: Duration = Duration::from_secs(20);
 
@@ -26,22 +29,28 @@ pub async fn load(
     feed: &mut Feed,
     socket: &mut Socket,
 ) -> Result<Arc<Reading>, End> {
-    for _ in 1..ATTEMPTS {
+    let mut failures = 0;
+    loop {
         match attempt(shared, source, identity, feed, socket).await {
-            Err(End::Failed(_)) => drop(shared.watcher.fresh().await?),
-            outcome => return outcome,
+            Ok(Some(reading)) => return Ok(reading),
+            Ok(None) => {}
+            Err(End::Failed(_)) if failures < RETRIES => {
+                failures += 1;
+                shared.watcher.fresh().await?;
+            }
+            Err(end) => return Err(end),
         }
     }
-    attempt(shared, source, identity, feed, socket).await
 }
 
+/// `None` if a subset had to be ended, which leaves the others to be loaded again.
 async fn attempt(
     shared: &Shared,
     source: &Source,
     identity: &Identity,
     feed: &mut Feed,
     socket: &mut Socket,
-) -> Result<Arc<Reading>, End> {
+) -> Result<Option<Arc<Reading>>, End> {
     let catalog = shared.watcher.latest().catalog.clone();
     feed.subscriptions.retain(&mut socket.out, |subscription, role, _| {
         if subscription.is_stale() {
@@ -72,8 +81,19 @@ async fn attempt(
         if let Phase::Stale(reason) = subscription.phase {
             socket.out.push(&subscription.reset(reason));
         }
-        if let Some(snapshot) = snapshot.as_ref().filter(|_| subscription.selection.with_rows) {
-            send_rows(snapshot, subscription, socket).await?;
+        let Some(snapshot) = snapshot.as_ref().filter(|_| subscription.selection.with_rows) else {
+            continue;
+        };
+        match send_rows(snapshot, subscription, socket).await {
+            Err(End::Failed(error)) if is_bad_text(&error) => {
+                let (id, table) = (subscription.id.clone(), &subscription.selection.table);
+                let refusal = Code::Unsupported
+                    .because(format!("table \"{table}\" holds text that is not valid UTF-8"));
+                feed.subscriptions.edit(|all| all.retain(|other| other.id != id));
+                socket.out.push(&Response::error(Some(id), refusal));
+                return Ok(None);
+            }
+            outcome => outcome?,
         }
     }
 
@@ -92,7 +112,14 @@ async fn attempt(
             });
         }
     });
-    Ok(reading)
+    Ok(Some(reading))
+}
+
+fn is_bad_text(error: &anyhow::Error) -> bool {
+    matches!(
+        sqlstate(error),
+        Some(&SqlState::CHARACTER_NOT_IN_REPERTOIRE | &SqlState::UNTRANSLATABLE_CHARACTER)
+    )
 }
 
 async fn send_rows(

@@ -81,7 +81,7 @@ impl Claim {
     pub async fn commit(&self, session: &Session, outcome: &Outcome) -> Result<(), Failure> {
         let record = [
             Text::of(self.id),
-            Text::of(serde_json::to_string(outcome).map_err(anyhow::Error::from)?),
+            Text::ascii_json(&serde_json::to_string(outcome).map_err(anyhow::Error::from)?),
         ];
         // Deferred triggers must fire while the role is still the user's.
         let (checked, recorded, committed) = futures::join!(

@@ -167,3 +167,22 @@ async fn pages_from_unlisted_origins_are_turned_away() {
         );
     }
 }
+
+#[tokio::test]
+async fn access_that_is_lost_indirectly_is_noticed_while_no_row_changes() {
+    let (db, wake) = read_only(&format!(
+        "{NOTE}; create role readers; grant readers to web; revoke all on note from web; grant select on note to readers;
+         create schema sales; create table sales.lead (id int primary key); grant usage on schema sales to web"
+    ))
+    .await;
+    let mut client = wake.subscriber().await;
+    for (table, ddl) in [
+        ("note", "revoke readers from web"),
+        ("sales.lead", "revoke usage on schema sales from web"),
+    ] {
+        // By then the catalog has been still for long enough that only its fingerprint is read.
+        client.until("PROGRESS").await;
+        db.run(ddl).await;
+        assert_eq!(client.until("ERROR").await["subset"], table);
+    }
+}

@@ -132,3 +132,37 @@ async fn every_path_gives_the_same_json_whatever_the_settings() {
     let answer = client.client.receive_frame().await.unwrap();
     assert_eq!(at(&answer, &["type"]), r#""TXN""#, "{answer}");
 }
+
+#[tokio::test]
+async fn other_encodings_are_converted_and_bytes_that_are_no_text_end_only_their_table() {
+    let db = Postgres::start().await;
+    for encoding in ["latin1", "sql_ascii"] {
+        db.run(&format!("create database {encoding} encoding '{encoding}' template template0"))
+            .await;
+        let mut wake = Sidecar::new(&format!("{}?dbname={encoding}", db.url()));
+        let database = pgwake::postgres::Database::parse_exactly(&wake.database_url).unwrap();
+        let session = pgwake::postgres::Session::open(&database).await.unwrap();
+        session.run(&format!("{NOTE}; create table other (like note including all); grant select on note, other to web")).await.unwrap();
+        wake.succeeds(&["init"]).await;
+        wake.succeeds(&["enable", "--all"]).await;
+        wake.flags.extend(["--slot", encoding]);
+        wake.start().await;
+        let mut client = wake.subscriber().await;
+        session
+            .run(r"insert into other values (1, E'caf\xe9'); insert into note values (1, 'café')")
+            .await
+            .unwrap();
+        client.converge_on("note", vec![json!({"id": 1, "body": "café"})]).await;
+        match encoding {
+            "latin1" => {
+                assert_eq!(client.rows("other"), client.rows("note"));
+                let mut abroad = wake.member("表").await;
+                assert_mentions(
+                    abroad.write(&[insert("表", json!({}))]).await["message"].as_str().unwrap(),
+                    "表",
+                );
+            }
+            _ => assert_eq!(client.errors(), json!({"other": "unsupported"})),
+        }
+    }
+}

@@ -1,0 +1,28 @@
+-- $1: the types that the enabled tables use. The last column changes whenever a row that tables.sql
+-- or types.sql depends on does, at a fraction of their cost.
+with enabled as (select array(select relation::oid from pgwake.enabled) as oids)
+select
+    pg_current_snapshot()::text,
+    pg_current_wal_flush_lsn()::text,
+    pg_current_wal_insert_lsn()::text,
+    concat(count(*), ' ', sum(hashtextextended(version, 0)))
+from (
+    select concat(relation::oid, ' ', xmin) from pgwake.enabled
+    union all select concat(oid, ' ', c.xmin) from pg_class c
+        where oid = any ((select oids from enabled) || array(select inhrelid from pg_inherits))
+    union all select xmin::text from pg_attribute
+        where attnum > 0 and attrelid = any (
+            (select oids from enabled) || array(select typrelid from pg_type where oid = any ($1::oid[])))
+    union all select xmin::text from pg_constraint where conrelid = any ((select oids from enabled)::oid[])
+    union all select xmin::text from pg_trigger
+        where tgrelid = any ((select oids from enabled)::oid[]) and tgname = 'zz_pgwake_stamp'
+    union all select xmin::text from pg_type where oid = any ($1::oid[])
+    union all select xmin::text from pg_enum where enumtypid = any ($1::oid[])
+    union all select xmin::text from pg_inherits
+    union all select xmin::text from pg_publication
+    union all select xmin::text from pg_publication_rel
+    union all select xmin::text from pg_namespace
+    union all select xmin::text from pg_database where datname = current_database()
+    union all select xmin::text from pg_auth_members
+    union all select concat(oid, rolname, rolsuper, rolinherit) from pg_roles
+) versions (version)
