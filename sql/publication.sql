@@ -24,4 +24,10 @@ begin
     loop
         execute format('alter publication pgwake add table %s', member);
     end loop;
+
+    perform pgwake.enable(relation, writable, exposed)
+    from pgwake.enabled join pg_class c on c.oid = relation
+    where pgwake.obstacle(relation) is null
+      and not exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
+                      where p.pubname = 'pgwake' and prrelid = relation);
 end $$;

@@ -2,9 +2,9 @@ create schema pgwake;
 revoke all on schema pgwake from public;
 comment on schema pgwake is 'Managed by pgwake init';
 
+-- Gets its one row when a server first connects.
 create table pgwake.installation (
     only_row boolean primary key default true check (only_row),
-    version integer not null,
     history uuid not null default gen_random_uuid(),
     -- The system, timeline and database that this history belongs to.
     lineage text,
@@ -12,7 +12,6 @@ create table pgwake.installation (
     -- Outcomes of writes from up to here may have been dropped.
     forgotten_lsn pg_lsn
 );
-insert into pgwake.installation (version) values (0);
 
 -- regclass, so that a dump and restore finds the same tables again.
 create table pgwake.enabled (
@@ -81,6 +80,16 @@ create function pgwake.parts(target oid) returns setof oid language sql stable r
     select part from tree
 $$;
 
+-- Whether every write to the table, through any partition, gets its stamp.
+create function pgwake.is_stamped(target oid) returns boolean
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    return not exists (
+        select from pgwake.parts(target) part
+        where not exists (select from pg_trigger
+                          where tgrelid = part and tgname = 'zz_pgwake_stamp' and tgenabled in ('A', 'O')));
+end $$;
+
 -- Why a table cannot be followed exactly, or null if it can.
 create function pgwake.obstacle(target regclass) returns text
 language plpgsql stable set search_path = pg_catalog as $$
@@ -122,14 +131,28 @@ begin
       and acl.privilege_type = 'SELECT' and granted.attname not in ('curTxnId', 'prvTxnId')
       and version.attrelid = target and version.attname in ('curTxnId', 'prvTxnId')
       and not exists (select from aclexplode(version.attacl) held
-                      where held.grantee = acl.grantee and held.privilege_type = 'SELECT');
+                      where held.grantee = acl.grantee and held.privilege_type = 'SELECT')
+    union
+    select format('revoke select (%I) on %s from %s', version.attname, target,
+                  case held.grantee when 0 then 'public' else held.grantee::regrole::text end)
+    from pg_attribute version, aclexplode(version.attacl) held
+    where version.attrelid = target and version.attname in ('curTxnId', 'prvTxnId')
+      and held.privilege_type = 'SELECT' and held.grantor = (select relowner from pg_class where oid = target)
+      and not exists (select from pg_attribute granted, aclexplode(granted.attacl) acl
+                      where granted.attrelid = target and not granted.attisdropped
+                        and granted.attname not in ('curTxnId', 'prvTxnId')
+                        and acl.grantee = held.grantee and acl.privilege_type = 'SELECT');
 end $$;
 
 create function pgwake.enable(target regclass, writable boolean default false, exposed boolean default true)
-returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
+returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s'
+set client_min_messages = warning as $$
 declare
     obstacle text := pgwake.obstacle(target);
     version_column name;
+    version_type regtype := coalesce(
+        (select min(atttypid) from pg_attribute where attrelid = target and attname in ('curTxnId', 'prvTxnId')),
+        'uuid'::regtype);
     adopted record;
     step text;
 begin
@@ -146,23 +169,23 @@ begin
             select atttypid, attnotnull, attgenerated into adopted
             from pg_attribute where attrelid = target and attname = version_column;
             if not found then
-                execute format('alter table %s add column %I uuid', target, version_column);
-            elsif adopted.atttypid not in ('uuid'::regtype, 'text'::regtype) or adopted.attgenerated <> ''
-                  or (adopted.attnotnull and version_column = 'prvTxnId') then
+                execute format('alter table %s add column %I %s', target, version_column, version_type);
+            elsif adopted.atttypid not in ('uuid'::regtype, 'text'::regtype) or adopted.atttypid <> version_type
+                  or adopted.attgenerated <> '' or (adopted.attnotnull and version_column = 'prvTxnId') then
                 raise exception 'table % has a column "%" that cannot hold versions; make it a plain, '
-                                'nullable uuid or text column, or rename it', target, version_column
+                                'nullable uuid or text column, like its twin, or rename it', target, version_column
                     using errcode = 'object_not_in_prerequisite_state';
             end if;
         end loop;
-        if not exists (select from pg_trigger
-                       where tgrelid = target and tgname = 'zz_pgwake_stamp' and tgenabled = 'A') then
-            -- Triggers fire in the order of their names, and this one needs the last word.
-            execute format('create or replace trigger zz_pgwake_stamp before insert or update on %s '
-                           'for each row execute function pgwake.stamp()', target);
+        if not pgwake.is_stamped(target) then
+            -- Triggers fire in the order of their names, and this one needs the last word. Its
+            -- condition only makes Postgres refuse to drop a version column from under it.
+            execute format('drop trigger if exists zz_pgwake_stamp on %s', target);
+            execute format('create trigger zz_pgwake_stamp before insert or update on %s for each row '
+                           'when (true or new."curTxnId" = new."prvTxnId") execute function pgwake.stamp()',
+                           target);
             execute format('alter table %s enable always trigger zz_pgwake_stamp', target);
         end if;
-    elsif exists (select from pg_trigger where tgrelid = target and tgname = 'zz_pgwake_stamp') then
-        execute format('drop trigger zz_pgwake_stamp on %s', target);
     end if;
 
     foreach step in array array(select pgwake.upkeep(target, writable)) loop
@@ -182,7 +205,8 @@ begin
     where (entry.writable, entry.exposed) <> (excluded.writable, excluded.exposed);
 end $$;
 
--- Leaves the replica identity, which others may rely on, and the version columns with their data.
+-- Leaves the replica identity, which others may rely on, and the version columns with their trigger:
+-- versions that went unkept for a while would let a stale write through later.
 create function pgwake.disable(target regclass)
 returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
 begin
@@ -194,9 +218,6 @@ begin
                where p.pubname = 'pgwake' and prrelid = target) then
         execute format('alter publication pgwake drop table only %s', target);
     end if;
-    if exists (select from pg_trigger where tgrelid = target and tgname = 'zz_pgwake_stamp') then
-        execute format('drop trigger zz_pgwake_stamp on %s', target);
-    end if;
 end $$;
 
 -- Changes whenever the publication's settings do. Null unless they are what pgwake needs.
@@ -205,4 +226,6 @@ language sql stable set search_path = pg_catalog as $$
     select p.xmin::text from pg_publication p
     where pubname = 'pgwake' and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot
       and coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's'
+      and array['pgwake.enabled', 'pgwake.writes']::regclass[]::oid[]
+          <@ array(select prrelid from pg_publication_rel where prpubid = p.oid)
 $$;

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::{Buf, BufMut};
 
-const FIELDS: usize = 6;
+const FIELDS: usize = 7;
 
 #[derive(Clone)]
 pub struct Signer {
@@ -19,6 +19,17 @@ pub struct Signer {
 pub struct Receipt {
     pub loaded_at: Lsn,
     pub fingerprint: Fingerprint,
+    role: u64,
+}
+
+impl Receipt {
+    pub fn new(loaded_at: Lsn, fingerprint: Fingerprint, role: &str) -> Receipt {
+        Receipt { loaded_at, fingerprint, role: short_digest_of(&role) }
+    }
+
+    pub fn was_issued_to(&self, role: &str) -> bool {
+        self.role == short_digest_of(&role)
+    }
 }
 
 impl Signer {
@@ -33,7 +44,7 @@ impl Signer {
     pub fn sign(
         &self,
         selection: &Selection,
-        Receipt { loaded_at, fingerprint }: Receipt,
+        Receipt { loaded_at, fingerprint, role }: Receipt,
     ) -> Handle {
         let Fingerprint { enrolment, schema, access } = fingerprint;
         let fields: [u64; FIELDS] = [
@@ -43,6 +54,7 @@ impl Signer {
             enrolment,
             schema,
             access,
+            role,
         ];
         let mut bytes = Vec::new();
         fields.into_iter().for_each(|field| bytes.put_u64(field));
@@ -71,7 +83,7 @@ impl Signer {
         let (fields, signature) = split(handle).ok_or(ResetReason::New)?;
         hmac::verify(&self.key, &fields, &signature).map_err(|_| ResetReason::New)?;
         let mut rest = fields.as_slice();
-        let [_, selected, loaded_at, enrolment, schema, access] =
+        let [_, selected, loaded_at, enrolment, schema, access, role] =
             [(); FIELDS].map(|()| rest.get_u64());
         if selected != short_digest_of(selection) || position.0 < loaded_at {
             return Err(ResetReason::New);
@@ -79,6 +91,7 @@ impl Signer {
         Ok(Receipt {
             loaded_at: Lsn(loaded_at),
             fingerprint: Fingerprint { enrolment, schema, access },
+            role,
         })
     }
 }

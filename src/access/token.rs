@@ -38,17 +38,22 @@ impl Gate {
         secret: Option<&str>,
     ) -> Result<Gate> {
         ensure!(
-            anon_role.is_some() || secret.is_some(),
-            "say who may connect: --anon-role ROLE for clients without a token, \
-             or --jwt-secret SECRET with --role ROLE for those with one"
-        );
-        ensure!(
             secret.is_none() || !token_roles.is_empty(),
             "--jwt-secret needs --role: the Postgres role that a token gets"
         );
         ensure!(
             secret.is_some() || token_roles.is_empty(),
             "--role needs --jwt-secret to verify tokens with"
+        );
+        ensure!(
+            anon_role.is_some() || secret.is_some(),
+            "say who may connect: --anon-role ROLE for clients without a token, \
+             or --jwt-secret SECRET with --role ROLE for those with one"
+        );
+        let is_clean = |secret: &str| secret.trim_matches(['"', '\'']).trim() == secret;
+        ensure!(
+            secret.is_none_or(is_clean),
+            "--jwt-secret starts or ends with white space or a quote; remove that"
         );
         ensure!(
             secret.is_none_or(|secret| secret.len() >= MIN_SECRET_BYTES),
@@ -94,12 +99,13 @@ impl Gate {
             validate_aud: false,
             ..Validation::default()
         };
-        let verified = jsonwebtoken::decode::<Box<RawValue>>(token, key, &validation);
+        let verified = jsonwebtoken::decode::<Box<RawValue>>(token.trim(), key, &validation);
         let verified = verified.map_err(|error| match error.kind() {
             ErrorKind::ExpiredSignature => refuse("the token has expired"),
             ErrorKind::ImmatureSignature => refuse("the token is not valid yet"),
             ErrorKind::MissingRequiredClaim(_) => refuse("the token has no exp claim"),
-            _ => refuse("the token is malformed, or not signed with this server's secret"),
+            ErrorKind::InvalidSignature => refuse("the token is not signed with this server's secret"),
+            _ => refuse("the token is not a JWT signed with HS256, HS384 or HS512; send it bare, without \"Bearer\" or quotes"),
         })?;
         let claims = verified.claims.get();
         let known: Known = serde_json::from_str(claims)

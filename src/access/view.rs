@@ -120,7 +120,7 @@ impl View {
         let fingerprint = Fingerprint {
             enrolment: short_digest_of(&table.enrolment),
             schema: short_digest_of(&(&table.revision, &table.key, shape)),
-            access: short_digest_of(&withheld),
+            access: short_digest_of(&(&withheld, grant.is_provisional && !withheld.is_empty())),
         };
         let is_whole = selection.columns.is_none() && grant.readable.is_none();
         Ok(View { table: table.clone(), fingerprint, shown: (!is_whole).then_some(shown) })
@@ -134,6 +134,6 @@ impl View {
         let is_shown = |index: &usize| {
             self.shown.as_ref().is_none_or(|shown| shown.binary_search(index).is_ok())
         };
-        (0..self.table.columns.len()).filter(is_shown).map(|index| &self.table.columns[index])
+        (0..self.table.columns.len()).filter(is_shown).map(|index| &*self.table.columns[index])
     }
 }

@@ -4,7 +4,8 @@ use crate::postgres::{Session, sqlstate};
 use anyhow::{Context, Result, bail, ensure};
 use tokio_postgres::error::SqlState;
 
-/// Append only: a database at version N has run the first N.
+/// Append only: a database at version N has run the first N. The version is a function, not a row,
+/// so that a dump of the schema alone has it.
 const MIGRATIONS: &[&str] = &[include_str!("../../sql/migrations/0001_schema.sql")];
 const PUBLICATION: &str = include_str!("../../sql/publication.sql");
 
@@ -15,11 +16,11 @@ pub fn script() -> String {
         let version = done + 1;
         script += &format!(
             "do $init$ begin\n\
-             if to_regclass('pgwake.installation') is not null then\n    \
-                 if (select version from pgwake.installation) >= {version} then return; end if;\n\
+             if to_regproc('pgwake.schema_version') is not null then\n    \
+                 if pgwake.schema_version() >= {version} then return; end if;\n\
              end if;\n\
              execute $migration$\n\n{migration}\n$migration$;\n\
-             update pgwake.installation set version = {version};\n\
+             create or replace function pgwake.schema_version() returns integer return {version};\n\
              end $init$;\n\n"
         );
     }
@@ -49,6 +50,11 @@ pub async fn require_installed(session: &Session) -> Result<()> {
         version == MIGRATIONS.len(),
         "the schema pgwake is older than this program; run `pgwake init`"
     );
+    let is_intact = session.row("select pgwake.publication_version() is not null", &[]).await?;
+    ensure!(
+        is_intact.try_get::<_, bool>(0)?,
+        "the publication pgwake was dropped or edited; run `pgwake init`"
+    );
     Ok(())
 }
 
@@ -57,10 +63,10 @@ async fn installed_version(session: &Session) -> Result<usize> {
     let major = server.try_get::<_, i32>(0)? / 10_000;
     ensure!(major >= 15, "this is Postgres {major}; pgwake needs 15 or later");
 
-    let version = match session.row("select version from pgwake.installation", &[]).await {
+    let version = match session.row("select pgwake.schema_version()", &[]).await {
         Ok(row) => row.try_get::<_, i32>(0)?.try_into()?,
         Err(error) => match sqlstate(&error) {
-            Some(&SqlState::UNDEFINED_TABLE) => 0,
+            Some(&SqlState::INVALID_SCHEMA_NAME | &SqlState::UNDEFINED_FUNCTION) => 0,
             Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
                 bail!("{error}; connect as the role that ran `pgwake init`, or as a member of it")
             }

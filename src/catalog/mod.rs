@@ -36,10 +36,16 @@ pub struct Table {
     pub oid: TableOid,
     pub schema: String,
     pub relation: String,
-    pub columns: Vec<Column>,
+    pub columns: Vec<Arc<Column>>,
     pub key: Vec<String>,
-    pub key_constraint: Option<String>,
+    /// For each key column, its index's equality as SQL.
+    pub key_operators: Vec<String>,
+    /// The primary key's name in the table and in each partition.
+    pub key_constraints: Vec<String>,
+    /// An update to another row can change a row's key, through a foreign key.
+    pub key_follows_cascades: bool,
     pub partitioned: bool,
+    pub partitions: Vec<TableOid>,
     /// False while a partition still lacks its replica identity.
     pub whole_priors: bool,
     pub writable: bool,
@@ -51,8 +57,18 @@ pub struct Table {
     pub enrolment: String,
     /// Changes whenever DDL may have changed rows, which the stream does not report.
     pub revision: String,
+    pub class_row: ClassRow,
     /// For each role that the server was given and that may use the schema.
     pub grants: BTreeMap<String, Grant>,
+}
+
+/// Of the table's row in `pg_class`, which holds its grants.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct ClassRow {
+    pub xmin: u32,
+    pub file: u32,
+    /// A hash of what DDL and grants can change in it.
+    pub content: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,6 +81,8 @@ pub struct Column {
     pub nullable: bool,
     /// `GENERATED ALWAYS`, as an expression or an identity.
     pub generated: bool,
+    /// A foreign key passes updates of this column on to other rows.
+    pub cascades: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -73,6 +91,9 @@ pub struct Grant {
     pub readable: Option<Vec<String>>,
     /// A column that the role may set to itself, which gives a row a new version.
     pub touchable: Option<String>,
+    /// The role may read more by now, but perhaps not yet at this point of the stream.
+    #[serde(default)]
+    pub is_provisional: bool,
 }
 
 impl Catalog {
@@ -136,7 +157,7 @@ impl Table {
         format!("{}{}", if self.partitioned { "" } else { "only " }, self.sql_name())
     }
 
-    pub fn column(&self, name: &str) -> Option<&Column> {
+    pub fn column(&self, name: &str) -> Option<&Arc<Column>> {
         self.columns.iter().find(|column| column.name == name)
     }
 }

@@ -101,7 +101,7 @@ impl Reader {
         let mut tables = Vec::new();
         for Entry { mut table, upkeep } in entries {
             for column in &mut table.columns {
-                column.encoding = types.encoding(column.type_oid);
+                Arc::make_mut(column).encoding = types.encoding(column.type_oid);
                 types.push_revision(column.type_oid, &mut table.revision);
             }
             tables.push(Arc::new(table));
@@ -138,6 +138,7 @@ pub async fn describe_columns(
             encoding: types.encoding(*oid),
             nullable: true,
             generated: false,
+            cascades: false,
         });
     Ok(described.collect())
 }

@@ -9,17 +9,27 @@ from (
         array(select attname from unnest(k.conkey) with ordinality part (attnum, place)
               join pg_attribute a on a.attrelid = c.oid and a.attnum = part.attnum
               order by place) as key,
-        k.conname as key_constraint,
+        array(select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+              from pg_index i cross join unnest(i.indclass::oid[]) with ordinality part (class, place)
+              join pg_opclass class on class.oid = part.class
+              join pg_amop equality on amopfamily = opcfamily and amopstrategy = 3
+                                   and amoplefttype = opcintype and amoprighttype = opcintype
+              join pg_operator o on o.oid = amopopr
+              where i.indexrelid = k.conindid order by place) as key_operators,
+        array(select conname from pg_constraint
+              where contype = 'p' and conrelid = any (parts.oids || c.oid) order by 1) as key_constraints,
+        exists (select from pg_constraint f
+                where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd') and f.conkey && k.conkey
+        ) as key_follows_cascades,
         c.relkind = 'p' as partitioned,
+        coalesce(parts.oids::bigint[], '{}') as partitions,
         parts.whole_priors,
-        e.writable and attributes.versions = 2 and exists (
-            select from pg_trigger
-            where tgrelid = c.oid and tgname = 'zz_pgwake_stamp' and tgenabled in ('A', 'O')) as writable,
+        e.writable and attributes.versions = 2 and pgwake.is_stamped(c.oid) as writable,
         e.exposed,
         c.relrowsecurity as row_security,
         coalesce(pgwake.obstacle(c.oid), case
             when publication.version is null or member.oid is null
-                then 'is no longer published; run `pgwake init`, then enable it again'
+                then 'is no longer published; run `pgwake init`'
             when member.prqual is not null or member.prattrs is not null
                 then 'is published only in part; disable it, then enable it again'
             when c.relreplident <> 'f'
@@ -30,6 +40,10 @@ from (
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
         -- A column's xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
         concat_ws(' ', attributes.revision, parts.revision) as revision,
+        json_build_object('xmin', c.xmin::text::bigint, 'file', c.relfilenode::bigint, 'content', hashtextextended(
+            row(array(select item::text from unnest(c.relacl) item order by 1), c.relrowsecurity,
+                c.relforcerowsecurity, c.relowner, c.relname, c.relnamespace, c.relnatts, c.relchecks,
+                c.relhastriggers, c.relhasrules, c.reloptions, c.relreplident)::text, 0)) as class_row,
         (select coalesce(json_object_agg(r.rolname, json_build_object(
             'readable', case when not has_table_privilege(r.oid, c.oid, 'select') then array(
                 select attname from pg_attribute
@@ -51,6 +65,10 @@ from (
     left join pg_publication_rel member
         on member.prrelid = c.oid and member.prpubid = (select oid from pg_publication where pubname = 'pgwake')
     cross join (select (select pgwake.publication_version()) as version) publication
+    left join (
+        select confrelid, array_agg(attnum) as attnums from pg_constraint, unnest(confkey) attnum
+        where confupdtype in ('c', 'n', 'd') group by confrelid
+    ) followed on followed.confrelid = c.oid
     cross join lateral (
         select
             coalesce(json_agg(json_build_object(
@@ -60,7 +78,8 @@ from (
                 'type_name', format_type(atttypid, atttypmod),
                 'encoding', 'text', -- set from types.sql
                 'nullable', not attnotnull,
-                'generated', attgenerated <> '' or attidentity = 'a') order by attnum), '[]') as columns,
+                'generated', attgenerated <> '' or attidentity = 'a',
+                'cascades', coalesce(attnum = any (followed.attnums), false)) order by attnum), '[]') as columns,
             md5(string_agg(concat(attnum, ':', a.xmin), ' ' order by attnum)) as revision,
             count(*) filter (where attname in ('curTxnId', 'prvTxnId')) as versions
         from pg_attribute a
@@ -69,10 +88,11 @@ from (
     ) attributes
     cross join lateral (
         select
+            array_agg(part.oid order by part.oid) as oids,
             coalesce(bool_and(part.relreplident = 'f'), true) as whole_priors,
-            -- Truncating one partition shows only in its file's number.
-            md5(string_agg(concat(part.oid, ':', part.relfilenode), ' ' order by part.oid)) as revision
-        from pg_class part
-        where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid))) and part.relispartition
+            -- Truncating one partition shows only in its file, and attaching it again in the xmin.
+            md5(string_agg(concat_ws(':', part.oid, part.relfilenode, link.xmin), ' ' order by part.oid)) as revision
+        from pg_class part join pg_inherits link on inhrelid = part.oid and not inhdetachpending
+        where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid)))
     ) parts
 ) entry

@@ -19,7 +19,7 @@ select coalesce(json_object_agg(t.oid, json_build_object(
     'members', array(
         select atttypid::bigint from pg_attribute where attrelid = t.typrelid and attnum > 0 order by attnum
     ) || array(select rngsubtype::bigint from pg_range where t.oid in (rngtypid, rngmultitypid)),
-    'labels', (select md5(string_agg(concat(e.oid, ':', enumlabel), ' ' order by e.oid))
+    'labels', (select md5(string_agg(concat_ws(':', e.oid, e.xmin, enumlabel), ' ' order by e.oid))
                from pg_enum e where enumtypid = t.oid)
 ) order by t.oid), '{}')::text
 from used join pg_type t on t.oid = used.oid

@@ -6,7 +6,8 @@ use crate::postgres::{Database, Session, Visibility};
 use crate::protocol::Lsn;
 use anyhow::{Context, Result, anyhow};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
@@ -32,20 +33,33 @@ type Reply = oneshot::Sender<Result<Arc<Reading>, String>>;
 pub struct Watcher {
     requests: mpsc::Sender<Reply>,
     latest: watch::Receiver<Arc<Reading>>,
+    failures: Arc<AtomicU32>,
 }
 
 impl Watcher {
     /// The task ends with the last clone of the watcher.
     pub async fn start(database: Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
-        let mut poller = Poller { database, roles, reader: None, failed_upkeep: Vec::new() };
+        let mut poller = Poller {
+            database,
+            roles,
+            reader: None,
+            failed_upkeep: Vec::new(),
+            upkept: Instant::now(),
+        };
         let (publisher, latest) = watch::channel(poller.read(None, true).await?);
         let (requests, inbox) = mpsc::channel(1024);
-        tokio::spawn(poller.run(inbox, publisher));
-        Ok(Watcher { requests, latest })
+        let failures = Arc::<AtomicU32>::default();
+        tokio::spawn(poller.run(inbox, publisher, failures.clone()));
+        Ok(Watcher { requests, latest, failures })
     }
 
     pub fn latest(&self) -> Arc<Reading> {
         self.latest.borrow().clone()
+    }
+
+    /// Then a migration could go unnoticed.
+    pub fn is_failing(&self) -> bool {
+        self.failures.load(Ordering::Relaxed) > 1
     }
 
     pub fn readings(&self) -> watch::Receiver<Arc<Reading>> {
@@ -65,6 +79,7 @@ struct Poller {
     roles: Vec<String>,
     reader: Option<Reader>,
     failed_upkeep: Vec<String>,
+    upkept: Instant,
 }
 
 impl Poller {
@@ -72,8 +87,9 @@ impl Poller {
         mut self,
         mut inbox: mpsc::Receiver<Reply>,
         publisher: watch::Sender<Arc<Reading>>,
+        failures: Arc<AtomicU32>,
     ) {
-        let (mut waiting, mut was_failing) = (Vec::new(), false);
+        let mut waiting = Vec::new();
         while timeout(POLL_INTERVAL, inbox.recv_many(&mut waiting, usize::MAX)).await != Ok(0) {
             let previous = publisher.borrow().clone();
             let outcome = timeout(READ_TIMEOUT, self.read(Some(&previous), !waiting.is_empty()))
@@ -81,11 +97,16 @@ impl Poller {
                 .unwrap_or_else(|_| Err(anyhow!("Postgres did not answer in time")))
                 .map_err(|error| format!("cannot read the catalog: {error:#}"));
             match &outcome {
-                Ok(reading) => drop(publisher.send_replace(reading.clone())),
-                Err(message) if !was_failing => tracing::warn!("{message}"),
+                Ok(reading) => {
+                    failures.store(0, Ordering::Relaxed);
+                    publisher.send_replace(reading.clone());
+                }
+                // One failure alone is what a restart of either side looks like.
+                Err(message) if failures.fetch_add(1, Ordering::Relaxed) == 1 => {
+                    tracing::warn!("{message}")
+                }
                 Err(_) => {}
             }
-            was_failing = outcome.is_err();
             for reply in waiting.drain(..) {
                 let _ = reply.send(outcome.clone());
             }
@@ -93,19 +114,21 @@ impl Poller {
     }
 
     async fn read(&mut self, previous: Option<&Reading>, requested: bool) -> Result<Arc<Reading>> {
-        // Put back only after success, so that a connection in doubt is never used again.
         let earlier = previous.map(|previous| previous.catalog.clone()).unwrap_or_default();
+        // Put back only after success, so that a connection in doubt is never used again.
         let mut reader = match self.reader.take().filter(|reader| !reader.session.is_closed()) {
             Some(reader) => reader,
             None => Reader::new(Session::open(&self.database).await?, earlier.clone()).await?,
         };
         let mut seen = reader.refresh(&self.roles).await?;
-        // What failed once is left to the poll, so that it delays no subscriber.
-        let is_left_to_poll = requested && reader.upkeep == self.failed_upkeep;
-        if !reader.upkeep.is_empty() && !is_left_to_poll {
+        // Waiting for the same lock at every reading would delay every subscriber.
+        let has_just_failed =
+            reader.upkeep == self.failed_upkeep && self.upkept.elapsed() < POLL_INTERVAL;
+        if !reader.upkeep.is_empty() && !has_just_failed {
             self.run_upkeep(&reader.session, &reader.upkeep).await;
             seen = reader.refresh(&self.roles).await?;
             self.failed_upkeep.clone_from(&reader.upkeep);
+            self.upkept = Instant::now();
         }
         let (catalog, changed) = (reader.catalog.clone(), !Arc::ptr_eq(&earlier, &reader.catalog));
         let mut lsn = seen.inserted;

@@ -1,4 +1,4 @@
-use super::{DatabaseOption, enable};
+use super::{DatabaseOption, enable, say};
 use crate::postgres::Text;
 use anyhow::Result;
 
@@ -24,6 +24,6 @@ pub async fn run(options: Options) -> Result<()> {
         });
     }
     session.run("commit").await?;
-    reports.iter().for_each(|report| println!("{report}"));
+    reports.iter().for_each(say);
     Ok(())
 }

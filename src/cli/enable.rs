@@ -1,6 +1,6 @@
-use super::DatabaseOption;
+use super::{DatabaseOption, say};
 use crate::postgres::{Session, Text, explain, sqlstate};
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use tokio_postgres::error::SqlState;
 
@@ -18,7 +18,7 @@ const ALL_TABLES: &str = "
     In a migration, the same is: SELECT pgwake.enable('todo', writable => true)")]
 pub struct Options {
     /// Tables, such as todo or sales.Order
-    #[arg(value_name = "TABLE", required_unless_present = "all", conflicts_with = "all")]
+    #[arg(value_name = "TABLE")]
     tables: Vec<String>,
     /// Every table in the database; lists those that it has to skip
     #[arg(long, env = "PGWAKE_ALL", value_parser = BoolishValueParser::new())]
@@ -34,6 +34,10 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    ensure!(
+        options.all == options.tables.is_empty(),
+        "either name the tables to enable, or give --all"
+    );
     let session = options.database.open_installed().await?;
     if options.all {
         return enable_all(&session, &options).await;
@@ -48,7 +52,7 @@ pub async fn run(options: Options) -> Result<()> {
         );
     }
     session.run("commit").await?;
-    reports.iter().for_each(|report| println!("{report}"));
+    reports.iter().for_each(say);
     Ok(())
 }
 
@@ -65,17 +69,17 @@ async fn enable_all(session: &Session, options: &Options) -> Result<()> {
         };
         match enable(session, table, options.writable || had(0), options.hidden || had(1)).await {
             Ok(report) => {
-                println!("{report}");
+                say(report);
                 enabled += 1;
             }
             Err(error) if !session.is_closed() => {
-                println!("skipped {table}: {error}");
+                say(format_args!("skipped {table}: {error}"));
                 skipped += 1;
             }
             Err(error) => return Err(error),
         }
     }
-    println!("{enabled} enabled, {skipped} skipped");
+    say(format_args!("{enabled} enabled, {skipped} skipped"));
     Ok(())
 }
 
@@ -121,7 +125,9 @@ pub async fn resolve(session: &Session, name: &str) -> Result<String> {
     match found {
         Some(row) => Ok(row.try_get(0)?),
         None => {
-            bail!("there is no table \"{name}\"; outside the schema public, write schema.table")
+            bail!(
+                "there is no table \"{name}\"; check its letter case, and outside the schema public write schema.table"
+            )
         }
     }
 }

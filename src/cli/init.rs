@@ -1,4 +1,4 @@
-use super::DatabaseOption;
+use super::{DatabaseOption, say};
 use crate::catalog::install;
 use crate::postgres::Session;
 use crate::replication;
@@ -16,13 +16,13 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     if options.print {
-        print!("{}", install::script());
+        say(install::script());
         return Ok(());
     }
     let session = Session::open(&options.database.parse()?).await?;
     match install::install(&session).await? {
-        true => println!("Installed the schema pgwake. Next: pgwake enable TABLE"),
-        false => println!("The schema pgwake is up to date."),
+        true => say("Installed the schema pgwake. Next: pgwake enable TABLE"),
+        false => say("The schema pgwake is up to date."),
     }
     if let Err(error) = replication::check_settings(&session).await {
         eprintln!("Before `pgwake serve` can start: {error}");

@@ -9,13 +9,14 @@ mod tail;
 
 use crate::catalog::install;
 use crate::postgres::{Database, Session};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand};
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 const GETTING_STARTED: &str = "\
 To try it, with no set-up:
@@ -75,22 +76,51 @@ impl DatabaseOption {
 }
 
 pub fn main() -> ExitCode {
+    if has_stray_connection_string(std::env::args_os().map(|word| word.to_string_lossy().into())) {
+        eprintln!(
+            "error: give the connection string as --database-url '…', in quotes, or in DATABASE_URL"
+        );
+        return ExitCode::from(2);
+    }
     let command = Cli::parse().command;
-    // Only our own events: at debug level, libraries log queries and frames with their values.
-    let level = std::env::var("PGWAKE_LOG").unwrap_or_else(|_| "info".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(format!("pgwake={level}")))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
-    match run(command) {
+    match start_logging().and_then(|()| run(command)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn start_logging() -> Result<()> {
+    let level = std::env::var("PGWAKE_LOG").ok().filter(|level| !level.is_empty());
+    let level = level.map_or(Some(LevelFilter::INFO), |level| level.trim().parse().ok());
+    // Only our own events: libraries would log queries and frames with their values.
+    let ours = Targets::new()
+        .with_target("pgwake", level.context("PGWAKE_LOG must be error, warn or info")?);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    tracing_subscriber::registry()
+        .with(lines.with_ansi(std::io::stderr().is_terminal()))
+        .with(ours)
+        .init();
+    Ok(())
+}
+
+/// Any other error about such a word would repeat it, password and all.
+fn has_stray_connection_string(words: impl Iterator<Item = String>) -> bool {
+    let words: Vec<String> = words.collect();
+    words.windows(2).any(|pair| {
+        let is_in_place = pair[0] == "--database-url" || pair[1].starts_with("--database-url=");
+        !is_in_place
+            && ["postgres://", "postgresql://", "password="]
+                .iter()
+                .any(|sign| pair[1].contains(sign))
+    })
+}
+
+/// Unlike `println!`, it lets the command finish if its reader has gone, as after `| head`.
+fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 #[tokio::main]

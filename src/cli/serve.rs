@@ -69,6 +69,11 @@ fn slot_name(name: &str) -> Result<String> {
     Ok(name.into())
 }
 
+/// For variables that are empty, or lists written with spaces.
+fn tidy(roles: impl IntoIterator<Item = String>) -> Vec<String> {
+    roles.into_iter().map(|role| role.trim().to_owned()).filter(|role| !role.is_empty()).collect()
+}
+
 pub async fn run(options: Options) -> Result<()> {
     let stop = super::stop_on_signal()?;
     let retention = Retention { age: options.retain.into(), bytes: options.retain_bytes.as_u64() };
@@ -77,10 +82,10 @@ pub async fn run(options: Options) -> Result<()> {
     ensure!(retention.bytes >= 1_000_000, "--retain-bytes must be at least 1MB");
     let config = Config {
         gate: Gate::new(
-            options.anon_role,
-            options.role,
-            options.replay_role,
-            options.jwt_secret.as_deref(),
+            tidy(options.anon_role).pop(),
+            tidy(options.role),
+            tidy(options.replay_role),
+            options.jwt_secret.as_deref().filter(|secret| !secret.is_empty()),
         )?,
         origins: Origins::new(&options.listen.allow_origin)?,
         database: options.database.parse()?,

@@ -1,6 +1,6 @@
 use crate::client::{Bookmark, Client};
 use crate::protocol::{
-    Code, Failure, Lsn, Request, Response, Resume, Subscribe, Subset, TableName,
+    Code, ErrorReport, Lsn, Request, Response, Resume, Subscribe, Subset, TableName,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::io::{self, Seek, Write};
@@ -36,12 +36,13 @@ pub async fn run(options: Options) -> Result<()> {
         "--url must be like {DEFAULT_URL}"
     );
     let connect = || Client::connect(url, options.token.as_deref());
-    let mut client = connect().await.map_err(|error| {
-        anyhow!(
+    let mut client = connect().await.map_err(|error| match url.ends_with("/sync") {
+        true => anyhow!(
             "cannot connect to {url}: {error}; start `pgwake dev` or `pgwake serve`, or check --url"
-        )
+        ),
+        false => anyhow!("cannot connect to {url}: {error}; --url normally ends in /sync"),
     })?;
-    let mut bookmark = Bookmark::for_changes_only();
+    let mut bookmark = Bookmark::default();
     loop {
         match follow(&mut client, &options, &mut bookmark).await {
             Ok(cause) => eprintln!("reconnecting: {cause}"),
@@ -109,13 +110,20 @@ async fn follow(client: &mut Client, options: &Options, bookmark: &mut Bookmark)
                     ready.handles.keys().map(|subset| subset.0.as_str()).collect();
                 eprintln!("following {} at LSN {}", tables.join(", "), ready.lsn);
             }
-            Response::Error(Failure { code: Code::Unavailable, subset: None, message, .. }) => {
+            Response::Error(ErrorReport {
+                code: Code::Unavailable, subset: None, message, ..
+            }) => {
                 return Ok(message.clone());
             }
-            Response::Error(Failure { subset: Some(subset), message, .. })
+            Response::Error(ErrorReport { subset: Some(subset), message, .. })
                 if options.tables.is_empty() && !bookmark.handles.contains_key(subset) =>
             {
                 eprintln!("skipping {subset}: {message}");
+            }
+            Response::Error(ErrorReport { code: Code::Unauthorized, .. })
+                if options.token.is_none() =>
+            {
+                bail!("this server needs a token; give --token")
             }
             Response::Error(failure) => bail!("{}", failure.message),
             _ => {}

@@ -1,6 +1,7 @@
-//! What a client must remember in order to resume.
+//! What a client of changes only must remember in order to resume. Its handles stay good across a
+//! `RESET`, and to drop them would skip changes.
 
-use crate::protocol::{Handle, LastTxn, Lsn, Reset, ResetReason, Response, Resume, SubsetId};
+use crate::protocol::{Handle, LastTxn, Lsn, Response, Resume, SubsetId};
 use std::collections::BTreeMap;
 
 #[derive(Debug, Default)]
@@ -9,15 +10,9 @@ pub struct Bookmark {
     pub position: Option<Lsn>,
     pub handles: BTreeMap<SubsetId, Handle>,
     last: Option<LastTxn>,
-    /// For changes only, a handle stays good across a `RESET`, and to drop it would skip changes.
-    changes_only: bool,
 }
 
 impl Bookmark {
-    pub fn for_changes_only() -> Bookmark {
-        Bookmark { changes_only: true, ..Bookmark::default() }
-    }
-
     /// Call with every message, once it has been acted on.
     pub fn note(&mut self, response: &Response) {
         match response {
@@ -29,13 +24,6 @@ impl Bookmark {
                 self.position = Some(txn.lsn);
                 self.last = Some(LastTxn { lsn: txn.lsn, time: txn.time.clone() });
             }
-            Response::Reset(Reset { reason: ResetReason::History, .. }) => {
-                *self = Bookmark { changes_only: self.changes_only, ..Bookmark::default() };
-            }
-            Response::Reset(reset) if !self.changes_only => {
-                drop(self.handles.remove(&reset.subset))
-            }
-            Response::Snapshot(snapshot) => drop(self.handles.remove(&snapshot.subset)),
             Response::Error(failure) => {
                 drop(failure.subset.as_ref().map(|subset| self.handles.remove(subset)))
             }

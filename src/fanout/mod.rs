@@ -122,13 +122,13 @@ impl Fanout {
     }
 
     /// Call before the write commits.
-    pub fn expect(&self, id: TxnId) -> Expected {
+    pub fn expect(&self, id: TxnId) -> Awaited {
         let (sender, lsn) = oneshot::channel();
         let mut state = self.0.lock();
         if !state.closed {
             state.writes.entry(id).or_default().push(sender);
         }
-        Expected { fanout: self.clone(), id, lsn }
+        Awaited { fanout: self.clone(), id, lsn }
     }
 }
 
@@ -190,20 +190,20 @@ impl Drop for Listener {
 }
 
 /// A write whose commit is awaited in the log.
-pub struct Expected {
+pub struct Awaited {
     fanout: Fanout,
     id: TxnId,
     lsn: oneshot::Receiver<Lsn>,
 }
 
-impl Expected {
+impl Awaited {
     /// `None` if the log ended first.
     pub async fn lsn(mut self) -> Option<Lsn> {
         (&mut self.lsn).await.ok()
     }
 }
 
-impl Drop for Expected {
+impl Drop for Awaited {
     fn drop(&mut self) {
         self.lsn.close();
         let writes = &mut self.fanout.0.lock().writes;

@@ -3,7 +3,7 @@
 //! ```text
 //! block: length u32 | CRC-32 u32 | after u64 | end u64 | settled u64 | parts length u32
 //!        | parts | catalog as JSON, where it changed or a segment starts
-//! part:  xid u64 | id 16 | lsn u64 | time i64 | more u8 | gaps u32 | their tables, u32 each
+//! part:  xid u64 | id 16 | lsn u64 | time i64 | more u8 | gaps u32 | each a kind u8 and a table u32
 //!        | changes length u32 | changes
 //! ```
 
@@ -44,12 +44,19 @@ pub struct Span {
     pub settled: Lsn,
 }
 
+/// A table whose changes in a transaction cannot be passed on exactly.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gap {
+    pub table: TableOid,
+    /// The changes are all there, but some have columns that the block's catalog does not know.
+    pub spares_whole_rows: bool,
+}
+
 /// A transaction, or a piece of a large one.
 pub struct Part {
     pub commit: Commit,
     pub more: bool,
-    /// Tables whose changes in this transaction Postgres did not report whole.
-    pub gaps: Vec<TableOid>,
+    pub gaps: Vec<Gap>,
     changes: Range<usize>,
     opening: Range<usize>,
 }
@@ -78,7 +85,7 @@ impl BlockBuilder {
         self.0.len() - HEADER_BYTES
     }
 
-    pub fn push(&mut self, commit: &Commit, more: bool, gaps: &[TableOid], changes: &[u8]) {
+    pub fn push(&mut self, commit: &Commit, more: bool, gaps: &[Gap], changes: &[u8]) {
         let out = &mut self.0;
         out.put_u64_le(commit.xid.0);
         out.put_u128(commit.id.0.as_u128());
@@ -86,7 +93,10 @@ impl BlockBuilder {
         out.put_i64_le(commit.time.as_microsecond());
         out.put_u8(more.into());
         out.put_u32_le(gaps.len() as u32);
-        gaps.iter().for_each(|table| out.put_u32_le(table.0));
+        for gap in gaps {
+            out.put_u8(gap.spares_whole_rows.into());
+            out.put_u32_le(gap.table.0);
+        }
         out.put_u32_le(changes.len() as u32);
         out.put_slice(changes);
     }
@@ -147,9 +157,14 @@ impl Block {
                     .map_err(|_| Damaged)?,
             };
             let more = rest.try_get_u8()? != 0;
-            let gaps = (0..rest.try_get_u32_le()?).map(|_| rest.try_get_u32_le().map(TableOid));
-            let gaps: Vec<TableOid> = gaps.collect::<Result<_, _>>()?;
-            tables.extend(&gaps);
+            let gaps = (0..rest.try_get_u32_le()?).map(|_| {
+                Ok(Gap {
+                    spares_whole_rows: rest.try_get_u8()? != 0,
+                    table: TableOid(rest.try_get_u32_le()?),
+                })
+            });
+            let gaps: Vec<Gap> = gaps.collect::<Result<_, Damaged>>()?;
+            tables.extend(gaps.iter().map(|gap| gap.table));
 
             let length = rest.try_get_u32_le()? as usize;
             let start = HEADER_BYTES + parts_length - rest.len();

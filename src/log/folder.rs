@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -103,7 +103,8 @@ impl Folder {
     }
 
     pub(super) fn append_to_segment(&self, start: Offset) -> io::Result<File> {
-        let file = File::options().create(true).append(true).open(self.segment_path(start))?;
+        let file =
+            File::options().create(true).append(true).mode(0o600).open(self.segment_path(start))?;
         self.handle.sync_all()?;
         Ok(file)
     }

@@ -56,12 +56,23 @@ pub struct ConnInfo(HashMap<&'static str, String>);
 
 impl ConnInfo {
     pub fn parse(text: &str, environment: impl Fn(&str) -> Option<String>) -> Result<ConnInfo> {
-        let text = text.trim();
+        // An env file for Docker passes its quotes on.
+        let unquoted = |quote| text.trim().strip_prefix(quote)?.strip_suffix(quote);
+        let text = unquoted('"').or_else(|| unquoted('\'')).unwrap_or(text).trim();
         let mut info = ConnInfo::default();
         match text.strip_prefix("postgres://").or_else(|| text.strip_prefix("postgresql://")) {
             Some(rest) => info.read_url(rest)?,
             None => info.read_keywords(text)?,
         }
+        // These are named in errors, ours and Postgres's.
+        ensure!(
+            info.0
+                .iter()
+                .all(|(key, value)| *key == "password"
+                    || !value.to_lowercase().contains("password=")),
+            "`password=` is inside another part of the connection string; keywords are separated by spaces, \
+             and a URL's parameters start with ?"
+        );
         for (key, variable) in KEYS {
             if info.get(key).is_none() {
                 info.0.extend(environment(variable).map(|value| (*key, value)));
@@ -78,6 +89,7 @@ impl ConnInfo {
     fn set(&mut self, key: &str, value: String) -> bool {
         match (key, value.as_str()) {
             ("ssl", "true") => self.set("sslmode", "require".into()),
+            ("database", _) => self.set("dbname", value),
             ("gssencmode", "disable" | "prefer") => true,
             _ => match KEYS.iter().find(|(known, _)| *known == key) {
                 Some((known, _)) => {
@@ -220,6 +232,7 @@ mod tests {
         check("postgres://[::1]:5,b:6/d", &[("host", "::1,b"), ("port", "5,6"), ("dbname", "d")]);
         check("postgres://%2Frun%2Fpg/d", &[("host", "/run/pg"), ("dbname", "d")]);
         check("postgres://?host=/run/pg&user=a@b", &[("host", "/run/pg"), ("user", "a@b")]);
+        check("\"postgres://h\"\r", &[("host", "h")]);
         check("postgres://h?user=a@b", &[("host", "h"), ("user", "a@b")]);
     }
 
@@ -248,6 +261,9 @@ mod tests {
             "password=x s3cret=y",
             "password=x s3cret host=h",
             "password='s3cret",
+            "postgres://u@h/d&password=s3cret",
+            "host=h;user=u;Password=s3cret",
+            "user= password=s3cret",
         ] {
             let error = ConnInfo::parse(text, |_| None).err().expect(text);
             assert!(!format!("{error:#}").contains("s3cret"), "{error:#}");

@@ -109,6 +109,14 @@ impl Database {
                 {
                     failure = anyhow!("{error}; {POOLER_HINT}");
                 }
+                Ok(Err(error))
+                    if super::sqlstate(&error) == Some(&SqlState::INVALID_PASSWORD)
+                        && self.password.is_none() =>
+                {
+                    failure = anyhow!(
+                        "it wants a password, in the connection string or PGPASSWORD; .pgpass is not read"
+                    );
+                }
                 Ok(Err(error)) => failure = error,
                 Err(_) => failure = anyhow!("no answer in {} s", self.timeout.as_secs()),
             }
@@ -166,7 +174,10 @@ impl Database {
     async fn encrypt(&self, stream: Box<dyn Stream>, host: &str) -> Result<Link> {
         let stream =
             self.tls.connect(host.to_owned().try_into()?, stream).await.map_err(|error| {
-                anyhow!("TLS failed: {error}; check sslmode, sslrootcert and the host's name")
+                anyhow!(
+                    "TLS failed: {error}; check sslmode and sslrootcert, and that the server has an \
+                     X.509 version 3 certificate for this host"
+                )
             })?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let certificate_hash = certificate

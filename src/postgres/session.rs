@@ -36,9 +36,7 @@ impl Session {
             .channel_binding(database.channel_binding)
             .ssl_mode(SslMode::Require)
             .ssl_negotiation(SslNegotiation::Direct);
-        if let Some(password) = &database.password {
-            config.password(password);
-        }
+        config.password(database.password.as_deref().unwrap_or_default());
         let log_in = |link| async {
             let (client, driver) =
                 config.connect_raw(link, AlreadyNegotiated).await.map_err(explain)?;

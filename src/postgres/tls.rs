@@ -81,9 +81,17 @@ pub fn client_config(info: &ConnInfo, mode: SslMode) -> Result<ClientConfig> {
     Ok(match (info.get("sslcert"), info.get("sslkey")) {
         (None, None) => builder.with_no_client_auth(),
         (Some(chain), Some(key)) => {
-            let key = PrivateKeyDer::from_pem_file(key)
-                .with_context(|| format!("cannot read an unencrypted PEM key from sslkey {key}"))?;
-            builder.with_client_auth_cert(read_certificates(chain.as_ref())?, key)?
+            let parsed = PrivateKeyDer::from_pem_slice(read_pem(key.as_ref())?.as_bytes()).ok();
+            let parsed = parsed.with_context(|| {
+                format!(
+                    "sslkey {key} is not an unencrypted PEM key with its line breaks; \
+                     `openssl pkey -in FILE` decrypts one"
+                )
+            })?;
+            let config = builder.with_client_auth_cert(read_certificates(chain.as_ref())?, parsed);
+            config.ok().with_context(|| {
+                format!("sslcert {chain} must be an X.509 version 3 certificate for sslkey {key}")
+            })?
         }
         _ => bail!("give both sslcert and sslkey, or neither"),
     })
@@ -125,16 +133,24 @@ fn trusted_certificates(
     }
 }
 
+/// Errors from parsing it are never shown, since they quote the file, which may hold a key.
+fn read_pem(file: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(file).with_context(|| {
+        format!("cannot read {} as a PEM file, which is UTF-8 text", file.display())
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').lines().flat_map(|line| [line.trim(), "\n"]).collect())
+}
+
 fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(file)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read certificates from {}", file.display()))?;
-    ensure!(
-        !certificates.is_empty(),
-        "{} holds no certificate in PEM form; one starts with a line -----BEGIN CERTIFICATE-----",
-        file.display()
-    );
-    Ok(certificates)
+    let certificates: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()).collect();
+    certificates.ok().filter(|found| !found.is_empty()).with_context(|| {
+        format!(
+            "{} holds no certificate in PEM form, with -----BEGIN CERTIFICATE----- and \
+             -----END CERTIFICATE----- on lines of their own",
+            file.display()
+        )
+    })
 }
 
 /// The web's rules, widened to the certificates that Postgres's manual teaches people to make:

@@ -84,10 +84,6 @@ impl TxnId {
     const DERIVED_PREFIX: u128 = 0x70677761_6b65_8000_8000_000000000000;
     const XID_BITS: u128 = (1 << 60) - 1;
 
-    pub fn random() -> TxnId {
-        TxnId(Uuid::new_v4())
-    }
-
     /// The id of a transaction in plain SQL.
     pub fn derived_from(xid: Xid) -> TxnId {
         TxnId(Uuid::from_u128(Self::DERIVED_PREFIX | (u128::from(xid.0) & Self::XID_BITS)))

@@ -13,7 +13,7 @@ pub use request::{
     Write,
 };
 pub use response::{
-    Accepted, Change, Code, ColumnInfo, Failure, Ready, Refusal, Rejected, Reset, ResetReason,
+    Accepted, Change, Code, ColumnInfo, ErrorReport, Ready, Refusal, Rejected, Reset, ResetReason,
     Response, Snapshot, Txn,
 };
 

@@ -7,6 +7,7 @@ use super::{
     ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_CHANGES_PER_WRITE, MAX_SUBSET_ID_BYTES,
     MAX_SUBSETS, Refusal, Rejected, Row, SubsetId, TableName, TxnId,
 };
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use std::collections::{BTreeMap, HashSet};
@@ -73,8 +74,8 @@ pub type SubsetRequest = (SubsetId, Result<Subset, Refusal>);
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Write {
     pub id: TxnId,
-    /// Each is a [`ChangeRequest`]; see [`Write::changes`].
-    pub changes: Vec<Box<RawValue>>,
+    /// An array of [`ChangeRequest`]; see [`Write::changes`].
+    pub changes: Box<RawValue>,
     pub since: Option<Lsn>,
     #[serde(skip)]
     pub unknown_field: Option<String>,
@@ -161,16 +162,26 @@ impl Subscribe {
 }
 
 impl Write {
+    pub fn each_change(&self) -> Result<Vec<&RawValue>, Refusal> {
+        let malformed = |_| Code::Invalid.because("`changes` must be an array");
+        // Counted first, which takes no memory.
+        let count =
+            serde_json::from_str::<Vec<IgnoredAny>>(self.changes.get()).map_err(malformed)?.len();
+        if count > MAX_CHANGES_PER_WRITE {
+            return Err(Code::TooLarge.because(format!(
+                "a write has at most {MAX_CHANGES_PER_WRITE} changes; split it"
+            )));
+        }
+        serde_json::from_str(self.changes.get()).map_err(malformed)
+    }
+
     pub fn changes(&self) -> Result<Vec<ChangeRequest>, Box<Rejected>> {
         let reject = |change, refusal| Box::new(Rejected::new(self.id, change, refusal));
         if let Some(field) = &self.unknown_field {
             return Err(reject(None, unknown_field("TXN", field)));
         }
-        if self.changes.len() > MAX_CHANGES_PER_WRITE {
-            let message = format!("a write has at most {MAX_CHANGES_PER_WRITE} changes; split it");
-            return Err(reject(None, Code::TooLarge.because(message)));
-        }
-        let parsed = self.changes.iter().map(|json| parse_strictly(json.get(), "change"));
+        let changes = self.each_change().map_err(|refusal| reject(None, refusal))?;
+        let parsed = changes.iter().map(|json| parse_strictly(json.get(), "change"));
         parsed
             .enumerate()
             .map(|(index, change)| change.map_err(|refusal| reject(Some(index), refusal)))

@@ -20,7 +20,7 @@ pub enum Response {
     TxnAccepted(Accepted),
     TxnRejected(Rejected),
     TxnUnknown { id: TxnId },
-    Error(Failure),
+    Error(ErrorReport),
     Pong {},
 }
 
@@ -119,7 +119,7 @@ pub struct Rejected {
 /// The payload of `ERROR`.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Failure {
+pub struct ErrorReport {
     pub code: Code,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -165,7 +165,7 @@ impl Rejected {
 impl Response {
     pub fn error(subset: Option<SubsetId>, Refusal { code, message }: Refusal) -> Response {
         let retry_after = (code == Code::Unavailable).then_some(1_000);
-        Response::Error(Failure { code, message, subset, retry_after })
+        Response::Error(ErrorReport { code, message, subset, retry_after })
     }
 
     /// `None` for a type of message that this version does not know.

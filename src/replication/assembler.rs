@@ -2,6 +2,7 @@
 
 use super::definitions::Definitions;
 use super::history::Overlap;
+use super::partitions::{Partitions, Trust};
 use super::pgoutput::{Datum, Malformed, Message, Relation, Tuple};
 use super::recorder::Recorder;
 use super::transaction::Transaction;
@@ -9,7 +10,6 @@ use crate::catalog::TableOid;
 use crate::log::Commit;
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use anyhow::Result;
-use std::collections::HashMap;
 use std::path::Path;
 use uuid::Uuid;
 
@@ -26,18 +26,9 @@ pub struct Assembler<'a> {
     folder: &'a Path,
     ledger: Option<TableOid>,
     registry: Option<TableOid>,
-    /// Set from a table's description until the next change. A partition's follows its root's.
-    just_described: Option<TableOid>,
-    /// Up to where a partition of each table may lack its replica identity. Postgres then labels
-    /// prior rows whole that are not.
-    doubtful_priors: HashMap<TableOid, Doubt>,
+    partitions: Partitions,
     /// The enrolments that the open transaction began, if it called `enable` or `disable`.
     enrolments: Option<Vec<Uuid>>,
-}
-
-enum Doubt {
-    UntilNextReading,
-    Until(Lsn),
 }
 
 impl<'a> Assembler<'a> {
@@ -56,8 +47,7 @@ impl<'a> Assembler<'a> {
             folder,
             ledger: None,
             registry: None,
-            just_described: None,
-            doubtful_priors: HashMap::new(),
+            partitions: Partitions::default(),
             enrolments: None,
         }
     }
@@ -130,11 +120,7 @@ impl<'a> Assembler<'a> {
             ("pgwake", "writes") => self.ledger = Some(relation.oid),
             ("pgwake", "enabled") => self.registry = Some(relation.oid),
             _ => {
-                if let Some(root) =
-                    self.just_described.replace(relation.oid).filter(|_| !relation.identity_is_full)
-                {
-                    self.doubtful_priors.insert(root, Doubt::UntilNextReading);
-                }
+                self.partitions.describe(&relation);
                 self.definitions.describe(relation);
             }
         }
@@ -147,13 +133,22 @@ impl<'a> Assembler<'a> {
         prior: Option<Tuple<'_>>,
         post: Option<Tuple<'_>>,
     ) -> Result<()> {
-        self.just_described = None;
         let xid = self.open.as_ref().ok_or(Malformed)?.commit.xid;
         if self.definitions.needs_check(table, xid) {
             self.wait_until_seen(xid).await?;
+            let before = self.definitions.in_force.get(table).cloned();
             self.definitions.check(table, xid).await?;
+            if let (Some(open), Some(before), Some(after)) =
+                (&mut self.open, before, self.definitions.in_force.get(table))
+            {
+                open.note_redefinition(&before, after);
+            }
         }
         let transaction = self.open.as_mut().ok_or(Malformed)?;
+        let (layout, read_at) = (self.definitions.layout(table), self.definitions.latest.lsn);
+        let definition =
+            layout.filter(|_| kind != ChangeKind::Truncate).map(|layout| &*layout.table);
+        let trust = self.partitions.trust(definition, transaction.commit.lsn, read_at);
         let inserted_uuid = |column| {
             post.filter(|_| kind == ChangeKind::Insert).and_then(|row| uuid_in(row, column))
         };
@@ -161,16 +156,11 @@ impl<'a> Assembler<'a> {
             transaction.commit.id = inserted_uuid(0).map_or(transaction.commit.id, TxnId);
         } else if Some(table) == self.registry {
             self.enrolments.get_or_insert_default().extend(inserted_uuid(ENROLMENT_COLUMN));
-        } else if let Some(layout) = self.definitions.layout(table) {
-            let is_doubtful = layout.table.partitioned
-                && self.doubtful_priors.get_mut(&table).is_some_and(|doubt| {
-                    if !layout.table.whole_priors || matches!(doubt, Doubt::UntilNextReading) {
-                        *doubt =
-                            Doubt::Until(self.definitions.latest.lsn.max(transaction.commit.lsn));
-                    }
-                    matches!(*doubt, Doubt::Until(lsn) if transaction.commit.lsn <= lsn)
-                });
-            transaction.push(layout, kind, prior.filter(|_| !is_doubtful), post);
+        } else if let Some(layout) = layout {
+            match trust {
+                Trust::Nothing => transaction.note_gap(table),
+                _ => transaction.push(layout, kind, prior.filter(|_| trust == Trust::Whole), post),
+            }
             transaction.set_aside_if_large(self.folder)?;
         }
         Ok(())

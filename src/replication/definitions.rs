@@ -1,9 +1,10 @@
 //! Which definition of each table is in force at each point of the stream.
 //!
 //! Readings of the catalog tell of now, and the stream may be behind. A reading takes effect when
-//! the stream reaches it, or earlier for a table that the stream hints has changed. So a revoked
-//! grant may count too early, but never too late.
+//! the stream reaches it. Until then, a table that the stream hints has changed gets an [`interim`]
+//! definition.
 
+use super::interim;
 use super::pgoutput::Relation;
 use crate::catalog::{self, Catalog, Column, Reading, Table, TableOid, Watcher};
 use crate::postgres::value::RowEncoder;
@@ -108,20 +109,34 @@ impl Definitions {
         Ok(())
     }
 
-    /// Puts the latest definition in force, with the columns that the stream has at this point.
+    /// Puts a definition in force that fits this point of the stream. The reading must have seen it.
     pub async fn check(&mut self, oid: TableOid, xid: Xid) -> Result<()> {
         let Some(described) = self.described.get(&oid) else { return Ok(()) };
         let table = match self.latest.catalog.get(oid) {
-            Some(table) if has_columns(table, &described.relation) => Some(table.clone()),
-            Some(table) => Some(Arc::new(self.as_it_was(table, &described.relation).await?)),
+            Some(now) => {
+                let before = self.in_force.get(oid).map(Arc::as_ref);
+                let columns = match before {
+                    _ if has_columns(now, &described.relation) => None,
+                    Some(before) if has_columns(before, &described.relation) => {
+                        Some(before.columns.clone())
+                    }
+                    _ => Some(self.former_columns(now, &described.relation).await?),
+                };
+                match columns {
+                    None if before == Some(now) => Some(now.clone()),
+                    columns => Some(Arc::new(interim::definition(before, now, columns, xid))),
+                }
+            }
             None => None,
         };
         self.put_in_force(oid, table.clone());
         if let Some(described) = self.described.get_mut(&oid) {
             described.checked_for = Some(xid);
             if described.layout.as_ref().map(|layout| &layout.table) != table.as_ref() {
-                described.layout = table
-                    .map(|table| Layout { encoder: catalog::row_encoder(&table.columns), table });
+                described.layout = table.map(|table| Layout {
+                    encoder: catalog::row_encoder(table.columns.iter().map(Arc::as_ref)),
+                    table,
+                });
             }
         }
         Ok(())
@@ -160,27 +175,14 @@ impl Definitions {
         }
     }
 
-    /// The table before a migration that the stream has yet to reach, under today's grants.
-    async fn as_it_was(&self, now: &Table, relation: &Relation) -> Result<Table> {
-        let revision = format!("before {}", now.revision);
-        if let Some(before) =
-            self.in_force.get(now.oid).filter(|before| has_columns(before, relation))
-        {
-            return Ok(Table {
-                columns: before.columns.clone(),
-                key: before.key.clone(),
-                revision,
-                ..now.clone()
-            });
-        }
-        let described =
-            catalog::describe_columns(&Session::open(&self.database).await?, &relation.columns)
-                .await?;
+    async fn former_columns(&self, now: &Table, relation: &Relation) -> Result<Vec<Arc<Column>>> {
+        let session = Session::open(&self.database).await?;
+        let described = catalog::describe_columns(&session, &relation.columns).await?;
         let columns = described.into_iter().map(|column| Column {
             nullable: now.column(&column.name).is_none_or(|same| same.nullable),
             ..column
         });
-        Ok(Table { columns: columns.collect(), revision, ..now.clone() })
+        Ok(columns.map(Arc::new).collect())
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! wire ─► pgoutput ─► assembler ─► recorder ─► log, fanout
-//!                        │ definitions, transaction, history
+//!                        │ definitions, partitions, transaction, history
 //! ```
 //!
 //! The slot is confirmed only for what is durable in the log, and always starts again from where it
@@ -11,6 +11,8 @@
 mod assembler;
 mod definitions;
 mod history;
+mod interim;
+mod partitions;
 pub mod pgoutput;
 mod pump;
 mod recorder;
@@ -25,6 +27,7 @@ use crate::catalog::Watcher;
 use crate::fanout::Fanout;
 use crate::log::{Folder, Label, Log, Retention};
 use crate::postgres::{Database, Session, sqlstate};
+use crate::protocol::Xid;
 use anyhow::{Result, ensure};
 use assembler::Assembler;
 use definitions::Definitions;
@@ -66,11 +69,12 @@ impl Follower {
         let (mut pause, mut reported) = (FIRST_RETRY, String::new());
         loop {
             let began = Instant::now();
+            let mut was_streaming = false;
             let outcome = match stop.run_until_cancelled(self.connect(&mut recorder)).await {
                 None => return Ok(()),
                 Some(Err(error)) => Err(error),
                 Some(Ok(stream)) => {
-                    has_started = true;
+                    (has_started, was_streaming) = (true, true);
                     self.follow(stream, &mut recorder, &stop).await
                 }
             };
@@ -88,7 +92,7 @@ impl Follower {
                 reported = message;
             }
             if let Some(Err(error)) =
-                stop.run_until_cancelled(self.mend(&error, &mut recorder)).await
+                stop.run_until_cancelled(self.mend(&error, was_streaming, &mut recorder)).await
             {
                 tracing::warn!("cannot recover yet: {error:#}");
             }
@@ -129,9 +133,8 @@ impl Follower {
         }
         let recorder = match recorder {
             Some(recorder) => recorder,
-            None => {
-                recorder.insert(Recorder::new(self.new_log(label, &slot).await?, signer).await?)
-            }
+            None => recorder
+                .insert(Recorder::new(self.new_log(&session, label, &slot).await?, signer).await?),
         };
 
         let definitions =
@@ -153,10 +156,11 @@ impl Follower {
         })
     }
 
-    async fn new_log(&self, label: Label, slot: &Slot) -> Result<Log> {
+    async fn new_log(&self, session: &Session, label: Label, slot: &Slot) -> Result<Log> {
         // A snapshot must see every commit from before the log's start, or no one would have it.
         let settled = async {
-            let horizon = self.watcher.fresh().await?.visibility.first_unseen;
+            let newest = session.row("select pg_current_xact_id()::text", &[]).await?;
+            let horizon = Xid(newest.try_get::<_, &str>(0)?.parse()?);
             loop {
                 let reading = self.watcher.fresh().await?;
                 if reading.visibility.oldest_running >= horizon {
@@ -204,7 +208,12 @@ impl Follower {
     }
 
     /// Removes the causes of failure that trying again would not.
-    async fn mend(&self, error: &anyhow::Error, recorder: &mut Option<Recorder>) -> Result<()> {
+    async fn mend(
+        &self,
+        error: &anyhow::Error,
+        was_streaming: bool,
+        recorder: &mut Option<Recorder>,
+    ) -> Result<()> {
         if let Some(diverged) = recorder.take_if(|_| error.is::<Diverged>()) {
             let session = Session::open(&self.database).await?;
             return history::replace(&session, diverged.source.signer.history, None).await;
@@ -212,8 +221,13 @@ impl Follower {
         recorder.take_if(|recorder| {
             recorder.is_torn() || recorder.source.log.durable().borrow().failure.is_some()
         });
-        // Before Postgres 18, a slot never gets past a time when its publication was missing.
-        if sqlstate(error) == Some(&SqlState::UNDEFINED_OBJECT) {
+        // A slot never gets past text that has no UTF-8 form, nor, before Postgres 18, past a time
+        // when its publication was missing.
+        let is_stuck = matches!(
+            sqlstate(error),
+            Some(&SqlState::UNDEFINED_OBJECT | &SqlState::UNTRANSLATABLE_CHARACTER)
+        );
+        if was_streaming && is_stuck {
             slot::remove(&Session::open(&self.database).await?, &self.slot).await?;
         }
         Ok(())

@@ -76,6 +76,7 @@ pub async fn read(
             changed = readings.changed() => changed.map(|()| assembler.settle())?,
             _ = ticks.tick() => {
                 ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has been silent for {} s", heard.elapsed().as_secs());
+                ensure!(!watcher.is_failing(), "the catalog cannot be read");
                 assembler.recorder.checkpoint();
                 assembler.recorder.source.log.rotate();
             }

@@ -4,8 +4,8 @@
 
 use super::definitions::Layout;
 use super::pgoutput::{Datum, Tuple};
-use crate::catalog::TableOid;
-use crate::log::{Change, Commit, Row};
+use crate::catalog::{Table, TableOid};
+use crate::log::{Change, Commit, Gap, Row};
 use crate::postgres::value::Mismatch;
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ pub const PART_BYTES: usize = 256 << 10;
 pub struct Transaction {
     /// Its `lsn` is where the commit record starts, until the commit arrives.
     pub commit: Commit,
-    pub gaps: Vec<TableOid>,
+    pub gaps: Vec<Gap>,
     /// The changes since the last part that was set aside.
     pub changes: Vec<u8>,
     spool: Option<Spool>,
@@ -46,12 +46,24 @@ impl Transaction {
     }
 
     pub fn note_gap(&mut self, table: TableOid) {
-        if !self.gaps.contains(&table) {
-            self.gaps.push(table);
+        self.note(Gap { table, spares_whole_rows: false });
+    }
+
+    /// A transaction is logged under its last definition, by which subsets pick their columns.
+    pub fn note_redefinition(&mut self, before: &Table, after: &Table) {
+        let has_changes = !self.changes.is_empty() || self.spool.is_some();
+        if has_changes && before.columns.iter().any(|column| after.column(&column.name).is_none()) {
+            self.note(Gap { table: after.oid, spares_whole_rows: true });
         }
     }
 
-    /// A change that cannot be told whole becomes a gap, so no value can stop the stream.
+    fn note(&mut self, gap: Gap) {
+        if !self.gaps.contains(&gap) {
+            self.gaps.push(gap);
+        }
+    }
+
+    /// A change that cannot be told whole becomes a gap, and the stream goes on.
     pub fn push(
         &mut self,
         layout: &Layout,

@@ -106,7 +106,7 @@ impl Connection {
         ensure!(
             database.channel_binding != ChannelBinding::Require
                 || (offers_binding && certificate_hash.is_some()),
-            "channel_binding=require needs SCRAM over TLS, which the server did not offer"
+            "channel_binding=require needs SCRAM over TLS, with a certificate signed by RSA PKCS#1 or ECDSA"
         );
         let answer = match request {
             Message::AuthenticationOk => return Ok(()),

@@ -93,6 +93,11 @@ impl Admission<'_> {
             Ok((receipt, start)) if !selection.with_rows => {
                 // The feed's review then marks any migration since, in its place.
                 view = self.view_then(&selection, &start)?;
+                if view.fingerprint.access != receipt.fingerprint.access
+                    && !receipt.was_issued_to(&self.identity.role)
+                {
+                    return Err(unavailable("the handle was issued to a role with other grants"));
+                }
                 view.fingerprint = receipt.fingerprint;
                 (Phase::Live { loaded_at: receipt.loaded_at }, Some(start))
             }
@@ -136,7 +141,9 @@ impl Admission<'_> {
         let now = View::new(&self.reading.catalog, selection, role)?.table;
         let is_still_readable = |then: &View| {
             then.table.oid == now.oid
-                && then.columns().all(|column| now.grants[role].may_read(&column.name))
+                && then.columns().all(|column| {
+                    now.column(&column.name).is_none() || now.grants[role].may_read(&column.name)
+                })
         };
         View::new(&start.catalog, selection, role).ok().filter(is_still_readable).ok_or_else(|| {
             unavailable(format!("at that LSN, table \"{table}\" was not enabled, or role \"{role}\" had other grants on it"))

@@ -21,6 +21,8 @@ use tokio::sync::mpsc;
 /// When a queue is full the socket is not read, which holds the client back.
 const QUEUED_REQUESTS: usize = 4;
 const QUEUED_ANSWERS: usize = 64;
+/// If a commit has not come back through the stream by then, the client sends the write again.
+const ECHO_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a connection has to finish its writes once the server is stopping.
 pub const DRAIN_TIME: Duration = Duration::from_secs(3);
 
@@ -74,15 +76,20 @@ async fn write_in_order(
 }
 
 async fn complete(shared: &Shared, answer: Result<Answer, End>) -> Result<Response, End> {
-    let (accepted, commit) = match answer? {
+    let (id, xid, keys, commit) = match answer? {
         Answer::Final(response) => return Ok(response),
-        Answer::Committed(accepted, commit) => (accepted, commit),
+        Answer::Committed { id, xid, keys, commit } => (id, xid, keys, commit),
     };
     let mut following = shared.following.clone();
     let lsn = tokio::select! {
         biased;
-        lsn = commit.lsn() => lsn,
+        lsn = tokio::time::timeout(ECHO_TIMEOUT, commit.lsn()) => lsn.ok().flatten(),
         _ = following.wait_for(Option::is_none) => None,
     };
-    Ok(Response::TxnAccepted(Accepted { lsn: lsn.ok_or_else(super::not_following)?, ..accepted }))
+    Ok(Response::TxnAccepted(Accepted {
+        lsn: lsn.ok_or_else(super::not_following)?,
+        id,
+        xid,
+        keys,
+    }))
 }

@@ -6,11 +6,18 @@ use super::subscriptions::{Occasion, Subscriptions};
 use crate::access::Signer;
 use crate::catalog::Catalog;
 use crate::fanout::Head;
-use crate::log::{Block, Change, Offset};
+use crate::log::{Block, Change, Offset, Part};
 use crate::protocol::{ChangeKind, Lsn, ResetReason};
 use serde_json::value::RawValue;
 use std::collections::VecDeque;
 use std::sync::Arc;
+
+/// A transaction is read for loading subsets first, so that no `SNAPSHOT` gets between its parts.
+enum Pass {
+    Between,
+    Amending { first_block: Arc<Block>, first_part: usize },
+    Delivering,
+}
 
 pub struct Feed {
     pub subscriptions: Subscriptions,
@@ -23,7 +30,9 @@ pub struct Feed {
     next_part: usize,
     /// In bytes, within that part.
     next_change: usize,
-    is_in_transaction: bool,
+    /// Among the subsets of that change's table.
+    next_subset: usize,
+    pass: Pass,
     txn: TxnFrame,
     amendment: Option<SnapshotFrames>,
     signer: Signer,
@@ -38,7 +47,8 @@ impl Feed {
             blocks: VecDeque::new(),
             next_part: 0,
             next_change: 0,
-            is_in_transaction: false,
+            next_subset: 0,
+            pass: Pass::Between,
             txn: TxnFrame::default(),
             amendment: None,
             signer,
@@ -47,7 +57,7 @@ impl Feed {
 
     /// Subsets may be changed only while this is false.
     pub fn is_in_transaction(&self) -> bool {
-        self.is_in_transaction
+        !matches!(self.pass, Pass::Between)
     }
 
     /// `None` while there are blocks to work through.
@@ -74,9 +84,12 @@ impl Feed {
 
     /// Goes on until the blocks are used up, the outbox is full or a subset turns stale.
     pub fn pump(&mut self, out: &mut Outbox) {
-        while let Some(block) = self.blocks.front().cloned()
-            && self.pump_block(&block, out)
-        {
+        while let Some(block) = self.blocks.front().cloned() {
+            while let Some(part) = block.parts.get(self.next_part) {
+                if !self.pump_part(&block, part, out) {
+                    return self.flush_amendment(out);
+                }
+            }
             self.position = self.position.max(block.span.end);
             self.next_part = 0;
             self.blocks.pop_front();
@@ -105,42 +118,61 @@ impl Feed {
         out.push(&self.subscriptions.ready(&self.signer, self.position, reference));
     }
 
-    /// Returns whether the block is used up.
-    fn pump_block(&mut self, block: &Block, out: &mut Outbox) -> bool {
-        while let Some(part) = block.parts.get(self.next_part) {
-            if !self.is_in_transaction {
-                self.review(&block.catalog, Occasion::Before(part), out);
-                if self.subscriptions.has_stale() || out.is_full() {
-                    return false;
-                }
-                self.is_in_transaction = true;
+    /// Returns whether to go straight on to the next part.
+    fn pump_part(&mut self, block: &Arc<Block>, part: &Part, out: &mut Outbox) -> bool {
+        if let Pass::Between = self.pass {
+            self.review(&block.catalog, Occasion::Before(part), out);
+            if self.subscriptions.has_stale() || out.is_full() {
+                return false;
             }
-            let changes = block.changes(part);
-            let mut rest = &changes[self.next_change..];
-            while let Ok(change) = Change::read(&mut rest) {
-                let concerned = self.subscriptions.of_table(change.table);
-                for subscription in
-                    concerned.filter(|subscription| subscription.lacks(&part.commit, self.position))
-                {
-                    match subscription.is_live() {
-                        true => {
-                            self.txn.push(block.opening(part), subscription.shape(), &change, out)
-                        }
-                        false => amend(&mut self.amendment, subscription, &change, out),
-                    }
-                }
-                if out.is_full() && !rest.is_empty() {
-                    self.next_change = changes.len() - rest.len();
-                    return false;
-                }
-            }
-            (self.next_part, self.next_change) = (self.next_part + 1, 0);
-            if !part.more {
-                self.txn.finish(out);
-                self.position = self.position.max(part.commit.lsn);
-                self.is_in_transaction = false;
-            }
+            self.pass = match self.subscriptions.any_loading_lacks(&part.commit, self.position) {
+                true => Pass::Amending { first_block: block.clone(), first_part: self.next_part },
+                false => Pass::Delivering,
+            };
         }
+        if !self.pump_changes(block, part, out) {
+            return false;
+        }
+        self.next_part += 1;
+        if part.more {
+            return true;
+        }
+        let Pass::Amending { first_block, first_part } =
+            std::mem::replace(&mut self.pass, Pass::Between)
+        else {
+            self.txn.finish(out);
+            self.position = self.position.max(part.commit.lsn);
+            return true;
+        };
+        self.flush_amendment(out);
+        (self.pass, self.next_part) = (Pass::Delivering, first_part);
+        let is_in_this_block = Arc::ptr_eq(&first_block, block);
+        if !is_in_this_block {
+            self.accept(vec![first_block]);
+        }
+        is_in_this_block
+    }
+
+    /// Returns whether the part is used up.
+    fn pump_changes(&mut self, block: &Block, part: &Part, out: &mut Outbox) -> bool {
+        let (changes, is_for_live) = (block.changes(part), matches!(self.pass, Pass::Delivering));
+        let mut rest = &changes[self.next_change..];
+        while let Ok(change) = Change::read(&mut rest) {
+            for subscription in self.subscriptions.of_table(change.table).skip(self.next_subset) {
+                if out.is_full() {
+                    return false;
+                }
+                self.next_subset += 1;
+                match is_for_live {
+                    _ if subscription.is_live() != is_for_live
+                        || !subscription.lacks(&part.commit, self.position) => {}
+                    true => self.txn.push(block.opening(part), subscription.shape(), &change, out),
+                    false => amend(&mut self.amendment, subscription, &change, out),
+                }
+            }
+            (self.next_change, self.next_subset) = (changes.len() - rest.len(), 0);
+        }
+        self.next_change = 0;
         true
     }
 

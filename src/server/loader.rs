@@ -21,25 +21,38 @@ const RETRIES: usize = 3;
 /// An open snapshot holds a connection and locks, so a client that stops reading is dropped.
 const STALL_LIMIT: Duration = Duration::from_secs(20);
 
-/// Leaves them loading, and returns a reading that the log must pass before they are exact.
+/// Leaves them loading, and returns a reading that the log must pass before they are exact. If a
+/// table is locked, it leaves them waiting and returns `None`.
 pub async fn load(
     shared: &Shared,
     source: &Source,
     identity: &Identity,
     feed: &mut Feed,
     socket: &mut Socket,
-) -> Result<Arc<Reading>, End> {
+) -> Result<Option<Arc<Reading>>, End> {
     let mut failures = 0;
     loop {
         match attempt(shared, source, identity, feed, socket).await {
-            Ok(Some(reading)) => return Ok(reading),
             Ok(None) => {}
+            Err(End::Failed(error)) if sqlstate(&error) == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+                feed.subscriptions.edit(|all| {
+                    all.iter_mut().for_each(|subscription| defer(subscription, socket))
+                });
+                return Ok(None);
+            }
             Err(End::Failed(_)) if failures < RETRIES => {
                 failures += 1;
                 shared.watcher.fresh().await?;
             }
-            Err(end) => return Err(end),
+            outcome => return outcome,
         }
+    }
+}
+
+fn defer(subscription: &mut Subscription, socket: &mut Socket) {
+    if let Phase::Stale(reason) = subscription.phase {
+        socket.out.push(&subscription.reset(reason));
+        subscription.phase = Phase::Waiting(reason);
     }
 }
 
@@ -53,13 +66,16 @@ async fn attempt(
 ) -> Result<Option<Arc<Reading>>, End> {
     let catalog = shared.watcher.latest().catalog.clone();
     feed.subscriptions.retain(&mut socket.out, |subscription, role, _| {
-        if subscription.is_stale() {
+        if subscription.awaits_load().is_some() {
             subscription.set_view(View::new(&catalog, &subscription.selection, role)?);
         }
         Ok(())
     });
-    let stale: Vec<&Subscription> =
-        feed.subscriptions.iter().filter(|subscription| subscription.is_stale()).collect();
+    let stale: Vec<&Subscription> = feed
+        .subscriptions
+        .iter()
+        .filter(|subscription| subscription.awaits_load().is_some())
+        .collect();
     let with_rows = stale.iter().filter(|subscription| subscription.selection.with_rows);
     let views: Vec<&View> = with_rows.map(|subscription| subscription.view()).collect();
 
@@ -78,7 +94,7 @@ async fn attempt(
     }
 
     for subscription in stale {
-        if let Phase::Stale(reason) = subscription.phase {
+        if let Some(reason) = subscription.awaits_load() {
             socket.out.push(&subscription.reset(reason));
         }
         let Some(snapshot) = snapshot.as_ref().filter(|_| subscription.selection.with_rows) else {
@@ -104,7 +120,9 @@ async fn attempt(
         feed.rewind(source.log.seek(settled).map_err(anyhow::Error::from)?.offset);
     }
     feed.subscriptions.edit(|all| {
-        for subscription in all.iter_mut().filter(|subscription| subscription.is_stale()) {
+        for subscription in
+            all.iter_mut().filter(|subscription| subscription.awaits_load().is_some())
+        {
             subscription.phase = Phase::Loading(if subscription.selection.with_rows {
                 unseen.clone()
             } else {

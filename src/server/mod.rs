@@ -22,7 +22,7 @@ pub use origin::Origins;
 use crate::access::Gate;
 use crate::catalog::{Watcher, install};
 use crate::log::{Folder, Retention};
-use crate::postgres::{Database, Pool, Session, explain, sqlstate};
+use crate::postgres::{Database, Pool, Session, Text, explain, sqlstate};
 use crate::protocol::{Code, Refusal};
 use crate::replication::{self, Follower, Source};
 use crate::write::Writer;
@@ -152,11 +152,21 @@ async fn prepare(database: &Arc<Database>, roles: Vec<String>) -> Result<Watcher
                     anyhow!("role {user} may not act as {role}; run `GRANT {role} TO {user}`")
                 }
                 Some(&SqlState::INVALID_PARAMETER_VALUE) => {
-                    anyhow!("{error}; run `CREATE ROLE {role}` and grant it what its users may see")
+                    anyhow!(
+                        "{error}; check its spelling and letter case, or run `CREATE ROLE {role}`"
+                    )
                 }
                 _ => error,
             }
         })?;
+    }
+    let sql = "select rolname::text from pg_roles
+               where rolname = any ($1::name[]) and has_table_privilege(oid, 'pgwake.installation', 'select')";
+    if let Some(row) = session.optional_row(sql, &[Text::array(&roles)]).await? {
+        let role: &str = row.try_get(0)?;
+        tracing::warn!(
+            "role \"{role}\" is an owner or administrator; clients are safer with a role of their own"
+        );
     }
     let watcher = Watcher::start(database.clone(), roles).await?;
     if watcher.latest().catalog.tables().next().is_none() {

@@ -8,7 +8,7 @@ pub struct Origins(Vec<String>);
 
 impl Origins {
     pub fn new(listed: &[String]) -> Result<Origins> {
-        let normalized = listed.iter().map(|origin| {
+        let normalized = listed.iter().filter(|origin| !origin.trim().is_empty()).map(|origin| {
             let origin = origin.trim().trim_end_matches('/').to_ascii_lowercase();
             let is_bare = |uri: Uri| uri.scheme().is_some() && uri.path_and_query().is_none_or(|path| path == "/");
             ensure!(

@@ -28,6 +28,8 @@ pub struct Session<'a> {
     /// Each of these waits for the feed, and holds back the next of its kind.
     command: Option<Command>,
     answer: Option<Response>,
+    /// The log's end when the command came. A new role must not apply to what was there before.
+    command_lsn: Lsn,
     owes_heartbeat: bool,
 }
 
@@ -41,6 +43,7 @@ impl<'a> Session<'a> {
             subscriber: None,
             command: None,
             answer: None,
+            command_lsn: Lsn(0),
             owes_heartbeat: false,
         }
     }
@@ -53,6 +56,8 @@ impl<'a> Session<'a> {
     ) -> Result<Infallible, End> {
         let mut heartbeat = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
         heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut following = self.shared.following.clone();
+        following.mark_unchanged();
         loop {
             let is_idle = self.work().await?;
             self.socket.flush().await?;
@@ -68,9 +73,13 @@ impl<'a> Session<'a> {
             };
             tokio::select! {
                 biased;
-                Some(command) = commands.recv(), if self.command.is_none() => self.command = Some(command),
+                Some(command) = commands.recv(), if self.command.is_none() => {
+                    self.command_lsn = subscriber.map_or(Lsn(0), Subscriber::head);
+                    self.command = Some(command);
+                }
                 answer = answers.next(), if self.answer.is_none() => self.answer = Some(answer.ok_or_else(shutting_down)??),
                 _ = heartbeat.tick() => self.owes_heartbeat = true,
+                Ok(()) = following.changed() => self.owes_heartbeat |= subscriber.is_some(),
                 () = more_work => {}
             }
         }
@@ -96,14 +105,17 @@ impl<'a> Session<'a> {
         }
 
         let is_settled = subscriber.is_none_or(Subscriber::is_settled);
-        if let Some(command) =
-            self.command.take_if(|command| is_settled || matches!(command, Command::Ping))
-        {
+        let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
+        let can_obey = |command: &mut Command| match command {
+            Command::Ping => true,
+            Command::Subscribe(_) => is_settled,
+            Command::Authenticated(_) => is_settled && position >= self.command_lsn,
+        };
+        if let Some(command) = self.command.take_if(can_obey) {
             self.obey(command).await?;
             return Ok(false);
         }
         // A write's `TXN` comes before its answer.
-        let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
         let is_due = |answer: &mut Response| !matches!(answer, Response::TxnAccepted(accepted) if accepted.lsn > position);
         if let Some(answer) = self.answer.take_if(|answer| is_settled && is_due(answer)) {
             self.socket.out.push(&answer);

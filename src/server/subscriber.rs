@@ -16,6 +16,10 @@ use crate::replication::Source;
 use serde_json::value::RawValue;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::Instant;
+
+const LOCK_RETRY: Duration = Duration::from_secs(1);
 
 pub struct Subscriber {
     source: Arc<Source>,
@@ -24,6 +28,8 @@ pub struct Subscriber {
     /// What the feed is reading towards. It stays put until reached, so that it is reached.
     target: Head,
     goal: Option<Goal>,
+    /// Set while subsets wait for a lock.
+    retry_at: Option<Instant>,
     has_subscribed: bool,
 }
 
@@ -51,12 +57,17 @@ impl Subscriber {
             feed,
             target,
             goal: None,
+            retry_at: None,
             has_subscribed: false,
         }
     }
 
     pub fn position(&self) -> Lsn {
         self.feed.position
+    }
+
+    pub fn head(&self) -> Lsn {
+        self.source.fanout.head().lsn
     }
 
     /// Whether other messages may be sent now.
@@ -164,11 +175,17 @@ impl Subscriber {
         identity: &Identity,
         socket: &mut Socket,
     ) -> Result<bool, End> {
-        if self.feed.subscriptions.has_stale() {
-            let reading =
+        let is_retry_due = self.is_between_transactions()
+            && self.retry_at.is_some_and(|moment| moment <= Instant::now());
+        if self.feed.subscriptions.has_stale() || is_retry_due {
+            let loaded =
                 loader::load(shared, &self.source, identity, &mut self.feed, socket).await?;
-            self.goal =
-                Some(Goal { reading, reference: self.goal.take().and_then(|goal| goal.reference) });
+            self.retry_at = loaded.is_none().then(|| Instant::now() + LOCK_RETRY);
+            let reference = self.goal.take().and_then(|goal| goal.reference);
+            self.goal = Some(Goal {
+                reading: loaded.unwrap_or_else(|| shared.watcher.latest()),
+                reference,
+            });
             self.listener.set_tables(self.feed.subscriptions.tables());
         }
         if let Some(cursor) = self.feed.wants_blocks_from() {
@@ -182,13 +199,16 @@ impl Subscriber {
             return Ok(false);
         }
 
-        let occasion = match &self.goal {
+        let goal = self.goal.as_ref().filter(|_| self.retry_at.is_none());
+        let occasion = match goal {
             Some(goal) => has_passed(&self.target, &goal.reading).then_some(Occasion::Ready),
             None => (self.target.lsn >= self.feed.position).then_some(Occasion::Head),
         };
         self.feed.arrive(&self.target, occasion, &mut socket.out);
         let is_stale = self.feed.subscriptions.has_stale();
-        if let Some(goal) = self.goal.take_if(|_| occasion.is_some() && !is_stale) {
+        if let Some(goal) =
+            self.goal.take_if(|_| matches!(occasion, Some(Occasion::Ready)) && !is_stale)
+        {
             self.feed.send_ready(goal.reference, &mut socket.out);
         }
         Ok(!is_stale)
@@ -200,7 +220,10 @@ impl Subscriber {
     }
 
     pub async fn woken(&self) {
-        self.listener.woken().await;
+        match self.retry_at {
+            Some(moment) => drop(tokio::time::timeout_at(moment, self.listener.woken()).await),
+            None => self.listener.woken().await,
+        }
     }
 
     pub fn unpark(&mut self) -> Result<(), Refusal> {

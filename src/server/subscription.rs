@@ -2,19 +2,21 @@
 //!
 //! | phase | gets | becomes |
 //! | --- | --- | --- |
-//! | stale | nothing; the feed stands still | loading, at its `RESET` |
+//! | stale | nothing; the feed stands still | loading or waiting, at its `RESET` |
+//! | waiting | nothing, while a table is locked; the feed goes on | loading |
 //! | loading | `SNAPSHOT`s for what its rows lack | live at `READY`, or stale |
 //! | live | `TXN`s | stale, when its rows turn void |
 
 use super::frames::Shape;
 use crate::access::{Receipt, Selection, Signer, View};
-use crate::log::Commit;
+use crate::log::{Commit, Gap};
 use crate::postgres::Visibility;
 use crate::protocol::{ColumnInfo, Handle, Lsn, Reset, ResetReason, Response, SubsetId};
 use std::sync::Arc;
 
 pub enum Phase {
     Stale(ResetReason),
+    Waiting(ResetReason),
     Loading(Lacking),
     Live { loaded_at: Lsn },
 }
@@ -62,21 +64,31 @@ impl Subscription {
         matches!(self.phase, Phase::Stale(_))
     }
 
+    /// The reason for its `RESET`, if it has yet to be loaded.
+    pub fn awaits_load(&self) -> Option<ResetReason> {
+        match self.phase {
+            Phase::Stale(reason) | Phase::Waiting(reason) => Some(reason),
+            Phase::Loading(_) | Phase::Live { .. } => None,
+        }
+    }
+
     /// Whether the client, at `position`, has yet to hear of this transaction.
     pub fn lacks(&self, commit: &Commit, position: Lsn) -> bool {
         match &self.phase {
             Phase::Live { .. } => commit.lsn > position,
             Phase::Loading(Lacking::Unseen(visibility)) => !visibility.sees(commit.xid),
             Phase::Loading(Lacking::After(lsn)) => commit.lsn > *lsn,
-            Phase::Loading(Lacking::Nothing) | Phase::Stale(_) => false,
+            Phase::Loading(Lacking::Nothing) | Phase::Stale(_) | Phase::Waiting(_) => false,
         }
     }
 
-    pub fn handle(&self, signer: &Signer) -> Option<Handle> {
+    pub fn falls_into(&self, gap: &Gap) -> bool {
+        gap.table == self.view.table.oid && !(gap.spares_whole_rows && self.view.has_whole_rows())
+    }
+
+    pub fn handle(&self, signer: &Signer, role: &str) -> Option<Handle> {
         let Phase::Live { loaded_at } = self.phase else { return None };
-        Some(
-            signer.sign(&self.selection, Receipt { loaded_at, fingerprint: self.view.fingerprint }),
-        )
+        Some(signer.sign(&self.selection, Receipt::new(loaded_at, self.view.fingerprint, role)))
     }
 
     pub fn reset(&self, reason: ResetReason) -> Response {

@@ -4,7 +4,7 @@ use super::frames::Outbox;
 use super::subscription::{Phase, Subscription};
 use crate::access::{Signer, View};
 use crate::catalog::{Catalog, TableOid};
-use crate::log::Part;
+use crate::log::{Commit, Part};
 use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
 use serde_json::value::RawValue;
 use std::collections::HashMap;
@@ -17,6 +17,7 @@ pub struct Subscriptions {
     /// Every view is known to hold under this catalog.
     valid_under: Option<Arc<Catalog>>,
     has_stale: bool,
+    are_all_live: bool,
 }
 
 /// The moment for which subsets are reviewed.
@@ -36,6 +37,7 @@ impl Subscriptions {
             by_table: HashMap::new(),
             valid_under: None,
             has_stale: false,
+            are_all_live: true,
         }
     }
 
@@ -60,6 +62,13 @@ impl Subscriptions {
         self.has_stale
     }
 
+    pub fn any_loading_lacks(&self, commit: &Commit, position: Lsn) -> bool {
+        !self.are_all_live
+            && self
+                .iter()
+                .any(|subscription| !subscription.is_live() && subscription.lacks(commit, position))
+    }
+
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut Vec<Subscription>) -> T) -> T {
         let outcome = change(&mut self.all);
         self.by_table.clear();
@@ -67,6 +76,7 @@ impl Subscriptions {
             self.by_table.entry(subscription.view().table.oid).or_default().push(index);
         }
         self.has_stale = self.all.iter().any(Subscription::is_stale);
+        self.are_all_live = self.all.iter().all(Subscription::is_live);
         self.valid_under = None;
         outcome
     }
@@ -92,7 +102,7 @@ impl Subscriptions {
 
     pub fn ready(&self, signer: &Signer, lsn: Lsn, reference: Option<Box<RawValue>>) -> Response {
         let handles = self.iter().filter_map(|subscription| {
-            Some((subscription.id.clone(), subscription.handle(signer)?))
+            Some((subscription.id.clone(), subscription.handle(signer, &self.role)?))
         });
         Response::Ready(Ready {
             lsn,
@@ -134,7 +144,7 @@ impl Subscriptions {
             let (is_due, has_gap) = match occasion {
                 Occasion::Before(part) => (
                     subscription.lacks(&part.commit, position),
-                    part.gaps.contains(&subscription.view().table.oid),
+                    part.gaps.iter().any(|gap| subscription.falls_into(gap)),
                 ),
                 Occasion::Head => (subscription.is_live(), false),
                 Occasion::Ready => (true, false),
@@ -160,7 +170,10 @@ impl Subscriptions {
             if has_gap || view.fingerprint.enrolment != held.enrolment {
                 let table = view.table.name();
                 return Err(Code::LsnUnavailable
-                    .because(format!("the stream lacks some changes to table \"{table}\"")));
+                    .because(format!("some changes to table \"{table}\" are missing, or were made under unknown grants")));
+            }
+            if reason == ResetReason::Access {
+                subscription.phase = Phase::Live { loaded_at: position };
             }
             subscription.set_view(view);
             out.push(&subscription.reset(reason));

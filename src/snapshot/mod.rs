@@ -34,11 +34,15 @@ impl Snapshot {
         // With row_security off, a policy that appears meanwhile is an error, not fewer rows.
         let begin = format!(
             "begin isolation level repeatable read read only;
-             set local lock_timeout = '5s'; set local row_security = off;
+             set local lock_timeout = '200ms'; set local row_security = off;
              lock table {} in access share mode",
             tables.join(", ")
         );
-        lease.run(&begin).await?;
+        if let Err(error) = lease.run(&begin).await {
+            lease.run("rollback").await?;
+            lease.release();
+            return Err(error);
+        }
         lease.act_as(&identity.role, &identity.claims).await.map_err(explain)?;
         let visibility = lease
             .row("select pg_current_snapshot()::text", &[])

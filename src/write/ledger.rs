@@ -85,11 +85,11 @@ impl Claim {
         ];
         // Deferred triggers must fire while the role is still the user's.
         let (checked, recorded, committed) = futures::join!(
-            session.batch_execute("set constraints all immediate; set local role none"),
+            session.batch_execute("set constraints all immediate; set local role to default"),
             session.rows("update pgwake.writes set outcome = $2 where id = $1", &record),
             session.batch_execute("commit"),
         );
-        checked.map_err(|error| Failure::of(None, error))?;
+        checked.map_err(|error| Failure::of(self.id, None, error))?;
         Ok(recorded.and(committed)?)
     }
 

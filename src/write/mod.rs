@@ -4,17 +4,19 @@
 //! the connection ends as `unavailable`, and the client sends it again.
 
 mod apply;
+mod digest;
 mod failure;
+mod judge;
 mod ledger;
 mod plan;
 mod statement;
 
-use crate::access::{self, Identity};
+use crate::access::Identity;
 use crate::catalog::{Catalog, Table, Watcher};
-use crate::fanout::{Expected, Fanout};
-use crate::postgres::{Pool, Session, Text};
+use crate::fanout::{Awaited, Fanout};
+use crate::postgres::{Pool, Session};
 use crate::protocol::{
-    Accepted, ChangeKind, ChangeRequest, Code, Lsn, Rejected, Response, Write, Xid,
+    Accepted, ChangeKind, ChangeRequest, Code, Rejected, Response, TxnId, Write, Xid,
 };
 use anyhow::{Result, bail};
 use failure::Failure;
@@ -37,7 +39,12 @@ pub struct Writer {
 pub enum Answer {
     Final(Response),
     /// Its `lsn` is known only when the commit comes back through the stream.
-    Committed(Accepted, Expected),
+    Committed {
+        id: TxnId,
+        xid: Xid,
+        keys: Vec<Box<RawValue>>,
+        commit: Awaited,
+    },
 }
 
 /// One sending of a write.
@@ -63,15 +70,9 @@ impl Writer {
                 Code::Invalid.because("this id is reserved for plain SQL; use a random UUID");
             return Ok(Answer::Final(Response::TxnRejected(Rejected::new(id, None, refusal))));
         }
-        let author = (&identity.role, &identity.subject);
-        let changes = write.changes();
-        let digest = match &changes {
-            Ok(changes) => access::digest_of(&(author, changes)),
-            Err(_) => access::digest_of(&(author, &write.changes)),
-        };
-        let digest = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
         let lease = self.pool.lease().await?;
-        let claim = Claim { id, digest, since: write.since };
+        let claim = Claim { id, digest: digest::of(identity, write), since: write.since };
+        let changes = write.changes();
         let answer =
             Submission { session: &lease, watcher: &self.watcher, identity, changes, claim }
                 .run(fanout)
@@ -90,7 +91,7 @@ impl Submission<'_> {
     async fn run(&self, fanout: &Fanout) -> Result<Answer> {
         let id = self.claim.id;
         let mut catalog = self.watcher.latest().catalog.clone();
-        for _ in 0..ATTEMPTS {
+        for attempts_left in (0..ATTEMPTS).rev() {
             let commit = fanout.expect(id);
             let (steps, attempt) = match self.plan(&catalog) {
                 Ok(steps) => {
@@ -101,7 +102,7 @@ impl Submission<'_> {
             };
             let failure = match attempt {
                 Ok((xid, keys)) => {
-                    return Ok(Answer::Committed(Accepted { id, xid, lsn: Lsn(0), keys }, commit));
+                    return Ok(Answer::Committed { id, xid, keys, commit });
                 }
                 // A rejection is final, so it must not come from a catalog that is a second old.
                 Err(Failure::Rejected(rejected))
@@ -109,8 +110,9 @@ impl Submission<'_> {
                 {
                     continue;
                 }
-                Err(Failure::Rejected(rejected)) => {
-                    match self.reject(Rejected { id, ..*rejected }, &steps).await {
+                Err(Failure::Contended(_)) if attempts_left > 0 => continue,
+                Err(Failure::Rejected(rejected) | Failure::Contended(rejected)) => {
+                    match self.reject(*rejected, &steps).await {
                         Ok(rejected) => return Ok(Answer::Final(Response::TxnRejected(rejected))),
                         Err(failure) => failure,
                     }
@@ -122,10 +124,10 @@ impl Submission<'_> {
                 Failure::Forgotten => return Ok(Answer::Final(Response::TxnUnknown { id })),
                 Failure::Unavailable(error) => return Err(error),
                 Failure::Outdated => drop(self.refresh(&mut catalog).await?),
-                Failure::Contended | Failure::Rejected(_) => {}
+                Failure::Contended(_) | Failure::Rejected(_) => {}
             }
         }
-        bail!("a write lost {ATTEMPTS} races with other transactions")
+        bail!("the catalog changed {ATTEMPTS} times during one write")
     }
 
     /// Returns whether the catalog has changed.
@@ -138,7 +140,7 @@ impl Submission<'_> {
         let changes =
             self.changes.as_ref().map_err(|rejected| Failure::Rejected(rejected.clone()))?;
         plan::plan(catalog, &self.identity.role, changes)
-            .map_err(|(index, refusal)| Failure::refused(Some(index), refusal))
+            .map_err(|(index, refusal)| Failure::refused(self.claim.id, Some(index), refusal))
     }
 
     async fn attempt(&self, steps: &[Step]) -> Result<(Xid, Vec<Box<RawValue>>), Failure> {
@@ -171,13 +173,16 @@ impl Submission<'_> {
                 || (is_duplicate && step.kind == ChangeKind::Insert))
         {
             current = self.current(step).await?;
-            // A partition's key has its own name, and another unique index may have been hit first.
+            // Another unique index may have been hit before the key's.
             let table = &step.target.table;
             let may_have_left = earlier.iter().any(|other| {
                 other.kind != ChangeKind::Insert && other.target.table.oid == table.oid
             });
             if is_duplicate
-                && (rejected.constraint == table.key_constraint
+                && (rejected
+                    .constraint
+                    .as_ref()
+                    .is_some_and(|name| table.key_constraints.contains(name))
                     || (current.is_some() && !may_have_left))
             {
                 (rejected.code, rejected.message) =
@@ -229,8 +234,7 @@ impl Submission<'_> {
         );
         ended?;
         let Some(row) = rows.ok().and_then(|mut rows| rows.pop()) else { return Ok(None) };
-        let texts: Vec<Text> =
-            row.try_get::<_, Vec<Option<String>>>(0)?.into_iter().map(Text).collect();
+        let texts = apply::texts(&row)?.unwrap_or_default();
         Ok(apply::row_json(view.columns(), &texts).ok())
     }
 }

@@ -9,6 +9,9 @@ use serde_json::value::RawValue;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+pub type Key = Vec<Text>;
+pub type Values = Vec<(Arc<Column>, Text)>;
+
 /// A table as one role may write it.
 pub struct Target {
     pub table: Arc<Table>,
@@ -22,9 +25,9 @@ pub struct Step {
     pub kind: ChangeKind,
     pub target: Arc<Target>,
     /// As sent. An INSERT may leave parts to their defaults, which are NULL here.
-    pub key: Vec<Text>,
+    pub key: Key,
     pub sent_key: Box<RawValue>,
-    pub values: Vec<(Column, Text)>,
+    pub values: Values,
     pub expected: Expected,
 }
 
@@ -32,7 +35,17 @@ pub struct Step {
 pub enum Expected {
     Absent,
     Version(Text),
-    Columns(Vec<(Column, Text)>),
+    /// An array of JSON is given as the JSON that was sent.
+    Columns(Values),
+}
+
+impl Step {
+    /// The key as sent, with what the step writes into it.
+    pub fn key_after(&self) -> Key {
+        let written = |name: &String| self.values.iter().find(|(column, _)| column.name == *name);
+        let parts = self.target.table.key.iter().zip(&self.key);
+        parts.map(|(name, before)| written(name).map_or(before, |(_, text)| text).clone()).collect()
+    }
 }
 
 /// Fails with the index of the change at fault.
@@ -91,7 +104,7 @@ fn step(target: Arc<Target>, change: &ChangeRequest) -> Result<Step, Refusal> {
         (ChangeKind::Update, _, Some(post)) => {
             let values = updated(table, prior, post)?;
             let expected = match change.check {
-                Some(Check::Columns) => Expected::Columns(prior_values(&target, prior, &values)?),
+                Some(Check::Columns) => Expected::Columns(prior_values(prior, &values)?),
                 None => Expected::Version(base_version(table, prior, post)?),
             };
             (prior.unwrap_or(post), values, expected)
@@ -123,7 +136,7 @@ fn step(target: Arc<Target>, change: &ChangeRequest) -> Result<Step, Refusal> {
 }
 
 /// The columns of `post` with their values, but not the versions, which the database sets.
-fn given(table: &Table, post: &Row) -> Result<Vec<(Column, Text)>, Refusal> {
+fn given(table: &Table, post: &Row) -> Result<Values, Refusal> {
     let fields = post
         .iter()
         .filter(|(name, _)| ![CURRENT_VERSION, PREVIOUS_VERSION].contains(&name.as_str()));
@@ -136,13 +149,13 @@ fn given(table: &Table, post: &Row) -> Result<Vec<(Column, Text)>, Refusal> {
 
 /// Generated columns are left out, so that a row can be written back as it came. A generated key is
 /// left for Postgres to refuse, since other rows may refer to the one that was sent.
-fn inserted(table: &Table, post: &Row) -> Result<Vec<(Column, Text)>, Refusal> {
+fn inserted(table: &Table, post: &Row) -> Result<Values, Refusal> {
     let mut values = given(table, post)?;
     values.retain(|(column, _)| !column.generated || table.key.contains(&column.name));
     Ok(values)
 }
 
-fn updated(table: &Table, prior: Option<&Row>, post: &Row) -> Result<Vec<(Column, Text)>, Refusal> {
+fn updated(table: &Table, prior: Option<&Row>, post: &Row) -> Result<Values, Refusal> {
     let mut values = Vec::new();
     for (column, text) in given(table, post)? {
         let is_written = match prior.map(|prior| value(table, prior, &column.name)).transpose()? {
@@ -167,22 +180,20 @@ fn base_version(table: &Table, prior: Option<&Row>, post: &Row) -> Result<Text, 
     }
 }
 
-fn prior_values(
-    target: &Target,
-    prior: Option<&Row>,
-    written: &[(Column, Text)],
-) -> Result<Vec<(Column, Text)>, Refusal> {
+fn prior_values(prior: Option<&Row>, written: &Values) -> Result<Values, Refusal> {
     let prior = prior.ok_or_else(|| invalid("\"check\": \"columns\" needs `prior`"))?;
-    let before = |column: &Column| {
-        let missing = || {
+    let before = |column: &Arc<Column>| {
+        let json = prior.get(&column.name).ok_or_else(|| {
             invalid(format!("\"check\": \"columns\" needs column \"{}\" in `prior`", column.name))
-        };
-        Ok((column.clone(), value(&target.table, prior, &column.name)?.ok_or_else(missing)?))
+        })?;
+        let Text(text) = text(column, json)?;
+        let is_json = column.encoding.is_array_of_json();
+        Ok((column.clone(), Text(text.map(|text| if is_json { json.get().into() } else { text }))))
     };
     written.iter().map(|(column, _)| before(column)).collect()
 }
 
-fn column<'a>(table: &'a Table, name: &str) -> Result<&'a Column, Refusal> {
+fn column<'a>(table: &'a Table, name: &str) -> Result<&'a Arc<Column>, Refusal> {
     table
         .column(name)
         .ok_or_else(|| invalid(format!("table \"{}\" has no column \"{name:.80}\"", table.name())))

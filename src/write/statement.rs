@@ -3,7 +3,7 @@
 
 use super::plan::{Expected, Step};
 use crate::access::View;
-use crate::catalog::Column;
+use crate::catalog::{CURRENT_VERSION, Column};
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
 use crate::protocol::{ChangeKind, TxnId};
@@ -53,35 +53,45 @@ impl Statement {
         statement.with(format!("insert into {} {row} returning {key}", table.sql_name()))
     }
 
-    /// An UPDATE or DELETE. `probed` is the row's version if the probe found it. Returns the key of
-    /// the row that was changed, or NULL, and whether a row had the key beforehand.
+    /// An UPDATE or DELETE, which returns the key of the row that it changed. `probed` is the row's
+    /// version if the probe found it.
     pub fn modify(step: &Step, id: TxnId, probed: Option<&Text>) -> Statement {
-        let mut statement = Statement::default();
-        let (table, matches_key) = (step.target.table.sql_rows(), statement.matches_key(step));
-        let id = Text::of(id);
-        let own = format!("\"curTxnId\" = {}", statement.bind(&id));
+        let (mut statement, id) = (Statement::default(), Text::of(id));
+        let is_own = format!("\"curTxnId\" = {}", statement.bind(&id));
         let guard = match (probed, &step.expected) {
             (Some(version), _) => {
-                format!("({own} or \"curTxnId\" is not distinct from {})", statement.bind(version))
+                let version = statement.bind(version);
+                format!(
+                    "case when {is_own} then \"prvTxnId\" else \"curTxnId\" end is not distinct from {version}"
+                )
             }
-            // The write itself made this row, or a cascade moved an older one to this key.
+            // The write itself made this row, or moved an older one to this key.
             (None, Expected::Version(version)) if *version != id => {
                 format!(
-                    "{own} and (\"prvTxnId\" is null or \"prvTxnId\" = {})",
+                    "{is_own} and (\"prvTxnId\" is null or \"prvTxnId\" = {})",
                     statement.bind(version)
                 )
             }
-            (None, _) => own,
+            (None, Expected::Columns(columns)) => {
+                columns.iter().fold(is_own, |guard, (column, text)| {
+                    format!("{guard} and {}", statement.equals(column, text))
+                })
+            }
+            (None, _) => is_own,
         };
+        let table = &step.target.table;
         let action = match step.kind {
-            ChangeKind::Delete => format!("delete from {table}"),
-            _ => format!("update {table} set {}", statement.assignments(step)),
+            ChangeKind::Delete => format!("delete from {}", table.sql_rows()),
+            _ => format!("update {} set {}", table.sql_rows(), statement.assignments(step, &id)),
         };
-        let key = texts(&step.target.table.key);
-        statement.with(format!(
-            "with changed as ({action} where {matches_key} and {guard} returning {key} as key)
-             select (select key from changed), exists (select from {table} where {matches_key})"
-        ))
+        let (matches_key, key) = (statement.matches_key(step), texts(&table.key));
+        statement.with(format!("{action} where {matches_key} and {guard} returning {key}"))
+    }
+
+    pub fn exists(step: &Step) -> Statement {
+        let mut statement = Statement::default();
+        let row = statement.row(step);
+        statement.with(format!("select from {row}"))
     }
 
     /// Returns the columns of the view.
@@ -105,23 +115,32 @@ impl Statement {
         format!("{} where {}", step.target.table.sql_rows(), self.matches_key(step))
     }
 
+    /// With the key index's own operator, which the search path may lack. Each CASE only settles a
+    /// type, for domains and composites; Postgres folds them away and uses the index.
     fn matches_key(&mut self, step: &Step) -> String {
-        let parts = step.target.table.key.iter().zip(&step.key);
-        parts
-            .map(|(name, text)| format!("{} = {}", quoted(name), self.bind(text)))
-            .collect::<Vec<_>>()
-            .join(" and ")
+        let table = &step.target.table;
+        let parts = table.key.iter().zip(&table.key_operators).zip(&step.key);
+        let terms = parts.map(|((name, equals), text)| {
+            let (column, value) = (quoted(name), self.bind(text));
+            format!("case when true then {column} end {equals} case when true then {value} else {column} end")
+        });
+        terms.collect::<Vec<_>>().join(" and ")
     }
 
-    fn assignments(&mut self, step: &Step) -> String {
-        if step.values.is_empty() {
-            let column = quoted(step.target.touchable.as_deref().unwrap_or("curTxnId"));
-            return format!("{column} = {column}");
+    fn assignments(&mut self, step: &Step, id: &Text) -> String {
+        let values = step.values.iter();
+        let mut list: Vec<String> = values
+            .map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind(text)))
+            .collect();
+        match step.target.touchable.as_deref() {
+            // The stamp would set it anyway, but earlier triggers may skip a row that looks unchanged.
+            Some(CURRENT_VERSION) => list.push(format!("\"curTxnId\" = {}", self.bind(id))),
+            other if list.is_empty() => {
+                list.push(format!("{0} = {0}", quoted(other.unwrap_or(CURRENT_VERSION))))
+            }
+            _ => {}
         }
-        let assign = |(column, text): &(Column, Text)| {
-            format!("{} = {}", quoted(&column.name), self.bind(text))
-        };
-        step.values.iter().map(assign).collect::<Vec<_>>().join(", ")
+        list.join(", ")
     }
 
     fn equals(&mut self, column: &Column, text: &Text) -> String {
@@ -145,7 +164,10 @@ impl Statement {
                     "num_nulls({name}) = 0 and concat({name}) = concat(coalesce({value}, {name}))"
                 )
             }
-            // Likewise, but without bounds such as `[0:1]=`, which clients never see.
+            (encoding, _) if encoding.is_array_of_json() => {
+                format!("to_jsonb({name}) is not distinct from {}", self.bind(text))
+            }
+            // As for text, but without bounds such as `[0:1]=`, which clients never see.
             (Encoding::Array { .. }, _) => {
                 let value = self.bind(text);
                 format!(

@@ -65,6 +65,8 @@ async fn column_grants_hold_in_snapshots_changes_and_conflicts() {
     db.run("grant select (id) on person to member").await;
     let late = wake.member("bob").await.subscribed(json!({})).await;
     assert_eq!(late.rows("person")[0]["curTxnId"], client.rows("person")[0]["curTxnId"]);
+    db.run("revoke select (id) on person from member").await;
+    db.until("not has_any_column_privilege('member', 'person', 'select')").await;
 }
 
 #[tokio::test]
@@ -185,4 +187,46 @@ async fn access_that_is_lost_indirectly_is_noticed_while_no_row_changes() {
         db.run(ddl).await;
         assert_eq!(client.until("ERROR").await["subset"], table);
     }
+}
+
+#[tokio::test]
+async fn catching_up_shows_nothing_that_was_hidden_at_the_time() {
+    let (db, mut wake) = read_only(&format!(
+        "{NOTE}; create table person (id int primary key, name text, secret text); create table staff (like person including all);
+         revoke all on person, staff from web; grant select (id, name) on person, staff to web"
+    ))
+    .await;
+    let changes_of = |tables: Value| json!({"snapshot": false, "subsets": tables});
+    let mut changes = wake
+        .visitor()
+        .await
+        .subscribed(changes_of(json!([{"table": "person"}, {"table": "staff"}, {"table": "note"}])))
+        .await;
+    let mut promoted =
+        wake.visitor().await.subscribed(changes_of(json!([{"table": "staff"}]))).await;
+    let mut replica =
+        wake.visitor().await.subscribed(json!({"subsets": [{"table": "note"}]})).await;
+    wake.stop().await;
+    for step in [
+        "insert into person values (1, 'ann', 's3cret')",
+        "alter table person rename name to title; insert into person values (2, 'bob', 's3cret')",
+        "insert into person values (3, 'eve', 's3cret'); alter table person drop secret;
+         grant select on person to web; insert into person values (4)",
+        "insert into staff values (1, 'kay', 's3cret'); delete from staff",
+        "grant select on staff to web",
+        "revoke select on note from web",
+        "insert into note values (1, 's3cret'); delete from note",
+        "grant select on note to web",
+    ] {
+        db.run(step).await;
+    }
+    wake.start().await;
+    promoted.token = Some(token(json!({})));
+    for client in [&mut changes, &mut promoted, &mut replica] {
+        client.resume().await;
+        assert!(!client.heard("s3cret"), "{:?}", client.frames);
+    }
+    assert!(["ann", "bob", "kay"].iter().all(|name| changes.heard(name)));
+    assert_eq!(changes.errors(), json!({"person": "lsn_unavailable", "note": "lsn_unavailable"}));
+    assert_eq!(promoted.errors(), json!({"staff": "lsn_unavailable"}));
 }

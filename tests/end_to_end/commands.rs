@@ -83,7 +83,7 @@ async fn init_can_be_repeated_or_printed_without_disturbing_clients() {
     assert_eq!(client.resets(), ["new"]);
     assert_mentions(&wake.fails(&["serve", "--anon-role", "web"]).await, "another pgwake is using");
 
-    db.run("update pgwake.installation set version = 99").await;
+    db.run("create or replace function pgwake.schema_version() returns int return 99").await;
     assert_mentions(&wake.fails(&["init"]).await, "newer pgwake");
 }
 
@@ -137,7 +137,8 @@ async fn tail_prints_each_transaction_once_across_a_restart_and_replays_from_an_
         .spawn()
         .unwrap();
     let mut notices = BufReader::new(tail.stderr.take().unwrap()).lines();
-    assert_mentions(&notices.next_line().await.unwrap().unwrap(), "following note");
+    let notice = tokio::time::timeout(PATIENCE, notices.next_line()).await.unwrap();
+    assert_mentions(&notice.unwrap().unwrap(), "following note");
     db.run("insert into other values (1); insert into note values (1, 'a\nb')").await;
     wake.kill().await;
     db.run("insert into note values (2)").await;
@@ -172,4 +173,43 @@ async fn tail_prints_each_transaction_once_across_a_restart_and_replays_from_an_
         .spawn()
         .unwrap();
     assert_eq!(next_lines(&mut replay, 2).await, txns[1..]);
+}
+
+#[tokio::test]
+async fn init_mends_a_dropped_publication_and_a_dump_of_the_schema_alone_serves() {
+    let (db, mut wake) = writable(NOTE).await;
+    wake.stop().await;
+    db.run("drop publication pgwake; insert into note values (1)").await;
+    fails_to_start(&wake, "run `pgwake init`").await;
+    wake.succeeds(&["init"]).await;
+    db.until("select not active from pg_replication_slots").await;
+    db.run("select pg_drop_replication_slot('pgwake')").await;
+    wake.start().await;
+    wake.subscriber().await.accepted(&[insert("note", json!({"id": 2}))]).await;
+
+    db.run("create database copy").await;
+    let mut copy = Sidecar::new(&format!("{}?dbname=copy", db.url()));
+    db.tool(pg_bin().join("pg_dump"), &format!("--schema-only -f schema.sql {}", db.url()));
+    db.tool(
+        pg_bin().join("psql"),
+        &format!("-v ON_ERROR_STOP=1 -f schema.sql {}", copy.database_url),
+    );
+    copy.succeeds(&["enable", "note", "--writable"]).await;
+    copy.flags.extend(["--slot", "copy"]);
+    copy.start().await;
+    copy.subscriber().await.accepted(&[insert("note", json!({"id": 1}))]).await;
+}
+
+#[tokio::test]
+async fn a_connection_string_in_the_wrong_place_is_not_repeated() {
+    for arguments in [
+        &["init", "postgres://u:s3cret@h/d"][..],
+        &["enable", "--database-url", "host=h", "password=s3cret"],
+    ] {
+        let (succeeded, printed) = outcome(&mut pgwake(arguments)).await;
+        assert!(
+            !succeeded && printed.contains("--database-url") && !printed.contains("s3cret"),
+            "{printed}"
+        );
+    }
 }

@@ -142,10 +142,14 @@ async fn a_client_certificate_logs_in() {
     }
     db.run("alter system set ssl_ca_file = 'ours.crt'").await;
     use_certificate(&db, issue(&ours, "db.test")).await;
-    works(&format!(
-        "{0}?sslcert={1}/data/app.crt&sslkey={1}/data/app.key",
-        db.url_for("app"),
-        db.home().display()
-    ))
-    .await;
+    let data = db.home().join("data");
+    let url =
+        format!("{0}?sslcert={1}/app.crt&sslkey={1}/app.key", db.url_for("app"), data.display());
+    works(&url).await;
+
+    db.write("app.key", &format!("\u{feff}{}", key.replace('\n', "\r\n")));
+    works(&url).await;
+    db.write("app.key", &key.replace('\n', " "));
+    let printed = Sidecar::new(&url).fails(&["init"]).await;
+    assert!(printed.contains("line breaks") && printed.len() < 200, "{printed}");
 }

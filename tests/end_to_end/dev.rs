@@ -68,12 +68,13 @@ async fn it_serves_the_demo_keeps_its_data_and_takes_postgres_with_it() {
     let mut dev = Dev::start(&mut Dev::command(&folder)).await;
     assert_eq!(dev.subscribed(json!({})).await.rows("task").len(), demo_rows + 2);
     assert_eq!(dev.subscribed(json!({"from": {"lsn": start}})).await.until("TXN").await, txn);
-    dev.process.kill().await.unwrap();
     let lock = glob::glob(&format!("{}/**/postmaster.pid", folder.path().display()))
         .unwrap()
-        .flatten()
-        .next();
-    eventually("Postgres to stop", async || lock.as_ref().is_none_or(|lock| !lock.exists())).await;
+        .next()
+        .unwrap()
+        .unwrap();
+    dev.process.kill().await.unwrap();
+    eventually("Postgres to stop", async || !lock.exists()).await;
     assert!(Session::open(&dev.database).await.is_err());
 }
 

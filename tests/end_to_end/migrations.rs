@@ -14,6 +14,7 @@ async fn only_the_table_concerned_reloads_for_live_and_absent_clients() {
         "alter table item add c int default 7",
         "alter table item alter n type int using n * 100; update item set c = 8",
         "alter type mood rename value 'ok' to 'fine'",
+        "alter type mood rename value 'fine' to 'odd'; insert into item values (9, 0, 'odd'); alter type mood rename value 'odd' to 'fine'",
         "alter table item drop body; alter table item add body text",
         "insert into item values (2); alter table item rename n to k; insert into item values (3)",
     ] {
@@ -56,15 +57,18 @@ async fn partitions_are_followed_through_their_root() {
         "update item set id = 12 where id = 1",
         "truncate low",
         "create table top partition of item for values from (20) to (30); insert into item values (21, 1); update item set n = 3",
+        "alter table item detach partition high; delete from high where id = 11;
+         alter table item attach partition high for values from (10) to (20)",
         "alter table item detach partition high",
         "update item set n = 4",
     ] {
         db.run(change).await;
         client.converge(&db, "item").await;
     }
-    let before = client.rows("item").remove(0);
+    let (before, resets) = (client.rows("item").remove(0), client.resets());
     client.accepted(&[update("item", &before, json!({"id": 5}))]).await;
     assert_eq!(client.rows("item")[0]["prvTxnId"], before["curTxnId"]);
+    assert_eq!(client.resets(), resets);
 }
 
 #[tokio::test]
@@ -161,4 +165,54 @@ async fn generated_columns_break_neither_the_application_nor_writing_a_row_back(
         ])
         .await;
     assert_eq!(wake.subscriber().await.rows("item"), client.rows("item"));
+}
+
+const PARTED: &str = "create table item (id int primary key, body text) partition by list (id);
+    alter table item alter body set storage external; create table one partition of item for values in (1)";
+
+#[tokio::test]
+async fn a_partition_that_came_and_went_unseen_leaves_no_row_behind() {
+    let (db, mut wake) = read_only(PARTED).await;
+    let mut client = wake.subscriber().await;
+    wake.stop().await;
+    db.run("create table two partition of item for values in (2); insert into item values (2)")
+        .await;
+    db.run("drop table two").await;
+    wake.start().await;
+    client.resume().await;
+    assert_eq!(client.rows("item"), [] as [Value; 0]);
+}
+
+#[tokio::test]
+async fn a_partition_that_cannot_get_its_identity_yet_sends_no_false_rows() {
+    let (db, mut wake) = read_only(PARTED).await;
+    wake.stop().await;
+    db.run("create table rest partition of item default").await;
+    let writer = db.session().await;
+    writer.run("begin; select from rest").await.unwrap();
+    wake.start().await;
+    let mut client = wake.subscriber().await;
+    db.run("insert into item values (2, repeat('x', 9000))").await;
+    client.converge(&db, "item").await;
+    writer.run("update item set id = 3").await.unwrap();
+    // It commits while the server is waiting to alter the partition.
+    db.until("exists (select from pg_locks where not granted)").await;
+    writer.run("commit").await.unwrap();
+    client.converge(&db, "item").await;
+    db.until("select relreplident = 'f' from pg_class where relname = 'rest'").await;
+}
+
+#[tokio::test]
+async fn a_locked_table_holds_up_only_its_own_subset() {
+    let (db, wake) = read_only(&format!("{NOTE}; create table busy (id int primary key)")).await;
+    let mut client = wake.visitor().await.subscribed(json!({"subsets": [{"table": "note"}]})).await;
+    let migration = db.session().await;
+    migration.run("begin; lock table busy; insert into busy values (1)").await.unwrap();
+    client.send("SUBSCRIBE", json!({"ref": "both"})).await;
+    client.until("RESET").await;
+    db.run("insert into note values (1)").await;
+    assert_eq!(client.until("TXN READY").await["type"], "TXN");
+    migration.run("commit").await.unwrap();
+    assert_eq!(client.until("READY").await["ref"], "both");
+    assert_eq!(client.rows("busy"), [json!({"id": 1})]);
 }

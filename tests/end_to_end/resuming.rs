@@ -225,3 +225,41 @@ async fn a_second_process_waits_for_the_slot_and_takes_over() {
     insert_notes(&db, 0..1).await;
     client.converge(&db, "note").await;
 }
+
+#[tokio::test]
+async fn a_new_log_waits_for_a_commit_that_only_the_lost_one_had() {
+    let (db, mut wake) = read_only(NOTE).await;
+    db.run("alter system set synchronous_standby_names = 'absent'").await;
+    db.control("restart");
+    wake.until_ready(true).await;
+    let mut witness = wake.subscriber().await;
+    db.run("set synchronous_commit = local; insert into note values (1)").await;
+    witness.until("TXN").await;
+    let lose_the_log = async {
+        witness.until("TXN").await;
+        until_durable(&db).await;
+        wake.stop().await;
+        std::fs::remove_dir_all(wake.log_folder()).unwrap();
+        wake.spawn();
+        eventually("a word about waiting", async || {
+            wake.printed().contains("waiting for open transactions")
+        })
+        .await;
+        db.run("select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'")
+            .await;
+    };
+    tokio::join!(db.run("insert into note values (2)"), lose_the_log);
+    wake.until_ready(true).await;
+    assert_eq!(wake.subscriber().await.rows("note").len(), 2);
+}
+
+#[tokio::test]
+async fn clients_are_told_when_the_catalog_cannot_be_watched() {
+    let (db, mut wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    db.run("alter table pgwake.enabled rename relation to hidden").await;
+    assert_eq!(client.until("ERROR").await["code"], "unavailable");
+    wake.until_ready(false).await;
+    db.run("alter table pgwake.enabled rename hidden to relation").await;
+    wake.until_ready(true).await;
+}

@@ -59,12 +59,22 @@ async fn large_values_key_changes_and_truncate_need_no_reload() {
 async fn a_large_transaction_comes_in_parts_and_so_does_a_large_snapshot() {
     let (db, wake) = read_only(NOTE).await;
     let mut client = wake.subscriber().await;
+    let before = wake.subscriber().await;
     db.run("insert into note select n, repeat('x', 1000) from generate_series(1, 4000) n").await;
     client.converge(&db, "note").await;
     let parts = client.all("TXN");
     assert!(parts.len() > 3 && parts.iter().all(|part| part["lsn"] == client.lsn));
     let late = wake.subscriber().await;
     assert_eq!(late.rows("note"), client.rows("note"));
+
+    // The parts stay together even while another subset is amended with the same transaction.
+    let cached = json!({"id": "cached", "table": "note", "from": {"lsn": before.lsn, "handle": before.handles["note"]}});
+    let from = json!({"lsn": before.lsn, "handles": before.handles});
+    let mut both = before;
+    both.copy_subset("note", "cached");
+    both.reconnect().await;
+    both.subscribe(json!({"subsets": [{"table": "note"}, cached], "from": from})).await;
+    assert!(both.rows("note") == client.rows("note") && both.rows("cached") == client.rows("note"));
     assert!(client.frames.iter().chain(&late.frames).all(|frame| frame.len() <= 1 << 20));
 }
 

@@ -329,3 +329,104 @@ async fn sigterm_answers_the_write_in_flight_before_it_closes() {
         (&json!("TXN_ACCEPTED"), &json!("unavailable"))
     );
 }
+
+#[tokio::test]
+async fn a_key_that_moves_within_a_write_hides_no_stale_value_and_no_surviving_row() {
+    let (db, wake) = writable(
+        "create table list (id int primary key, n int);
+         create table item (list int references list on update cascade on delete cascade, place int, primary key (list, place));
+         insert into list values (1, 0), (2, 0); insert into item values (1, 1)",
+    )
+    .await;
+    let mut client = wake.subscriber().await;
+    let ([one, two], item) =
+        (<[Value; 2]>::try_from(client.rows("list")).unwrap(), client.rows("item").remove(0));
+    let moved = |row: &Value, id: i32| merged(row, json!({"id": id}));
+    assert_eq!(
+        client.write(&[update("list", &one, json!({"id": 3})), delete("item", &item)]).await["code"],
+        "conflict"
+    );
+
+    db.run("update list set n = 100 where id = 2").await;
+    let stale = [
+        by_columns(update("list", &two, json!({"id": 4}))),
+        by_columns(update("list", &moved(&two, 4), json!({"n": 1}))),
+    ];
+    assert_eq!(client.write(&stale).await["change"], 1);
+    let two = db.rows("(select * from list where id = 2)").await.remove(0);
+    let swap = [
+        update("list", &one, json!({"id": 9})),
+        update("list", &two, json!({"id": 1})),
+        update("list", &moved(&one, 9), json!({"id": 2})),
+        by_columns(update("list", &moved(&two, 1), json!({"n": 101}))),
+    ];
+    client.accepted(&swap).await;
+    assert_eq!(db.value("select array_agg(n order by id) from list").await, json!([101, 0]));
+}
+
+#[tokio::test]
+async fn versions_are_kept_while_a_table_is_disabled_or_read_only() {
+    let (db, wake, mut client, _) = with_ann().await;
+    for pause in ["disable", "enable"] {
+        let held = db.rows("person").await.remove(0);
+        wake.succeeds(&[pause, "person"]).await;
+        db.run("update person set visits = visits + 1").await;
+        wake.succeeds(&["enable", "person", "--writable"]).await;
+        assert_eq!(
+            client.write(&[update("person", &held, json!({"visits": 9}))]).await["code"],
+            "conflict"
+        );
+    }
+    assert!(db.session().await.run(r#"alter table person drop "prvTxnId""#).await.is_err());
+    db.run(r#"alter table person drop "prvTxnId" cascade; insert into person (id) values (2)"#)
+        .await;
+}
+
+#[tokio::test]
+async fn unusual_keys_rules_and_triggers_take_writes() {
+    let (db, wake) = writable(
+        "create schema extensions; grant usage on schema extensions to web; create extension ltree schema extensions;
+         create type mood as enum ('ok'); create domain feeling as mood; create type pair as (a int, b int);
+         create table odd (a extensions.ltree, b feeling, c pair, d varchar(2), n int, primary key (a, b, c, d));
+         create table audit (n int); create rule audited as on update to odd do also insert into audit values (new.n);
+         create trigger quiet before update on odd for each row execute function suppress_redundant_updates_trigger();
+         insert into odd values ('a.b', 'ok', '(1,2)', 'x', 0)",
+    )
+    .await;
+    let mut client = wake.subscriber().await;
+    for changed in [json!({"n": 1}), json!({})] {
+        client.accepted(&[update("odd", &client.rows("odd")[0], changed)]).await;
+    }
+    client.accepted(&[delete("odd", &client.rows("odd")[0])]).await;
+    assert_eq!(db.value("select count(*) from audit").await, 2);
+}
+
+#[tokio::test]
+async fn a_partition_has_the_same_conflicts_and_takes_no_write_without_its_stamp() {
+    let (db, wake) = writable("create table item (id int primary key) partition by list (id); create table part partition of item default").await;
+    let (mut client, row) = (wake.visitor().await, [insert("item", json!({"id": 1}))]);
+    assert_eq!(client.write(&[row[0].clone(), row[0].clone()]).await["code"], "conflict");
+    db.run("alter table part disable trigger user").await;
+    client.subscribe(json!({})).await;
+    assert_eq!(client.write(&row).await["code"], "forbidden");
+    wake.succeeds(&["enable", "item", "--writable"]).await;
+    client.accepted(&row).await;
+}
+
+#[tokio::test]
+async fn a_lost_race_is_tried_again_and_every_lasting_error_is_an_outcome() {
+    let (_db, wake) = writable(
+        "create table item (id int primary key, query tsquery); create sequence tries;
+         create function race() returns trigger language plpgsql as $$ begin
+             if nextval('tries') < new.id then raise serialization_failure; end if; return new; end $$;
+         create trigger race before insert on item for each row execute function race()",
+    )
+    .await;
+    let mut client = wake.visitor().await;
+    client.accepted(&[insert("item", json!({"id": 3}))]).await;
+    assert_eq!(client.write(&[insert("item", json!({"id": 1000}))]).await["code"], "conflict");
+    assert_eq!(
+        client.write(&[insert("item", json!({"id": 1, "query": "!".repeat(40) + "a"}))]).await["code"],
+        "invalid"
+    );
+}

@@ -97,7 +97,7 @@ proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn any_position_reads_on_exactly_across_crashes(runs in vec((transactions(), any::<bool>()), 1..4), from: Index) {
+    fn any_position_reads_on_exactly_after_stops_in_the_middle_of_a_transaction(runs in vec((transactions(), any::<bool>()), 1..4), from: Index) {
         let (folder, mut written) = (tempfile::tempdir().unwrap(), Vec::new());
         let mut log = create(folder.path(), retention(8 << 20));
         for (transactions, is_torn) in runs {
@@ -133,7 +133,12 @@ proptest! {
         let written = append(&create(folder.path(), limit), &transactions, false);
         let file = victim.get(&files(folder.path())).clone();
         std::fs::write(&file, damage.applied_to(std::fs::read(&file).unwrap())).unwrap();
-        if let Some(log) = open(folder.path(), retention(u64::MAX)) {
+        let has_newer_segments = files(folder.path()).iter().rev().skip(2).any(|older| *older == file);
+        let log = open(folder.path(), retention(u64::MAX));
+        if has_newer_segments {
+            prop_assert_eq!(log.as_ref().map(|log| log.last().span.end), written.last().map(|(lsn, _)| *lsn));
+        }
+        if let Some(log) = log {
             let (start, end) = (log.start_lsn(), log.last().span.end);
             prop_assert!(read_after(&log, start).unwrap() == between(&written, start, end));
         }

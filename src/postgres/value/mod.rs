@@ -38,3 +38,10 @@ pub struct Mismatch(&'static str);
 
 /// Postgres's own limit.
 const MAX_DIMENSIONS: usize = 6;
+
+impl Encoding {
+    /// Several Postgres values of such a type can have the same JSON.
+    pub fn is_array_of_json(&self) -> bool {
+        matches!(self, Encoding::Array { element, .. } if **element == Encoding::Json)
+    }
+}

@@ -74,7 +74,7 @@ pub struct Replica {
     parts: Vec<Value>,
     request: Value,
     url: String,
-    token: Option<String>,
+    pub token: Option<String>,
 }
 
 impl Replica {
@@ -115,14 +115,23 @@ impl Replica {
         while self.until("READY").await["ref"] != reference {}
     }
 
+    pub async fn reconnect(&mut self) {
+        self.client = Client::connect(&self.url, self.token.as_deref()).await.unwrap();
+        (self.loading, self.parts) = Default::default();
+    }
+
+    pub fn copy_subset(&mut self, from: &str, to: &str) {
+        self.live.insert(to.into(), self.live[from].clone());
+        self.keys.insert(to.into(), self.keys[from].clone());
+    }
+
     pub async fn resume(&mut self) {
         self.resume_with(json!({})).await;
     }
 
     /// Reconnects, with more fields in `from`.
     pub async fn resume_with(&mut self, more: Value) {
-        self.client = Client::connect(&self.url, self.token.as_deref()).await.unwrap();
-        (self.loading, self.parts) = Default::default();
+        self.reconnect().await;
         let from = merged(&json!({"lsn": self.lsn, "handles": self.handles}), more);
         self.subscribe(merged(&self.request, json!({"from": from}))).await;
     }
@@ -168,7 +177,7 @@ impl Replica {
         let deadline = std::time::Instant::now() + PATIENCE;
         while self.loading.contains_key(subset) || self.rows(subset) != expected {
             if std::time::Instant::now() > deadline {
-                assert_eq!(self.rows(subset), expected);
+                panic!("{subset} is still loading, or {:?} is not {expected:?}", self.rows(subset));
             }
             self.until("TXN READY PROGRESS").await;
         }

@@ -1,0 +1,128 @@
+//! Decides whether each step of a write holds, from what Postgres reported. No I/O.
+//!
+//! A row that was there before the write is judged by its probe, once. A row that the write itself
+//! put under a key has no probe, and is judged by its statement's own condition.
+
+use super::plan::{Expected, Key, Step};
+use crate::catalog::TableOid;
+use crate::postgres::Text;
+use crate::protocol::{ChangeKind, Code, Refusal};
+use std::collections::{HashMap, HashSet};
+
+/// A row as it stood before the write.
+pub struct Probed {
+    pub key: Key,
+    pub version: Text,
+    /// One for each thing that the step expects.
+    pub holds: Vec<bool>,
+}
+
+pub enum Effect {
+    /// With the row's key, if the role may read it.
+    Changed(Option<Key>),
+    Nothing {
+        row_exists: bool,
+    },
+}
+
+/// What earlier steps have established about the row under one key.
+#[derive(Default)]
+struct Known {
+    is_checked: bool,
+    written: HashSet<String>,
+    has_moved_away: bool,
+}
+
+#[derive(Default)]
+pub struct Judge {
+    rows: HashMap<(TableOid, Key), Known>,
+    /// An earlier step wrote a column that foreign keys follow, which may have moved other rows.
+    has_cascaded: bool,
+}
+
+/// For each step, whether the row that it names is one that an earlier step put under that key.
+pub fn own_rows(steps: &[Step]) -> Vec<bool> {
+    let mut filled = HashSet::new();
+    let is_own = |step: &Step| {
+        let (table, key_after) = (step.target.table.oid, step.key_after());
+        let is_own = filled.contains(&(table, step.key.clone()));
+        if step.kind == ChangeKind::Insert || key_after != step.key {
+            filled.insert((table, key_after));
+        }
+        is_own
+    };
+    steps.iter().map(is_own).collect()
+}
+
+fn changed_meanwhile() -> Refusal {
+    Code::Conflict.because("the row has changed since this write's version of it")
+}
+
+impl Judge {
+    pub fn before(&mut self, step: &Step, probed: &Probed) -> Result<(), Refusal> {
+        let known = self.known(step, &probed.key);
+        let holds = match &step.expected {
+            _ if known.is_checked => true,
+            Expected::Columns(columns) => {
+                let mut checks = columns.iter().zip(&probed.holds);
+                checks.all(|((column, _), holds)| *holds || known.written.contains(&column.name))
+            }
+            _ => {
+                known.is_checked = probed.holds == [true];
+                known.is_checked
+            }
+        };
+        holds.then_some(()).ok_or_else(changed_meanwhile)
+    }
+
+    pub fn after(
+        &mut self,
+        step: &Step,
+        probed: Option<&Probed>,
+        effect: &Effect,
+    ) -> Result<(), Refusal> {
+        let key = probed.map_or(&step.key, |probed| &probed.key);
+        let may_have_moved = self.has_cascaded && step.target.table.key_follows_cascades;
+        let is_locked = probed.is_some() && step.target.touchable.is_some();
+        match effect {
+            Effect::Changed(key_now) => {
+                self.note(step, key, probed.is_some(), key_now.as_ref());
+                Ok(())
+            }
+            Effect::Nothing { row_exists }
+                if step.kind == ChangeKind::Insert
+                    || (*row_exists && is_locked && !may_have_moved) =>
+            {
+                Err(Code::Constraint.because("a trigger skipped this change"))
+            }
+            Effect::Nothing { row_exists: true } => Err(changed_meanwhile()),
+            Effect::Nothing { row_exists: false } => {
+                let known = self.known(step, key);
+                let was_removed = known.is_checked && !known.has_moved_away && !may_have_moved;
+                let holds = step.kind == ChangeKind::Delete && was_removed;
+                holds.then_some(()).ok_or_else(|| Code::Conflict.because("no row has this key"))
+            }
+        }
+    }
+
+    fn note(&mut self, step: &Step, key: &Key, was_probed: bool, key_now: Option<&Key>) {
+        let is_update = step.kind == ChangeKind::Update;
+        self.has_cascaded |= is_update && step.values.iter().any(|(column, _)| column.cascades);
+        // The key as sent may be another spelling of the one that Postgres returns.
+        let has_moved = is_update
+            && if was_probed { key_now != Some(key) } else { step.key_after() != step.key };
+        let known = self.known(step, key);
+        known.has_moved_away = has_moved;
+        known.is_checked |= !was_probed;
+        known.written.extend(
+            step.values.iter().filter(|_| is_update).map(|(column, _)| column.name.clone()),
+        );
+        if has_moved {
+            *self.known(step, &step.key_after()) = Known { is_checked: true, ..Known::default() };
+        }
+    }
+
+    fn known(&mut self, step: &Step, key: &Key) -> &mut Known {
+        self.rows.entry((step.target.table.oid, key.clone())).or_default()
+    }
+}
