@@ -104,8 +104,13 @@ impl Gate {
             ErrorKind::ExpiredSignature => refuse("the token has expired"),
             ErrorKind::ImmatureSignature => refuse("the token is not valid yet"),
             ErrorKind::MissingRequiredClaim(_) => refuse("the token has no exp claim"),
-            ErrorKind::InvalidSignature => refuse("the token is not signed with this server's secret"),
-            _ => refuse("the token is not a JWT signed with HS256, HS384 or HS512; send it bare, without \"Bearer\" or quotes"),
+            ErrorKind::InvalidSignature => {
+                refuse("the token is not signed with this server's secret")
+            }
+            _ => refuse(
+                "the token is not a JWT signed with HS256, HS384 or HS512; \
+                 send it bare, without \"Bearer\" or quotes",
+            ),
         })?;
         let claims = verified.claims.get();
         let known: Known = serde_json::from_str(claims)

@@ -84,7 +84,8 @@ async fn enable_all(session: &Session, options: &Options) -> Result<()> {
 }
 
 async fn enable(session: &Session, table: &str, writable: bool, hidden: bool) -> Result<String> {
-    let sql = "select (select relrowsecurity from pg_class where oid = $1::regclass) from pgwake.enable($1::regclass, $2, $3)";
+    let sql = "select (select relrowsecurity from pg_class where oid = $1::regclass)
+               from pgwake.enable($1::regclass, $2, $3)";
     let row = session.row(sql, &[Text::of(table), Text::of(writable), Text::of(!hidden)]).await;
     let row = row.map_err(|error| match sqlstate(&error) {
         Some(&SqlState::LOCK_NOT_AVAILABLE) => {

@@ -150,7 +150,7 @@ impl ConnInfo {
 
     fn read_keywords(&mut self, mut rest: &str) -> Result<()> {
         const FORMS: &str = "write the connection string as postgres://user:password@host:5432/dbname \
-                             or as host=… user=… password='…' dbname=…";
+                             or as host=… user=… dbname=…, with 'quotes' around a value that has spaces";
         ensure!(!rest.is_empty(), "the connection string is empty; {FORMS}");
         let mut after_password = false;
         while !rest.is_empty() {

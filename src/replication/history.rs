@@ -21,7 +21,9 @@ pub async fn current(session: &Session, system: &str) -> Result<Signer> {
     let sql = "select history, handle_key, lineage, concat($1::text, '/', d.oid)
                from pgwake.installation, pg_database d where datname = current_database()";
     // Made here, since a database that was built from a dump of the schema alone lacks it.
-    session.run("insert into pgwake.installation select where not exists (select from pgwake.installation) on conflict do nothing").await?;
+    let first_row = "insert into pgwake.installation
+                     select where not exists (select from pgwake.installation) on conflict do nothing";
+    session.run(first_row).await?;
     loop {
         let row = session.row(sql, &[Text::of(system)]).await?;
         let (history, lineage) = (HistoryId(row.try_get(0)?), row.try_get::<_, &str>(3)?);

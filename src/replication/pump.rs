@@ -75,7 +75,7 @@ pub async fn read(
             count = receiver.fill() => (heard, last_read) = (Instant::now(), count?),
             changed = readings.changed() => changed.map(|()| assembler.settle())?,
             _ = ticks.tick() => {
-                ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has been silent for {} s", heard.elapsed().as_secs());
+                ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has gone silent");
                 ensure!(!watcher.is_failing(), "the catalog cannot be read");
                 assembler.recorder.checkpoint();
                 assembler.recorder.source.log.rotate();

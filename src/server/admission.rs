@@ -146,7 +146,10 @@ impl Admission<'_> {
                 })
         };
         View::new(&start.catalog, selection, role).ok().filter(is_still_readable).ok_or_else(|| {
-            unavailable(format!("at that LSN, table \"{table}\" was not enabled, or role \"{role}\" had other grants on it"))
+            unavailable(format!(
+                "at that LSN, table \"{table}\" was not enabled, \
+                 or role \"{role}\" had other grants on it"
+            ))
         })
     }
 }

@@ -77,7 +77,9 @@ impl<'a> Session<'a> {
                     self.command_lsn = subscriber.map_or(Lsn(0), Subscriber::head);
                     self.command = Some(command);
                 }
-                answer = answers.next(), if self.answer.is_none() => self.answer = Some(answer.ok_or_else(shutting_down)??),
+                answer = answers.next(), if self.answer.is_none() => {
+                    self.answer = Some(answer.ok_or_else(shutting_down)??);
+                }
                 _ = heartbeat.tick() => self.owes_heartbeat = true,
                 Ok(()) = following.changed() => self.owes_heartbeat |= subscriber.is_some(),
                 () = more_work => {}
@@ -116,7 +118,10 @@ impl<'a> Session<'a> {
             return Ok(false);
         }
         // A write's `TXN` comes before its answer.
-        let is_due = |answer: &mut Response| !matches!(answer, Response::TxnAccepted(accepted) if accepted.lsn > position);
+        let is_due = |answer: &mut Response| match answer {
+            Response::TxnAccepted(accepted) => accepted.lsn <= position,
+            _ => true,
+        };
         if let Some(answer) = self.answer.take_if(|answer| is_settled && is_due(answer)) {
             self.socket.out.push(&answer);
         }

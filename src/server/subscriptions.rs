@@ -169,8 +169,10 @@ impl Subscriptions {
             let view = now?;
             if has_gap || view.fingerprint.enrolment != held.enrolment {
                 let table = view.table.name();
-                return Err(Code::LsnUnavailable
-                    .because(format!("some changes to table \"{table}\" are missing, or were made under unknown grants")));
+                return Err(Code::LsnUnavailable.because(format!(
+                    "some changes to table \"{table}\" are missing, \
+                     or were made under unknown grants"
+                )));
             }
             if reason == ResetReason::Access {
                 subscription.phase = Phase::Live { loaded_at: position };

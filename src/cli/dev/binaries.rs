@@ -60,7 +60,10 @@ pub async fn find(
             true => format!("`brew install postgresql@{major}`"),
             false => "`sudo apt install postgresql` or `sudo dnf install postgresql-server`".into(),
         };
-        anyhow!("this needs {wanted}, and downloading it failed ({error}); install it with {install}, or name its folder with --pg-bin")
+        anyhow!(
+            "this needs {wanted}, and downloading it failed ({error}); \
+             install it with {install}, or name its folder with --pg-bin"
+        )
     })
 }
 
