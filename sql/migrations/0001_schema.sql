@@ -115,7 +115,7 @@ begin
     where c.oid = target;
 end $$;
 
--- What partitions and column grants need once they exist. The server runs these as they appear.
+-- What partitions, triggers and column grants need once they exist. The server runs these as they appear.
 create function pgwake.upkeep(target regclass, writable boolean) returns setof text
 language plpgsql stable set search_path = pg_catalog as $$
 begin
@@ -123,6 +123,11 @@ begin
     select format('alter table %s replica identity full', part.oid::regclass)
     from pg_class part
     where part.oid = any (array(select pgwake.parts(target))) and part.relispartition and part.relreplident <> 'f'
+    union
+    -- Otherwise, as after ENABLE TRIGGER ALL, it is off for sessions that act as a replica.
+    select format('alter table %s enable always trigger zz_pgwake_stamp', tgrelid::regclass)
+    from pg_trigger
+    where tgrelid = any (array(select pgwake.parts(target))) and tgname = 'zz_pgwake_stamp' and tgenabled = 'O'
     union
     select format('grant select (%I) on %s to %s', version.attname, target,
                   case acl.grantee when 0 then 'public' else acl.grantee::regrole::text end)
@@ -184,7 +189,6 @@ begin
             execute format('create trigger zz_pgwake_stamp before insert or update on %s for each row '
                            'when (true or new."curTxnId" = new."prvTxnId") execute function pgwake.stamp()',
                            target);
-            execute format('alter table %s enable always trigger zz_pgwake_stamp', target);
         end if;
     end if;
 

@@ -5,6 +5,7 @@ select
     pg_current_snapshot()::text,
     pg_current_wal_flush_lsn()::text,
     pg_current_wal_insert_lsn()::text,
+    (extract(epoch from clock_timestamp()) * 1e6)::bigint::text,
     concat(count(*), ' ', sum(hashtextextended(version, 0)))
 from (
     select concat(relation::oid, ' ', xmin) from pgwake.enabled

@@ -42,8 +42,8 @@ pub struct Table {
     pub key_operators: Vec<String>,
     /// The primary key's name in the table and in each partition.
     pub key_constraints: Vec<String>,
-    /// An update to another row can change a row's key, through a foreign key.
-    pub key_follows_cascades: bool,
+    /// Tables whose updates can change a row's key here, through foreign keys.
+    pub key_follows: Vec<TableOid>,
     pub partitioned: bool,
     pub partitions: Vec<TableOid>,
     /// False while a partition still lacks its replica identity.
@@ -57,17 +57,17 @@ pub struct Table {
     pub enrolment: String,
     /// Changes whenever DDL may have changed rows, which the stream does not report.
     pub revision: String,
-    pub class_row: ClassRow,
+    pub rules: Rules,
     /// For each role that the server was given and that may use the schema.
     pub grants: BTreeMap<String, Grant>,
 }
 
-/// Of the table's row in `pg_class`, which holds its grants.
+/// Hashes of the catalog rows that decide who may read a table.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct ClassRow {
-    pub xmin: u32,
-    pub file: u32,
-    /// A hash of what DDL and grants can change in it.
+pub struct Rules {
+    /// Changes whenever one of them is written.
+    pub version: i64,
+    /// Comes back to the same value if a change is undone.
     pub content: i64,
 }
 

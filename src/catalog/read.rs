@@ -36,6 +36,7 @@ pub struct Moment {
     pub visibility: Visibility,
     pub flushed: Lsn,
     pub inserted: Lsn,
+    pub time: jiff::Timestamp,
 }
 
 impl Reader {
@@ -77,8 +78,9 @@ impl Reader {
             visibility: text(0)?.parse()?,
             flushed: text(1)?.parse()?,
             inserted: text(2)?.parse()?,
+            time: jiff::Timestamp::from_microsecond(text(3)?.parse()?)?,
         };
-        Ok((moment, text(3)?.to_owned()))
+        Ok((moment, text(4)?.to_owned()))
     }
 
     async fn read(&mut self, roles: &[String]) -> Result<()> {

@@ -9,18 +9,25 @@ from (
         array(select attname from unnest(k.conkey) with ordinality part (attnum, place)
               join pg_attribute a on a.attrelid = c.oid and a.attnum = part.attnum
               order by place) as key,
-        array(select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+        -- A temporal key has a GiST index, whose strategies mean other things.
+        array(select coalesce((select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+                               from pg_opclass class
+                               join pg_am on pg_am.oid = opcmethod and amname = 'btree'
+                               join pg_amop on amopfamily = opcfamily and amopstrategy = 3
+                                           and amoplefttype = opcintype and amoprighttype = opcintype
+                               join pg_operator o on o.oid = amopopr
+                               where class.oid = part.class), '=')
               from pg_index i cross join unnest(i.indclass::oid[]) with ordinality part (class, place)
-              join pg_opclass class on class.oid = part.class
-              join pg_amop equality on amopfamily = opcfamily and amopstrategy = 3
-                                   and amoplefttype = opcintype and amoprighttype = opcintype
-              join pg_operator o on o.oid = amopopr
               where i.indexrelid = k.conindid order by place) as key_operators,
         array(select conname from pg_constraint
               where contype = 'p' and conrelid = any (parts.oids || c.oid) order by 1) as key_constraints,
-        exists (select from pg_constraint f
-                where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd') and f.conkey && k.conkey
-        ) as key_follows_cascades,
+        array(with recursive parent (oid) as (
+                  select confrelid from pg_constraint f
+                  where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd') and f.conkey && k.conkey
+                  union
+                  select confrelid from parent join pg_constraint f
+                      on f.conrelid = parent.oid and f.confupdtype in ('c', 'n', 'd'))
+              select oid::bigint from parent order by 1) as key_follows,
         c.relkind = 'p' as partitioned,
         coalesce(parts.oids::bigint[], '{}') as partitions,
         parts.whole_priors,
@@ -40,10 +47,14 @@ from (
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
         -- A column's xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
         concat_ws(' ', attributes.revision, parts.revision) as revision,
-        json_build_object('xmin', c.xmin::text::bigint, 'file', c.relfilenode::bigint, 'content', hashtextextended(
-            row(array(select item::text from unnest(c.relacl) item order by 1), c.relrowsecurity,
-                c.relforcerowsecurity, c.relowner, c.relname, c.relnamespace, c.relnatts, c.relchecks,
-                c.relhastriggers, c.relhasrules, c.reloptions, c.relreplident)::text, 0)) as class_row,
+        json_build_object(
+            'version', hashtextextended(concat_ws(' ', c.xmin, n.xmin, attributes.grant_versions, memberships.versions), 0),
+            'content', hashtextextended(row(
+                array(select item::text from unnest(c.relacl) item order by 1),
+                array(select item::text from unnest(n.nspacl) item order by 1),
+                attributes.grants, memberships.pairs, n.nspname, n.nspowner, c.relrowsecurity, c.relforcerowsecurity,
+                c.relowner, c.relname, c.relnatts, c.relchecks, c.relhastriggers, c.relhasrules, c.reloptions,
+                c.relreplident, c.relfilenode)::text, 0)) as rules,
         (select coalesce(json_object_agg(r.rolname, json_build_object(
             'readable', case when not has_table_privilege(r.oid, c.oid, 'select') then array(
                 select attname from pg_attribute
@@ -65,6 +76,11 @@ from (
     left join pg_publication_rel member
         on member.prrelid = c.oid and member.prpubid = (select oid from pg_publication where pubname = 'pgwake')
     cross join (select (select pgwake.publication_version()) as version) publication
+    cross join (
+        select string_agg(xmin::text, ' ' order by roleid, member, grantor) as versions,
+               string_agg(concat(roleid, ':', member), ' ' order by roleid, member) as pairs
+        from pg_auth_members
+    ) memberships
     left join (
         select confrelid, array_agg(attnum) as attnums from pg_constraint, unnest(confkey) attnum
         where confupdtype in ('c', 'n', 'd') group by confrelid
@@ -81,6 +97,10 @@ from (
                 'generated', attgenerated <> '' or attidentity = 'a',
                 'cascades', coalesce(attnum = any (followed.attnums), false)) order by attnum), '[]') as columns,
             md5(string_agg(concat(attnum, ':', a.xmin), ' ' order by attnum)) as revision,
+            string_agg(a.xmin::text, ' ' order by attnum) filter (where attacl is not null) as grant_versions,
+            string_agg(row(attname, atttypid, atttypmod, attnotnull,
+                           array(select item::text from unnest(attacl) item order by 1))::text,
+                       ' ' order by attnum) filter (where attacl is not null) as grants,
             count(*) filter (where attname in ('curTxnId', 'prvTxnId')) as versions
         from pg_attribute a
         where attrelid = c.oid and attnum > 0 and not attisdropped

@@ -25,6 +25,8 @@ pub struct Reading {
     /// At or after every commit that the reading saw. If the reading was requested or the catalog
     /// changed, the stream reaches it promptly.
     pub lsn: Lsn,
+    /// By Postgres's clock.
+    pub time: jiff::Timestamp,
 }
 
 type Reply = oneshot::Sender<Result<Arc<Reading>, String>>;
@@ -141,7 +143,14 @@ impl Poller {
         let number = previous.map_or(1, |previous| previous.number + 1);
         let catalog_lsn =
             previous.filter(|_| !changed).map_or(lsn, |previous| previous.catalog_lsn).min(lsn);
-        Ok(Arc::new(Reading { number, catalog, catalog_lsn, visibility: seen.visibility, lsn }))
+        Ok(Arc::new(Reading {
+            number,
+            catalog,
+            catalog_lsn,
+            visibility: seen.visibility,
+            lsn,
+            time: seen.time,
+        }))
     }
 
     async fn run_upkeep(&self, session: &Session, statements: &[String]) {

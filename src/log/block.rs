@@ -48,9 +48,20 @@ pub struct Span {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gap {
     pub table: TableOid,
-    /// The changes are all there, but some have columns that the block's catalog does not know.
-    pub spares_whole_rows: bool,
+    pub kind: GapKind,
 }
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GapKind {
+    /// Changes are missing. No subset can go on.
+    Missing,
+    /// Some changes have columns that the block's catalog lacks, so columns cannot be picked.
+    Reshaped,
+    /// Some changes are to rows that have left with their partition, so they make no replica.
+    Departed,
+}
+
+const GAP_KINDS: [GapKind; 3] = [GapKind::Missing, GapKind::Reshaped, GapKind::Departed];
 
 /// A transaction, or a piece of a large one.
 pub struct Part {
@@ -94,7 +105,7 @@ impl BlockBuilder {
         out.put_u8(more.into());
         out.put_u32_le(gaps.len() as u32);
         for gap in gaps {
-            out.put_u8(gap.spares_whole_rows.into());
+            out.put_u8(gap.kind as u8);
             out.put_u32_le(gap.table.0);
         }
         out.put_u32_le(changes.len() as u32);
@@ -159,7 +170,7 @@ impl Block {
             let more = rest.try_get_u8()? != 0;
             let gaps = (0..rest.try_get_u32_le()?).map(|_| {
                 Ok(Gap {
-                    spares_whole_rows: rest.try_get_u8()? != 0,
+                    kind: *GAP_KINDS.get(usize::from(rest.try_get_u8()?)).ok_or(Damaged)?,
                     table: TableOid(rest.try_get_u32_le()?),
                 })
             });

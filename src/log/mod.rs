@@ -11,7 +11,7 @@ mod index;
 mod recovery;
 mod writer;
 
-pub use block::{Block, BlockBuilder, Commit, Gap, Part, Span};
+pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
 pub use change::{Change, Row};
 pub use folder::{Folder, Label};
 pub use index::Mark;

@@ -2,12 +2,12 @@
 
 use super::definitions::Definitions;
 use super::history::Overlap;
-use super::partitions::{Partitions, Trust};
+use super::partitions::Partitions;
 use super::pgoutput::{Datum, Malformed, Message, Relation, Tuple};
 use super::recorder::Recorder;
 use super::transaction::Transaction;
 use crate::catalog::TableOid;
-use crate::log::Commit;
+use crate::log::{Commit, GapKind};
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use anyhow::Result;
 use std::path::Path;
@@ -133,11 +133,11 @@ impl<'a> Assembler<'a> {
         prior: Option<Tuple<'_>>,
         post: Option<Tuple<'_>>,
     ) -> Result<()> {
-        let xid = self.open.as_ref().ok_or(Malformed)?.commit.xid;
-        if self.definitions.needs_check(table, xid) {
-            self.wait_until_seen(xid).await?;
+        let commit = self.open.as_ref().ok_or(Malformed)?.commit;
+        if self.definitions.needs_check(table, commit.xid) {
+            self.wait_until_seen(commit.xid).await?;
             let before = self.definitions.in_force.get(table).cloned();
-            self.definitions.check(table, xid).await?;
+            self.definitions.check(table, &commit).await?;
             if let (Some(open), Some(before), Some(after)) =
                 (&mut self.open, before, self.definitions.in_force.get(table))
             {
@@ -145,10 +145,11 @@ impl<'a> Assembler<'a> {
             }
         }
         let transaction = self.open.as_mut().ok_or(Malformed)?;
-        let (layout, read_at) = (self.definitions.layout(table), self.definitions.latest.lsn);
+        let (layout, read_at) =
+            (self.definitions.layout(table), self.definitions.latest.catalog_lsn);
         let definition =
             layout.filter(|_| kind != ChangeKind::Truncate).map(|layout| &*layout.table);
-        let trust = self.partitions.trust(definition, transaction.commit.lsn, read_at);
+        let trust = self.partitions.trust(definition, commit.lsn, read_at);
         let inserted_uuid = |column| {
             post.filter(|_| kind == ChangeKind::Insert).and_then(|row| uuid_in(row, column))
         };
@@ -157,10 +158,10 @@ impl<'a> Assembler<'a> {
         } else if Some(table) == self.registry {
             self.enrolments.get_or_insert_default().extend(inserted_uuid(ENROLMENT_COLUMN));
         } else if let Some(layout) = layout {
-            match trust {
-                Trust::Nothing => transaction.note_gap(table),
-                _ => transaction.push(layout, kind, prior.filter(|_| trust == Trust::Whole), post),
+            if trust.has_left {
+                transaction.note_gap(table, GapKind::Departed);
             }
+            transaction.push(layout, kind, prior.filter(|_| !trust.doubts_prior), post);
             transaction.set_aside_if_large(self.folder)?;
         }
         Ok(())
@@ -176,7 +177,7 @@ impl<'a> Assembler<'a> {
             for table in self.definitions.in_force.tables() {
                 // Whatever the log said of it before, it was out of the stream until now.
                 if began.iter().any(|enrolment| table.enrolment.starts_with(enrolment)) {
-                    transaction.note_gap(table.oid);
+                    transaction.note_gap(table.oid, GapKind::Missing);
                 }
             }
         }

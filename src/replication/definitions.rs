@@ -7,6 +7,7 @@
 use super::interim;
 use super::pgoutput::Relation;
 use crate::catalog::{self, Catalog, Column, Reading, Table, TableOid, Watcher};
+use crate::log::Commit;
 use crate::postgres::value::RowEncoder;
 use crate::postgres::{Database, Session};
 use crate::protocol::{Lsn, Xid};
@@ -15,6 +16,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
+
+/// A reading this soon after a commit is taken to show the grants of its time.
+const PROMPT: jiff::SignedDuration = jiff::SignedDuration::from_secs(2);
 
 /// How to encode a table's rows.
 pub struct Layout {
@@ -34,6 +38,8 @@ pub struct Definitions {
     /// The number of the newest reading that `in_force` reflects.
     pub reflected: u64,
     pub latest: Arc<Reading>,
+    /// Where the WAL stood when this stream began.
+    watched_from: Lsn,
     readings: watch::Receiver<Arc<Reading>>,
     described: HashMap<TableOid, Described>,
     watcher: Watcher,
@@ -50,6 +56,7 @@ impl Definitions {
         Ok(Definitions {
             in_force,
             reflected: 0,
+            watched_from: latest.lsn,
             latest,
             readings,
             described: HashMap::new(),
@@ -110,7 +117,9 @@ impl Definitions {
     }
 
     /// Puts a definition in force that fits this point of the stream. The reading must have seen it.
-    pub async fn check(&mut self, oid: TableOid, xid: Xid) -> Result<()> {
+    pub async fn check(&mut self, oid: TableOid, commit: &Commit) -> Result<()> {
+        let was_unwatched =
+            commit.lsn < self.watched_from || self.latest.time.duration_since(commit.time) > PROMPT;
         let Some(described) = self.described.get(&oid) else { return Ok(()) };
         let table = match self.latest.catalog.get(oid) {
             Some(now) => {
@@ -124,14 +133,16 @@ impl Definitions {
                 };
                 match columns {
                     None if before == Some(now) => Some(now.clone()),
-                    columns => Some(Arc::new(interim::definition(before, now, columns, xid))),
+                    columns => {
+                        Some(Arc::new(interim::definition(before, now, columns, was_unwatched)))
+                    }
                 }
             }
             None => None,
         };
         self.put_in_force(oid, table.clone());
         if let Some(described) = self.described.get_mut(&oid) {
-            described.checked_for = Some(xid);
+            described.checked_for = Some(commit.xid);
             if described.layout.as_ref().map(|layout| &layout.table) != table.as_ref() {
                 described.layout = table.map(|table| Layout {
                     encoder: catalog::row_encoder(table.columns.iter().map(Arc::as_ref)),

@@ -4,30 +4,29 @@
 //! and the latest one, so a role gets only what both allow.
 
 use crate::catalog::{Column, Grant, Table};
-use crate::protocol::Xid;
 use std::sync::Arc;
 
-/// `columns` are the stream's, where they are not those of `now`.
+/// `columns` are the stream's, where they are not those of `now`. `was_unwatched` says that no
+/// reading followed the transaction promptly.
 pub fn definition(
     before: Option<&Table>,
     now: &Table,
     columns: Option<Vec<Arc<Column>>>,
-    xid: Xid,
+    was_unwatched: bool,
 ) -> Table {
     let mut table = now.clone();
-    // A later transaction changed the table's own catalog row, and not by a TRUNCATE or VACUUM FULL.
-    // It may have given back a grant that was gone at this point.
-    let unknown_rules = before.filter(|before| {
-        let (then, now) = (before.class_row, now.class_row);
-        then.xmin != now.xmin && then.file == now.file && xid.nearest(now.xmin) > xid
-    });
+    // A grant may have been taken away and given back around the transaction.
+    let unknown_rules =
+        before.map(|before| before.rules).filter(|rules| was_unwatched && *rules != now.rules);
     if columns.is_some() || unknown_rules.is_some() {
         table.revision = format!("before {}", now.revision);
-        table.class_row = unknown_rules.unwrap_or(now).class_row;
     }
-    // If nothing came of that change, it undid another. Then not even changes alone may be sent.
-    if unknown_rules.is_some_and(|before| before.class_row.content == now.class_row.content) {
-        table.enrolment = format!("before {}", now.enrolment);
+    if let Some(rules) = unknown_rules {
+        table.rules = rules;
+        // If nothing came of the changes, one undid another. Then not even changes alone may go on.
+        if rules.content == now.rules.content {
+            table.enrolment = format!("before {}", now.enrolment);
+        }
     }
     table.columns = columns.unwrap_or(table.columns);
     let Some(before) = before.filter(|before| before.enrolment.ends_with(&now.enrolment)) else {
@@ -62,5 +61,29 @@ fn allowed_by_both(table: &Table, before: (&Table, &Grant), now: (&Table, &Grant
     match now.1.readable.is_some() && !is_narrowed {
         true => now.1.clone(),
         false => Grant { readable: Some(readable), is_provisional: is_narrowed, ..now.1.clone() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(rules_version: i64) -> Table {
+        serde_json::from_value(serde_json::json!({
+            "oid": 1, "schema": "public", "relation": "t", "columns": [], "key": [],
+            "key_operators": [], "key_constraints": [], "key_follows": [], "partitioned": false,
+            "partitions": [], "whole_priors": true, "writable": false, "exposed": true,
+            "row_security": false, "enrolment": "e", "revision": "r", "grants": {"web": {}},
+            "rules": {"version": rules_version, "content": 0},
+        }))
+        .unwrap()
+    }
+
+    #[test]
+    fn a_grant_that_changed_nothing_matters_only_if_no_one_was_watching() {
+        let (before, now) = (table(1), table(2));
+        assert_eq!(definition(Some(&before), &now, None, false), now);
+        let unwatched = definition(Some(&before), &now, None, true);
+        assert!(unwatched.revision != now.revision && unwatched.enrolment != now.enrolment);
     }
 }

@@ -8,13 +8,12 @@ use crate::catalog::{Table, TableOid};
 use crate::protocol::Lsn;
 use std::collections::HashMap;
 
-#[derive(PartialEq)]
-pub enum Trust {
-    Whole,
+#[derive(Default)]
+pub struct Trust {
     /// A partition may lack its replica identity. Its prior rows are labelled whole, but are not.
-    NotThePrior,
-    /// It is from a partition that has left the table, which the stream does not report.
-    Nothing,
+    pub doubts_prior: bool,
+    /// The change is from a partition that has since left the table.
+    pub has_left: bool,
 }
 
 #[derive(Default)]
@@ -30,10 +29,10 @@ impl Partitions {
         self.described.push((relation.oid, relation.identity_is_full));
     }
 
-    /// Call for every change. `table` is from the catalog reading at `read_at`, which saw the change.
+    /// Call for every change. `table` is from a catalog that saw the change, first read at `read_at`.
     pub fn trust(&mut self, table: Option<&Table>, commit: Lsn, read_at: Lsn) -> Trust {
         let described = std::mem::take(&mut self.described);
-        let Some(table) = table.filter(|table| table.partitioned) else { return Trust::Whole };
+        let Some(table) = table.filter(|table| table.partitioned) else { return Trust::default() };
         let mut has_left = false;
         if let [.., (root, _), (partition, is_full)] = described[..]
             && root == table.oid
@@ -47,10 +46,6 @@ impl Partitions {
             *until = until.or(table.whole_priors.then_some(read_at));
             until.is_none_or(|until| commit <= until)
         });
-        match (has_left, is_doubtful) {
-            (true, _) => Trust::Nothing,
-            (_, true) => Trust::NotThePrior,
-            _ => Trust::Whole,
-        }
+        Trust { doubts_prior: is_doubtful, has_left }
     }
 }

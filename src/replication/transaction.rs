@@ -5,7 +5,7 @@
 use super::definitions::Layout;
 use super::pgoutput::{Datum, Tuple};
 use crate::catalog::{Table, TableOid};
-use crate::log::{Change, Commit, Gap, Row};
+use crate::log::{Change, Commit, Gap, GapKind, Row};
 use crate::postgres::value::Mismatch;
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use std::collections::VecDeque;
@@ -45,19 +45,16 @@ impl Transaction {
         Transaction { commit, gaps: Vec::new(), changes: buffer, spool: None }
     }
 
-    pub fn note_gap(&mut self, table: TableOid) {
-        self.note(Gap { table, spares_whole_rows: false });
-    }
-
     /// A transaction is logged under its last definition, by which subsets pick their columns.
     pub fn note_redefinition(&mut self, before: &Table, after: &Table) {
         let has_changes = !self.changes.is_empty() || self.spool.is_some();
         if has_changes && before.columns.iter().any(|column| after.column(&column.name).is_none()) {
-            self.note(Gap { table: after.oid, spares_whole_rows: true });
+            self.note_gap(after.oid, GapKind::Reshaped);
         }
     }
 
-    fn note(&mut self, gap: Gap) {
+    pub fn note_gap(&mut self, table: TableOid, kind: GapKind) {
+        let gap = Gap { table, kind };
         if !self.gaps.contains(&gap) {
             self.gaps.push(gap);
         }
@@ -77,7 +74,7 @@ impl Transaction {
             && !prior.or(post).is_some_and(|mut row| row.any(|datum| datum == Datum::Unchanged));
         if !is_whole || encode(layout, kind, prior, post, &mut self.changes).is_err() {
             self.changes.truncate(start);
-            self.note_gap(layout.table.oid);
+            self.note_gap(layout.table.oid, GapKind::Missing);
         }
     }
 

@@ -36,7 +36,8 @@ pub struct Subscriber {
 /// A `READY` is owed once the log has passed this reading.
 struct Goal {
     reading: Arc<Reading>,
-    reference: Option<Box<RawValue>>,
+    /// One for each `SUBSCRIBE` that awaits its answer.
+    references: Vec<Option<Box<RawValue>>>,
 }
 
 fn has_passed(head: &Head, reading: &Reading) -> bool {
@@ -75,10 +76,10 @@ impl Subscriber {
         !self.feed.is_in_transaction()
     }
 
-    /// Whether every subset is live, so that the set or the user may change.
+    /// Whether no load is under way, or it only waits for a lock, so that the set or the user may change.
     pub fn is_settled(&self) -> bool {
         self.is_between_transactions()
-            && self.goal.is_none()
+            && (self.goal.is_none() || self.retry_at.is_some())
             && !self.feed.subscriptions.has_stale()
     }
 
@@ -162,7 +163,10 @@ impl Subscriber {
                     .for_each(|subscription| out.push(&subscription.reset(ResetReason::New)));
                 self.feed.send_ready(request.reference, out);
             }
-            None => self.goal = Some(Goal { reading, reference: request.reference }),
+            None => {
+                self.aim_at(reading).references.push(request.reference);
+                self.retry_at = self.retry_at.map(|_| Instant::now());
+            }
         }
         self.listener.set_tables(self.feed.subscriptions.tables());
         Ok(())
@@ -181,11 +185,7 @@ impl Subscriber {
             let loaded =
                 loader::load(shared, &self.source, identity, &mut self.feed, socket).await?;
             self.retry_at = loaded.is_none().then(|| Instant::now() + LOCK_RETRY);
-            let reference = self.goal.take().and_then(|goal| goal.reference);
-            self.goal = Some(Goal {
-                reading: loaded.unwrap_or_else(|| shared.watcher.latest()),
-                reference,
-            });
+            self.aim_at(loaded.unwrap_or_else(|| shared.watcher.latest()));
             self.listener.set_tables(self.feed.subscriptions.tables());
         }
         if let Some(cursor) = self.feed.wants_blocks_from() {
@@ -209,7 +209,10 @@ impl Subscriber {
         if let Some(goal) =
             self.goal.take_if(|_| matches!(occasion, Some(Occasion::Ready)) && !is_stale)
         {
-            self.feed.send_ready(goal.reference, &mut socket.out);
+            let unasked = goal.references.is_empty().then_some(None);
+            for reference in goal.references.into_iter().chain(unasked) {
+                self.feed.send_ready(reference, &mut socket.out);
+            }
         }
         Ok(!is_stale)
     }
@@ -231,6 +234,11 @@ impl Subscriber {
             self.feed.skip_to(offset, lsn);
         }
         Ok(())
+    }
+
+    fn aim_at(&mut self, reading: Arc<Reading>) -> &mut Goal {
+        let references = self.goal.take().map(|goal| goal.references).unwrap_or_default();
+        self.goal.insert(Goal { reading, references })
     }
 
     async fn is_undone(&self, from: &Resume, reading: &Reading) -> Result<bool, End> {

@@ -9,7 +9,7 @@
 
 use super::frames::Shape;
 use crate::access::{Receipt, Selection, Signer, View};
-use crate::log::{Commit, Gap};
+use crate::log::{Commit, Gap, GapKind};
 use crate::postgres::Visibility;
 use crate::protocol::{ColumnInfo, Handle, Lsn, Reset, ResetReason, Response, SubsetId};
 use std::sync::Arc;
@@ -83,7 +83,12 @@ impl Subscription {
     }
 
     pub fn falls_into(&self, gap: &Gap) -> bool {
-        gap.table == self.view.table.oid && !(gap.spares_whole_rows && self.view.has_whole_rows())
+        gap.table == self.view.table.oid
+            && match gap.kind {
+                GapKind::Missing => true,
+                GapKind::Reshaped => !self.view.has_whole_rows(),
+                GapKind::Departed => self.selection.with_rows,
+            }
     }
 
     pub fn handle(&self, signer: &Signer, role: &str) -> Option<Handle> {

@@ -32,10 +32,14 @@ impl Snapshot {
         let lease = pool.lease().await?;
         // The lock comes before the first query, or a rewrite in between would empty the table.
         // With row_security off, a policy that appears meanwhile is an error, not fewer rows.
+        // Planning a query locks the indexes too, so that no wait is left for after the first row.
+        let plans: String =
+            tables.iter().map(|table| format!("select from {table} limit 0;")).collect();
         let begin = format!(
             "begin isolation level repeatable read read only;
-             set local lock_timeout = '200ms'; set local row_security = off;
-             lock table {} in access share mode",
+             set local lock_timeout = '20ms'; set local row_security = off;
+             lock table {} in access share mode; {plans}
+             set local lock_timeout = '5s'",
             tables.join(", ")
         );
         if let Err(error) = lease.run(&begin).await {

@@ -4,7 +4,7 @@
 //! checked as they stood before the write, whatever its own triggers and cascades then do.
 
 use super::failure::Failure;
-use super::judge::{self, Effect, Judge, Probed};
+use super::judge::{self, Effect, Judge, Past, Probed};
 use super::plan::{Key, Step};
 use super::statement::Statement;
 use crate::catalog::{self, Column};
@@ -21,6 +21,7 @@ struct Run<'a> {
     session: &'a Session,
     id: TxnId,
     steps: &'a [Step],
+    pasts: Vec<Past>,
 }
 
 /// Returns each change's key.
@@ -29,9 +30,9 @@ pub async fn apply(
     id: TxnId,
     steps: &[Step],
 ) -> Result<Vec<Box<RawValue>>, Failure> {
-    let run = Run { session, id, steps };
-    let probes = stream::iter(judge::own_rows(steps).into_iter().enumerate());
-    let probes = probes.map(|(index, is_own)| run.probe(index, is_own)).buffered(PIPELINE_DEPTH);
+    let run = Run { session, id, steps, pasts: judge::pasts(steps) };
+    let probes = stream::iter(0..steps.len());
+    let probes = probes.map(|index| run.probe(index)).buffered(PIPELINE_DEPTH);
     let probes: Vec<Option<Probed>> = probes.try_collect().await?;
 
     let effects =
@@ -58,9 +59,9 @@ pub async fn apply(
 }
 
 impl Run<'_> {
-    async fn probe(&self, index: usize, is_own: bool) -> Result<Option<Probed>, Failure> {
+    async fn probe(&self, index: usize) -> Result<Option<Probed>, Failure> {
         let step = &self.steps[index];
-        if is_own || step.kind == ChangeKind::Insert {
+        if self.pasts[index].is_own || step.kind == ChangeKind::Insert {
             return Ok(None);
         }
         let Some(row) = self.row(index, Statement::probe(step)).await? else { return Ok(None) };
@@ -75,7 +76,12 @@ impl Run<'_> {
         let step = &self.steps[index];
         let statement = match step.kind {
             ChangeKind::Insert => Statement::insert(step),
-            _ => Statement::modify(step, self.id, probed.map(|probed| &probed.version)),
+            _ => Statement::modify(
+                step,
+                self.id,
+                probed.map(|probed| &probed.version),
+                self.pasts[index].is_checked,
+            ),
         };
         // Asked now, since later steps will have run by the time that the answer is needed.
         let row_exists = async {

@@ -31,27 +31,36 @@ struct Known {
     is_checked: bool,
     written: HashSet<String>,
     has_moved_away: bool,
+    is_deleted: bool,
 }
 
 #[derive(Default)]
 pub struct Judge {
     rows: HashMap<(TableOid, Key), Known>,
-    /// An earlier step wrote a column that foreign keys follow, which may have moved other rows.
-    has_cascaded: bool,
+    /// Where earlier steps wrote a column that foreign keys follow, which may have moved other rows.
+    cascaded: HashSet<TableOid>,
 }
 
-/// For each step, whether the row that it names is one that an earlier step put under that key.
-pub fn own_rows(steps: &[Step]) -> Vec<bool> {
-    let mut filled = HashSet::new();
-    let is_own = |step: &Step| {
+/// What the steps before it say of the row that a step names, going by the keys as sent.
+#[derive(Clone, Copy, Default)]
+pub struct Past {
+    /// One of them put it under this key.
+    pub is_own: bool,
+    /// One of them made it, or checked its version.
+    pub is_checked: bool,
+}
+
+pub fn pasts(steps: &[Step]) -> Vec<Past> {
+    let mut rows: HashMap<(TableOid, Key), Past> = HashMap::new();
+    let past_of = |step: &Step| {
         let (table, key_after) = (step.target.table.oid, step.key_after());
-        let is_own = filled.contains(&(table, step.key.clone()));
-        if step.kind == ChangeKind::Insert || key_after != step.key {
-            filled.insert((table, key_after));
-        }
-        is_own
+        let past = rows.get(&(table, step.key.clone())).copied().unwrap_or_default();
+        let is_own = past.is_own || step.kind == ChangeKind::Insert || key_after != step.key;
+        let is_checked = past.is_checked || !matches!(step.expected, Expected::Columns(_));
+        rows.insert((table, key_after), Past { is_own, is_checked });
+        past
     };
-    steps.iter().map(is_own).collect()
+    steps.iter().map(past_of).collect()
 }
 
 fn changed_meanwhile() -> Refusal {
@@ -82,7 +91,8 @@ impl Judge {
         effect: &Effect,
     ) -> Result<(), Refusal> {
         let key = probed.map_or(&step.key, |probed| &probed.key);
-        let may_have_moved = self.has_cascaded && step.target.table.key_follows_cascades;
+        let may_have_moved =
+            step.target.table.key_follows.iter().any(|table| self.cascaded.contains(table));
         let is_locked = probed.is_some() && step.target.touchable.is_some();
         match effect {
             Effect::Changed(key_now) => {
@@ -98,7 +108,8 @@ impl Judge {
             Effect::Nothing { row_exists: true } => Err(changed_meanwhile()),
             Effect::Nothing { row_exists: false } => {
                 let known = self.known(step, key);
-                let was_removed = known.is_checked && !known.has_moved_away && !may_have_moved;
+                let was_removed = known.is_deleted
+                    || (known.is_checked && !known.has_moved_away && !may_have_moved);
                 let holds = step.kind == ChangeKind::Delete && was_removed;
                 holds.then_some(()).ok_or_else(|| Code::Conflict.because("no row has this key"))
             }
@@ -107,12 +118,15 @@ impl Judge {
 
     fn note(&mut self, step: &Step, key: &Key, was_probed: bool, key_now: Option<&Key>) {
         let is_update = step.kind == ChangeKind::Update;
-        self.has_cascaded |= is_update && step.values.iter().any(|(column, _)| column.cascades);
+        if is_update && step.values.iter().any(|(column, _)| column.cascades) {
+            self.cascaded.insert(step.target.table.oid);
+        }
         // The key as sent may be another spelling of the one that Postgres returns.
         let has_moved = is_update
             && if was_probed { key_now != Some(key) } else { step.key_after() != step.key };
         let known = self.known(step, key);
         known.has_moved_away = has_moved;
+        known.is_deleted = step.kind == ChangeKind::Delete;
         known.is_checked |= !was_probed;
         known.written.extend(
             step.values.iter().filter(|_| is_update).map(|(column, _)| column.name.clone()),

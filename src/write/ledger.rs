@@ -13,6 +13,7 @@ use serde_json::value::RawValue;
 use std::convert::Infallible;
 use std::time::Duration;
 
+pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(30);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// A stored format.
@@ -42,8 +43,11 @@ pub struct Recorded {
 impl Claim {
     /// Begins the write's transaction, and confirms that these tables are still writable.
     pub async fn begin(&self, session: &Session, tables: &[&Table]) -> Result<Xid, Failure> {
-        let begin = "begin isolation level read committed read write;
-                     set local lock_timeout = '10s'; set local statement_timeout = '30s'";
+        let begin = format!(
+            "begin isolation level read committed read write;
+                     set local lock_timeout = '10s'; set local statement_timeout = {}",
+            STATEMENT_TIMEOUT.as_millis()
+        );
         let claim = "insert into pgwake.writes (id, digest) values ($1, decode($2, 'hex'))
                      on conflict do nothing returning xid::text";
         // After the claim, so that it sees a pruning which the claim had to wait for.
@@ -64,7 +68,7 @@ impl Claim {
             Text::of(self.id),
         ];
         let (begun, claimed, context) = futures::join!(
-            session.run(begin),
+            session.run(&begin),
             session.optional_row(claim, &identity),
             session.row(context, &planned)
         );

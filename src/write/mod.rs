@@ -27,6 +27,7 @@ use statement::Statement;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 use tokio_postgres::error::SqlState;
 
 const ATTEMPTS: usize = 10;
@@ -92,7 +93,7 @@ impl Submission<'_> {
         let id = self.claim.id;
         let mut catalog = self.watcher.latest().catalog.clone();
         for attempts_left in (0..ATTEMPTS).rev() {
-            let commit = fanout.expect(id);
+            let (commit, began) = (fanout.expect(id), Instant::now());
             let (steps, attempt) = match self.plan(&catalog) {
                 Ok(steps) => {
                     let attempt = self.attempt(&steps).await;
@@ -103,6 +104,13 @@ impl Submission<'_> {
             let failure = match attempt {
                 Ok((xid, keys)) => {
                     return Ok(Answer::Committed { id, xid, keys, commit });
+                }
+                // Too soon for the time limit, so an operator cancelled it.
+                Err(Failure::Rejected(rejected))
+                    if rejected.sqlstate.as_deref() == Some(SqlState::QUERY_CANCELED.code())
+                        && began.elapsed() < ledger::STATEMENT_TIMEOUT =>
+                {
+                    bail!("a write was cancelled");
                 }
                 // A rejection is final, so it must not come from a catalog that is a second old.
                 Err(Failure::Rejected(rejected))

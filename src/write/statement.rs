@@ -55,7 +55,7 @@ impl Statement {
 
     /// An UPDATE or DELETE, which returns the key of the row that it changed. `probed` is the row's
     /// version if the probe found it.
-    pub fn modify(step: &Step, id: TxnId, probed: Option<&Text>) -> Statement {
+    pub fn modify(step: &Step, id: TxnId, probed: Option<&Text>, is_checked: bool) -> Statement {
         let (mut statement, id) = (Statement::default(), Text::of(id));
         let is_own = format!("\"curTxnId\" = {}", statement.bind(&id));
         let guard = match (probed, &step.expected) {
@@ -65,8 +65,9 @@ impl Statement {
                     "case when {is_own} then \"prvTxnId\" else \"curTxnId\" end is not distinct from {version}"
                 )
             }
-            // The write itself made this row, or moved an older one to this key.
-            (None, Expected::Version(version)) if *version != id => {
+            (None, _) if is_checked => is_own,
+            // A trigger made this row, or the write moved an older one to this key.
+            (None, Expected::Version(version)) => {
                 format!(
                     "{is_own} and (\"prvTxnId\" is null or \"prvTxnId\" = {})",
                     statement.bind(version)
@@ -77,7 +78,7 @@ impl Statement {
                     format!("{guard} and {}", statement.equals(column, text))
                 })
             }
-            (None, _) => is_own,
+            (None, Expected::Absent) => is_own,
         };
         let table = &step.target.table;
         let action = match step.kind {
@@ -132,13 +133,11 @@ impl Statement {
         let mut list: Vec<String> = values
             .map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind(text)))
             .collect();
-        match step.target.touchable.as_deref() {
+        match step.target.touchable.as_deref().unwrap_or(CURRENT_VERSION) {
+            _ if !list.is_empty() => {}
             // The stamp would set it anyway, but earlier triggers may skip a row that looks unchanged.
-            Some(CURRENT_VERSION) => list.push(format!("\"curTxnId\" = {}", self.bind(id))),
-            other if list.is_empty() => {
-                list.push(format!("{0} = {0}", quoted(other.unwrap_or(CURRENT_VERSION))))
-            }
-            _ => {}
+            CURRENT_VERSION => list.push(format!("\"curTxnId\" = {}", self.bind(id))),
+            other => list.push(format!("{0} = {0}", quoted(other))),
         }
         list.join(", ")
     }

@@ -174,6 +174,7 @@ const PARTED: &str = "create table item (id int primary key, body text) partitio
 async fn a_partition_that_came_and_went_unseen_leaves_no_row_behind() {
     let (db, mut wake) = read_only(PARTED).await;
     let mut client = wake.subscriber().await;
+    let mut changes = wake.visitor().await.subscribed(json!({"snapshot": false})).await;
     wake.stop().await;
     db.run("create table two partition of item for values in (2); insert into item values (2)")
         .await;
@@ -181,6 +182,9 @@ async fn a_partition_that_came_and_went_unseen_leaves_no_row_behind() {
     wake.start().await;
     client.resume().await;
     assert_eq!(client.rows("item"), [] as [Value; 0]);
+    changes.resume().await;
+    assert_eq!(changes.errors(), json!({}));
+    assert_eq!(changes.all("TXN").len(), 1);
 }
 
 #[tokio::test]
@@ -212,6 +216,7 @@ async fn a_locked_table_holds_up_only_its_own_subset() {
     client.until("RESET").await;
     db.run("insert into note values (1)").await;
     assert_eq!(client.until("TXN READY").await["type"], "TXN");
+    assert_eq!(client.write(&[]).await["type"], "TXN_ACCEPTED");
     migration.run("commit").await.unwrap();
     assert_eq!(client.until("READY").await["ref"], "both");
     assert_eq!(client.rows("busy"), [json!({"id": 1})]);

@@ -353,6 +353,12 @@ async fn a_key_that_moves_within_a_write_hides_no_stale_value_and_no_surviving_r
         by_columns(update("list", &moved(&two, 4), json!({"n": 1}))),
     ];
     assert_eq!(client.write(&stale).await["change"], 1);
+    let id = new_id();
+    let chained = update("list", &merged(&two, json!({"id": 4, "curTxnId": id})), json!({"n": 1}));
+    assert_eq!(
+        client.write_as(json!({"id": id, "changes": [stale[0], chained]})).await["code"],
+        "conflict"
+    );
     let two = db.rows("(select * from list where id = 2)").await.remove(0);
     let swap = [
         update("list", &one, json!({"id": 9})),
@@ -409,7 +415,8 @@ async fn a_partition_has_the_same_conflicts_and_takes_no_write_without_its_stamp
     db.run("alter table part disable trigger user").await;
     client.subscribe(json!({})).await;
     assert_eq!(client.write(&row).await["code"], "forbidden");
-    wake.succeeds(&["enable", "item", "--writable"]).await;
+    db.run("alter table part enable trigger user").await;
+    db.until("select bool_and(tgenabled = 'A') from pg_trigger").await;
     client.accepted(&row).await;
 }
 
@@ -429,4 +436,24 @@ async fn a_lost_race_is_tried_again_and_every_lasting_error_is_an_outcome() {
         client.write(&[insert("item", json!({"id": 1, "query": "!".repeat(40) + "a"}))]).await["code"],
         "invalid"
     );
+}
+
+#[tokio::test]
+async fn a_temporal_key_names_one_row_and_not_all_that_overlap() {
+    let (db, wake) = writable("create extension btree_gist").await;
+    let table = "create table booking (room int, during int4range, primary key (room, during without overlaps))";
+    let table = match db.value("current_setting('server_version_num')::int >= 180000").await == true
+    {
+        true => table.to_owned(),
+        false => table.replace(" without overlaps", ""),
+    };
+    db.run(&format!("{table}; insert into booking values (1, '[1,3)'), (1, '[3,5)'); select pgwake.enable('booking', true)")).await;
+    let mut client = wake.subscriber().await;
+    let row = client.rows("booking").remove(0);
+    assert_eq!(
+        client.write(&[delete("booking", &merged(&row, json!({"during": "[2,4)"})))]).await["code"],
+        "conflict"
+    );
+    client.accepted(&[delete("booking", &row)]).await;
+    assert_eq!(db.rows("booking").await.len(), 1);
 }
