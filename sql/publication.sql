@@ -19,15 +19,12 @@ begin
         select wanted.definition
         from (values ('pgwake.enabled'::regclass, 'pgwake.enabled'),
                      ('pgwake.writes'::regclass, 'pgwake.writes (id)')) wanted (relation, definition)
-        where not exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
-                          where p.pubname = 'pgwake' and prrelid = wanted.relation)
+        where not pgwake.is_published(wanted.relation)
     loop
         execute format('alter publication pgwake add table %s', member);
     end loop;
 
     perform pgwake.enable(relation, writable, exposed)
     from pgwake.enabled join pg_class c on c.oid = relation
-    where pgwake.obstacle(relation) is null
-      and not exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
-                      where p.pubname = 'pgwake' and prrelid = relation);
+    where pgwake.obstacle(relation) is null and not pgwake.is_published(relation);
 end $$;

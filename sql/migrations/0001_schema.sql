@@ -80,6 +80,12 @@ create function pgwake.parts(target oid) returns setof oid language sql stable r
     select part from tree
 $$;
 
+create function pgwake.is_published(target oid) returns boolean
+language sql stable set search_path = pg_catalog as $$
+    select exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
+                   where p.pubname = 'pgwake' and prrelid = target)
+$$;
+
 -- Whether every write to the table, through any partition, gets its stamp.
 create function pgwake.is_stamped(target oid) returns boolean
 language plpgsql stable set search_path = pg_catalog as $$
@@ -196,8 +202,7 @@ begin
         execute step;
     end loop;
 
-    if not exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
-                   where p.pubname = 'pgwake' and prrelid = target) then
+    if not pgwake.is_published(target) then
         -- A writer that is already under way would be missing from both snapshot and stream.
         execute format('lock table %s in share mode', target);
         execute format('alter publication pgwake add table only %s', target);
@@ -218,8 +223,7 @@ begin
     if not found then
         return;
     end if;
-    if exists (select from pg_publication_rel join pg_publication p on p.oid = prpubid
-               where p.pubname = 'pgwake' and prrelid = target) then
+    if pgwake.is_published(target) then
         execute format('alter publication pgwake drop table only %s', target);
     end if;
 end $$;
@@ -230,6 +234,5 @@ language sql stable set search_path = pg_catalog as $$
     select p.xmin::text from pg_publication p
     where pubname = 'pgwake' and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot
       and coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's'
-      and array['pgwake.enabled', 'pgwake.writes']::regclass[]::oid[]
-          <@ array(select prrelid from pg_publication_rel where prpubid = p.oid)
+      and pgwake.is_published('pgwake.enabled'::regclass) and pgwake.is_published('pgwake.writes'::regclass)
 $$;

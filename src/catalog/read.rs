@@ -14,16 +14,16 @@ use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
 /// The privilege functions use a cache that hears of a commit just after queries see it. So a new
-/// fingerprint is trusted only once the catalog has been read this much later.
+/// checksum is trusted only once the catalog has been read this much later.
 const CACHE_LAG: Duration = Duration::from_millis(500);
 
 pub struct Reader {
     pub session: Session,
-    fingerprint_query: Statement,
+    checksum_query: Statement,
     tables_query: Statement,
     types_query: Statement,
-    fingerprint: String,
-    /// `None` once the fingerprint is trusted.
+    checksum: String,
+    /// `None` once the checksum is trusted.
     changed_at: Option<Instant>,
     used_types: Vec<u32>,
     pub catalog: Arc<Catalog>,
@@ -46,11 +46,11 @@ impl Reader {
             .await?;
         let prepare = async |sql| session.prepare(sql).await.map_err(explain);
         Ok(Reader {
-            fingerprint_query: prepare(include_str!("fingerprint.sql")).await?,
+            checksum_query: prepare(include_str!("checksum.sql")).await?,
             tables_query: prepare(include_str!("tables.sql")).await?,
             types_query: prepare(TYPES).await?,
             session,
-            fingerprint: String::new(),
+            checksum: String::new(),
             changed_at: None,
             used_types: Vec::new(),
             catalog,
@@ -60,9 +60,9 @@ impl Reader {
 
     /// Brings `catalog` and `upkeep` up to date. The catalog stays the same `Arc` unless it changed.
     pub async fn refresh(&mut self, roles: &[String]) -> Result<Moment> {
-        let (moment, fingerprint) = self.probe().await?;
-        if fingerprint != self.fingerprint {
-            (self.fingerprint, self.changed_at) = (fingerprint, Some(Instant::now()));
+        let (moment, checksum) = self.probe().await?;
+        if checksum != self.checksum {
+            (self.checksum, self.changed_at) = (checksum, Some(Instant::now()));
         }
         let Some(changed_at) = self.changed_at else { return Ok(moment) };
         self.changed_at = (changed_at.elapsed() < CACHE_LAG).then_some(changed_at);
@@ -71,7 +71,7 @@ impl Reader {
     }
 
     async fn probe(&self) -> Result<(Moment, String)> {
-        let row = self.session.query_one(&self.fingerprint_query, &[&self.used_types]).await;
+        let row = self.session.query_one(&self.checksum_query, &[&self.used_types]).await;
         let row = row.map_err(explain)?;
         let text = |column: usize| row.try_get::<_, &str>(column);
         let moment = Moment {

@@ -1,4 +1,4 @@
--- $1: the roles whose grants are wanted. Whatever this reads, fingerprint.sql must cover.
+-- $1: the roles whose grants are wanted. Whatever this reads, checksum.sql must cover.
 select coalesce(json_agg(entry order by entry.oid), '[]')::text
 from (
     select

@@ -45,7 +45,7 @@ impl Claim {
     pub async fn begin(&self, session: &Session, tables: &[&Table]) -> Result<Xid, Failure> {
         let begin = format!(
             "begin isolation level read committed read write;
-                     set local lock_timeout = '10s'; set local statement_timeout = {}",
+             set local lock_timeout = '10s'; set local statement_timeout = {}",
             STATEMENT_TIMEOUT.as_millis()
         );
         let claim = "insert into pgwake.writes (id, digest) values ($1, decode($2, 'hex'))

@@ -71,9 +71,9 @@ impl Writer {
                 Code::Invalid.because("this id is reserved for plain SQL; use a random UUID");
             return Ok(Answer::Final(Response::TxnRejected(Rejected::new(id, None, refusal))));
         }
-        let lease = self.pool.lease().await?;
         let claim = Claim { id, digest: digest::of(identity, write), since: write.since };
         let changes = write.changes();
+        let lease = self.pool.lease().await?;
         let answer =
             Submission { session: &lease, watcher: &self.watcher, identity, changes, claim }
                 .run(fanout)

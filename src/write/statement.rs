@@ -129,17 +129,17 @@ impl Statement {
     }
 
     fn assignments(&mut self, step: &Step, id: &Text) -> String {
-        let values = step.values.iter();
-        let mut list: Vec<String> = values
-            .map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind(text)))
-            .collect();
-        match step.target.touchable.as_deref().unwrap_or(CURRENT_VERSION) {
-            _ if !list.is_empty() => {}
-            // The stamp would set it anyway, but earlier triggers may skip a row that looks unchanged.
-            CURRENT_VERSION => list.push(format!("\"curTxnId\" = {}", self.bind(id))),
-            other => list.push(format!("{0} = {0}", quoted(other))),
+        if step.values.is_empty() {
+            return match step.target.touchable.as_deref().unwrap_or(CURRENT_VERSION) {
+                // The stamp would set it anyway, but earlier triggers may skip a row that looks unchanged.
+                CURRENT_VERSION => format!("\"curTxnId\" = {}", self.bind(id)),
+                other => format!("{0} = {0}", quoted(other)),
+            };
         }
-        list.join(", ")
+        let values = step.values.iter();
+        let list =
+            values.map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind(text)));
+        list.collect::<Vec<_>>().join(", ")
     }
 
     fn equals(&mut self, column: &Column, text: &Text) -> String {

@@ -182,7 +182,7 @@ async fn access_that_is_lost_indirectly_is_noticed_while_no_row_changes() {
         ("note", "revoke readers from web"),
         ("sales.lead", "revoke usage on schema sales from web"),
     ] {
-        // By then the catalog has been still for long enough that only its fingerprint is read.
+        // By then the catalog has been still for long enough that only its checksum is read.
         client.until("PROGRESS").await;
         db.run(ddl).await;
         assert_eq!(client.until("ERROR").await["subset"], table);
