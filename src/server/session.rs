@@ -110,7 +110,9 @@ impl<'a> Session<'a> {
         let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
         let can_obey = |command: &mut Command| match command {
             Command::Ping => true,
-            Command::Subscribe(_) => is_settled,
+            Command::Subscribe(_) => {
+                is_settled && subscriber.is_none_or(Subscriber::has_room_for_a_request)
+            }
             Command::Authenticated(_) => is_settled && position >= self.command_lsn,
         };
         if let Some(command) = self.command.take_if(can_obey) {

@@ -20,6 +20,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const LOCK_RETRY: Duration = Duration::from_secs(1);
+/// While subsets wait for a lock, further `SUBSCRIBE`s are taken only up to this many.
+const MAX_UNANSWERED: usize = 4;
 
 pub struct Subscriber {
     source: Arc<Source>,
@@ -81,6 +83,10 @@ impl Subscriber {
         self.is_between_transactions()
             && (self.goal.is_none() || self.retry_at.is_some())
             && !self.feed.subscriptions.has_stale()
+    }
+
+    pub fn has_room_for_a_request(&self) -> bool {
+        self.goal.as_ref().is_none_or(|goal| goal.references.len() < MAX_UNANSWERED)
     }
 
     /// Before its first `READY`, a connection that resumed nothing has no position.

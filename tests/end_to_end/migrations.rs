@@ -217,7 +217,13 @@ async fn a_locked_table_holds_up_only_its_own_subset() {
     db.run("insert into note values (1)").await;
     assert_eq!(client.until("TXN READY").await["type"], "TXN");
     assert_eq!(client.write(&[]).await["type"], "TXN_ACCEPTED");
+    for reference in 0..6 {
+        client.send("SUBSCRIBE", json!({"ref": reference})).await;
+    }
     migration.run("commit").await.unwrap();
     assert_eq!(client.until("READY").await["ref"], "both");
+    for reference in 0..6 {
+        assert_eq!(client.until("READY").await["ref"], reference);
+    }
     assert_eq!(client.rows("busy"), [json!({"id": 1})]);
 }
