@@ -96,3 +96,8 @@ create or replace function pgwake.has_joined(target oid) returns boolean
 language sql stable set search_path = pg_catalog as $$
     select exists (select from pgwake.joins where relation = target and membership = pgwake.membership(target))
 $$;
+
+-- The id of this run of the server, for pgwake.eras.
+create or replace function pgwake.era(lineage text) returns bigint language sql stable set search_path = pg_catalog as $$
+    select hashtextextended(concat(lineage, pg_postmaster_start_time()), 0)
+$$;

@@ -50,8 +50,9 @@ impl Signer {
         Signer { history, eras: Arc::new(eras), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
     }
 
-    pub fn for_history(&self, history: HistoryId) -> Signer {
-        Signer { history, ..self.clone() }
+    /// The history and the era.
+    pub fn identity(&self) -> (HistoryId, u64) {
+        (self.history, self.eras.current)
     }
 
     pub fn sign(

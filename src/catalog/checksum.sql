@@ -7,11 +7,15 @@ select
     pg_current_wal_insert_lsn()::text,
     (extract(epoch from clock_timestamp()) * 1e6)::bigint::text,
     current_setting('synchronous_standby_names'),
+    (select history from pgwake.installation),
+    (select pgwake.era(lineage) from pgwake.installation),
+    array(select slot_name::text from pg_replication_slots where active and database = current_database()),
     concat(count(*), ' ', sum(hashtextextended(version, 0)))
 from (
     select concat(relation::oid, ' ', xmin) from pgwake.enabled
     union all select xmin::text from pgwake.partitions
     union all select xmin::text from pgwake.joins
+    union all select xmin::text from pgwake.roles
     union all select concat(oid, ' ', c.xmin) from pg_class c
         where oid = any ((select oids from enabled) || array(select inhrelid from pg_inherits))
     union all select concat(oid, ' ', relnamespace) from pg_class

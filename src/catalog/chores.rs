@@ -10,7 +10,9 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
-const LOCK_TIMEOUT: &str = "set local lock_timeout = '200ms'";
+/// Instances take turns.
+const PREAMBLE: &str =
+    "set local lock_timeout = '200ms'; select pg_advisory_xact_lock(hashtext('pgwake chores'))";
 /// No further chore begins this long after the reading's first did.
 const BUDGET: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -51,7 +53,13 @@ impl Chore {
 
 impl Chores {
     /// Returns whether any was done.
-    pub async fn run(&mut self, session: &Session, chores: &[Chore], began: Instant) -> bool {
+    pub async fn run(
+        &mut self,
+        session: &Session,
+        chores: &[Chore],
+        began: Instant,
+        retries: bool,
+    ) -> bool {
         let possible = chores.iter().flat_map(Chore::hindrances);
         self.failed = possible.filter_map(|it| self.failed.remove_entry(&it)).collect();
         let mut queue = Vec::from_iter(chores);
@@ -59,7 +67,8 @@ impl Chores {
         let mut has_done_any = false;
         for chore in queue {
             let is_resting = self.failure_of(chore).is_some_and(|failed| {
-                failed.at.elapsed() < failed.pause
+                !retries
+                    || failed.at.elapsed() < failed.pause
                     || self.last_failure.is_some_and(|at| at.elapsed() < FIRST_RETRY)
             });
             if !is_resting && began.elapsed() < BUDGET {
@@ -75,7 +84,7 @@ impl Chores {
 
     async fn attempt(&mut self, session: &Session, chore: &Chore) -> bool {
         let Chore { sql, locks, damage } = chore;
-        let Err(error) = session.run(&format!("{LOCK_TIMEOUT}; {sql}")).await else {
+        let Err(error) = session.run(&format!("{PREAMBLE}; {sql}")).await else {
             for hindrance in chore.hindrances() {
                 self.failed.remove(&hindrance);
             }

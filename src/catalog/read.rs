@@ -6,7 +6,7 @@ use super::sources::Sources;
 use super::{Catalog, Column, Table};
 use crate::postgres::value::Encoding;
 use crate::postgres::{Session, Text, Visibility, explain};
-use crate::protocol::Lsn;
+use crate::protocol::{HistoryId, Lsn};
 use anyhow::Result;
 use serde::Deserialize;
 use std::collections::HashMap;
@@ -37,10 +37,21 @@ pub struct Reader {
 /// The catalog has every commit that `visibility` sees, and none after `inserted`.
 pub struct Moment {
     pub visibility: Visibility,
+    /// Where the WAL stood before the catalog was read.
+    pub began: Lsn,
     pub flushed: Lsn,
     pub inserted: Lsn,
     pub time: jiff::Timestamp,
+    pub server: Server,
+}
+
+/// What a reading learns besides the catalog.
+pub struct Server {
+    /// `synchronous_standby_names`.
     pub standby_names: String,
+    /// The history and the era. `None` until an instance has first connected.
+    pub identity: Option<(HistoryId, u64)>,
+    pub active_slots: Vec<String>,
 }
 
 impl Reader {
@@ -71,23 +82,32 @@ impl Reader {
         }
         let Some(changed_at) = self.changed_at else { return Ok(moment) };
         let is_recent = changed_at.elapsed() < CACHE_LAG;
-        self.read(roles).await?;
+        let sql = "select $1::text[] || array(select name::text from pgwake.roles)";
+        let roles: Vec<String> = self.session.row(sql, &[Text::array(roles)]).await?.try_get(0)?;
+        self.read(&roles).await?;
         self.changed_at = (is_recent || self.sources.is_incomplete).then_some(changed_at);
-        Ok(Moment { visibility: moment.visibility, ..self.probe().await?.0 })
+        Ok(Moment { visibility: moment.visibility, began: moment.began, ..self.probe().await?.0 })
     }
 
     async fn probe(&self) -> Result<(Moment, String)> {
         let row = self.session.query_one(&self.checksum_query, &[&self.used_types]).await;
         let row = row.map_err(explain)?;
         let text = |column: usize| row.try_get::<_, &str>(column);
+        let history = row.try_get::<_, Option<_>>(5)?.map(HistoryId);
+        let server = Server {
+            standby_names: text(4)?.to_owned(),
+            identity: history.zip(row.try_get::<_, Option<i64>>(6)?.map(i64::cast_unsigned)),
+            active_slots: row.try_get(7)?,
+        };
         let moment = Moment {
             visibility: text(0)?.parse()?,
+            began: text(2)?.parse()?,
             flushed: text(1)?.parse()?,
             inserted: text(2)?.parse()?,
             time: jiff::Timestamp::from_microsecond(text(3)?.parse()?)?,
-            standby_names: text(4)?.to_owned(),
+            server,
         };
-        Ok((moment, text(5)?.to_owned()))
+        Ok((moment, text(8)?.to_owned()))
     }
 
     async fn read(&mut self, roles: &[String]) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Reads the catalog each second and on request. Requests that wait together share one reading.
+//!
+//! A change is announced in the WAL, so that whoever reads a slot puts it in force by that position.
 
 use super::Catalog;
 use super::chores::Chores;
-use super::read::Reader;
-use crate::postgres::{Database, Session, Visibility, redacted, sqlstate};
+use super::read::{Reader, Server};
+use crate::access::short_digest_of;
+use crate::postgres::{Database, Session, Text, Visibility, redacted, sqlstate};
 use crate::protocol::{Lsn, Xid};
 use anyhow::{Context, Result, anyhow};
 use std::sync::Arc;
@@ -19,14 +22,17 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const SHUTDOWN_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// One chore can call for another, and more DDL can come meanwhile.
 const CHORE_ROUNDS: usize = 3;
+/// Of our logical messages. One has a catalog's digest, or nothing.
+pub const MESSAGE_PREFIX: &str = "pgwake";
 
 pub struct Reading {
-    /// Counts up.
-    pub number: u64,
     /// The same `Arc` as in the reading before, unless something changed.
     pub catalog: Arc<Catalog>,
-    /// The `lsn` of the first reading that had this catalog.
+    pub digest: u64,
+    /// Where this catalog was announced: the `lsn` of the first reading that had it.
     pub catalog_lsn: Lsn,
+    /// No catalog that any instance announced up to here is newer.
+    pub began: Lsn,
     pub visibility: Visibility,
     /// At or after every commit that the reading saw. If the reading was requested or the catalog
     /// changed, the stream reaches it promptly.
@@ -34,8 +40,7 @@ pub struct Reading {
     pub flushed: Lsn,
     /// By Postgres's clock.
     pub time: jiff::Timestamp,
-    /// `synchronous_standby_names`.
-    pub standby_names: String,
+    pub server: Server,
 }
 
 type Reply = oneshot::Sender<Result<Arc<Reading>, String>>;
@@ -45,6 +50,7 @@ pub struct Watcher {
     requests: mpsc::Sender<Reply>,
     latest: watch::Receiver<Arc<Reading>>,
     failures: Arc<AtomicU32>,
+    retries_chores: Arc<AtomicBool>,
 }
 
 impl Watcher {
@@ -52,11 +58,13 @@ impl Watcher {
     pub async fn start(database: Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
         let is_shutting_down = Arc::<AtomicBool>::default();
         let probing = tokio::spawn(probe_for_shutdown(database.clone(), is_shutting_down.clone()));
+        let retries_chores = Arc::new(AtomicBool::new(true));
         let mut poller = Poller {
             database,
             roles,
             reader: None,
             chores: Chores::default(),
+            retries_chores: retries_chores.clone(),
             is_shutting_down,
             _probing: AbortOnDropHandle::new(probing),
         };
@@ -64,7 +72,12 @@ impl Watcher {
         let (requests, inbox) = mpsc::channel(1024);
         let failures = Arc::<AtomicU32>::default();
         tokio::spawn(poller.run(inbox, publisher, failures.clone()));
-        Ok(Watcher { requests, latest, failures })
+        Ok(Watcher { requests, latest, failures, retries_chores })
+    }
+
+    /// Where many instances waited for a lock in turn, the application would never get past them.
+    pub fn set_retrying_chores(&self, retries: bool) {
+        self.retries_chores.store(retries, Ordering::Relaxed);
     }
 
     pub fn latest(&self) -> Arc<Reading> {
@@ -115,6 +128,7 @@ struct Poller {
     roles: Vec<String>,
     reader: Option<Reader>,
     chores: Chores,
+    retries_chores: Arc<AtomicBool>,
     is_shutting_down: Arc<AtomicBool>,
     _probing: AbortOnDropHandle<()>,
 }
@@ -161,36 +175,54 @@ impl Poller {
         let kept = self.reader.take().filter(|reader| !reader.session.is_closed() && !must_leave);
         let mut reader = match kept {
             Some(reader) => reader,
-            None => Reader::new(Session::open(&self.database).await?, earlier.clone()).await?,
+            None => self.connect(earlier.clone()).await?,
         };
         let mut seen = reader.refresh(&self.roles).await?;
-        let began = Instant::now();
+        let (began, retries) = (Instant::now(), self.retries_chores.load(Ordering::Relaxed));
         for _ in 0..CHORE_ROUNDS {
-            if !self.chores.run(&reader.session, &reader.chores, began).await {
+            if !self.chores.run(&reader.session, &reader.chores, began, retries).await {
                 break;
             }
             seen = reader.refresh(&self.roles).await?;
         }
-        let (catalog, changed) = (reader.catalog.clone(), !Arc::ptr_eq(&earlier, &reader.catalog));
-        let mut lsn = seen.inserted;
-        if seen.flushed < seen.inserted && (requested || changed) {
-            // Only flushed WAL is streamed, and a commit flushes all that came before it.
-            let sql = "select pg_logical_emit_message(true, 'pgwake', '')::text";
-            lsn = reader.session.row(sql, &[]).await?.try_get::<_, &str>(0)?.parse()?;
-        }
+        let catalog = reader.catalog.clone();
+        let same = previous.filter(|previous| Arc::ptr_eq(&previous.catalog, &catalog));
+        let digest = same.map_or_else(|| short_digest_of(&catalog), |same| same.digest);
+        let lsn = match same {
+            None => emit(&reader.session, &digest.to_string()).await?,
+            Some(_) if requested && seen.flushed < seen.inserted => {
+                emit(&reader.session, "").await?
+            }
+            Some(_) => seen.inserted,
+        };
         self.reader = Some(reader);
-        let number = previous.map_or(1, |previous| previous.number + 1);
-        let catalog_lsn =
-            previous.filter(|_| !changed).map_or(lsn, |previous| previous.catalog_lsn).min(lsn);
         Ok(Arc::new(Reading {
-            number,
             catalog,
-            catalog_lsn,
+            digest,
+            catalog_lsn: same.map_or(lsn, |same| same.catalog_lsn.min(lsn)),
+            began: seen.began,
             visibility: seen.visibility,
             lsn,
             flushed: seen.flushed,
             time: seen.time,
-            standby_names: seen.standby_names,
+            server: seen.server,
         }))
     }
+
+    async fn connect(&self, earlier: Arc<Catalog>) -> Result<Reader> {
+        let reader = Reader::new(Session::open(&self.database).await?, earlier).await?;
+        // Each time, since the database may have been restored.
+        let sql =
+            "insert into pgwake.roles select unnest($1::name[]) order by 1 on conflict do nothing";
+        reader.session.optional_row(sql, &[Text::array(&self.roles)]).await?;
+        Ok(reader)
+    }
+}
+
+/// Only flushed WAL is streamed. With an xid there is a commit, which flushes all that came before.
+async fn emit(session: &Session, content: &str) -> Result<Lsn> {
+    let sql =
+        "select pg_logical_emit_message(false, $1, $2::text)::text, pg_current_xact_id()::text";
+    let row = session.row(sql, &[Text::of(MESSAGE_PREFIX), Text::of(content)]).await?;
+    Ok(row.try_get::<_, &str>(0)?.parse()?)
 }

@@ -26,7 +26,9 @@ impl Format {
             Format::Json => lines.json().flatten_event(true).boxed(),
         };
         tracing_subscriber::registry().with(lines).with(ours).init();
-        level.map(drop).context("PGWAKE_LOG must be error, warn or info")
+        level.map(drop).context(
+            "PGWAKE_LOG must be error, warn or info; the variable for --log is PGWAKE_LOG_URL",
+        )
     }
 
     /// For the error with which the program ends.

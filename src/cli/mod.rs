@@ -8,6 +8,7 @@ mod init;
 mod logging;
 mod secrets;
 mod serve;
+mod store;
 mod tail;
 mod token;
 mod types;

@@ -50,16 +50,21 @@ pub fn value_or_file(
 }
 
 /// A variable that is empty counts as unset.
-fn non_empty(option: &Option<String>) -> Option<&str> {
+pub fn non_empty(option: &Option<String>) -> Option<&str> {
     option.as_deref().filter(|text| !text.is_empty())
 }
 
-pub fn read_line(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     // UTF-16 without a byte-order mark passes for UTF-8 that is full of NULs.
     let text = String::from_utf8(std::fs::read(path)?).ok().filter(|text| !text.contains('\0'));
     let text = text.context("it is UTF-16, or otherwise not UTF-8 text; save it as UTF-8")?;
-    let line = text.trim_start_matches('\u{feff}').trim();
-    ensure!(!line.is_empty(), "it is empty");
+    let text = text.trim_start_matches('\u{feff}').trim();
+    ensure!(!text.is_empty(), "it is empty");
+    Ok(text.into())
+}
+
+pub fn read_line(path: &Path) -> Result<String> {
+    let line = read_text(path)?;
     ensure!(!line.contains(['\n', '\r']), "it has several lines; keep only the value, on one line");
     ensure!(
         !line.contains(|letter: char| letter.is_control() && letter != '\t'),
@@ -72,5 +77,5 @@ pub fn read_line(path: &Path) -> Result<String> {
         !line.split_once('=').is_some_and(|(name, _)| is_variable(name.trim_end())),
         "it has the form NAME=value; keep only the value"
     );
-    Ok(line.into())
+    Ok(line)
 }

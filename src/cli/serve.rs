@@ -1,16 +1,12 @@
 use super::DatabaseOption;
 use super::secrets::SecretOption;
+use super::store::StoreOptions;
 use crate::access::{Gate, Jwks, Parties, Verifier};
 use crate::limits::Limits;
-use crate::log::{Folder, MIN_RETAINED_BYTES, Retention};
 use crate::server::{self, Config, Origins};
 use anyhow::{Result, ensure};
-use bytesize::ByteSize;
-use std::path::PathBuf;
 
 pub const DEFAULT_SLOT: &str = "pgwake";
-pub const DEFAULT_RETENTION: Retention =
-    Retention { age: std::time::Duration::from_secs(24 * 3600), bytes: 1 << 30 };
 
 #[derive(clap::Args)]
 pub struct Listen {
@@ -24,7 +20,7 @@ pub struct Listen {
 
 #[derive(clap::Args)]
 pub struct SlotOption {
-    /// The replication slot, which `serve` makes if it is missing; each instance needs its own
+    /// The replication slot, which `serve` makes if it is missing; each instance needs its own, unless they share a --log
     #[arg(long, value_name = "NAME", env = "PGWAKE_SLOT", default_value = DEFAULT_SLOT, value_parser = slot_name)]
     pub slot: String,
 }
@@ -91,9 +87,8 @@ impl TokenOptions {
 pub struct Options {
     #[command(flatten)]
     database: DatabaseOption,
-    /// A folder for the log, from which clients catch up after being away
-    #[arg(long, value_name = "DIR", env = "PGWAKE_DATA_DIR")]
-    data_dir: PathBuf,
+    #[command(flatten)]
+    store: StoreOptions,
     #[command(flatten)]
     listen: Listen,
     #[command(flatten)]
@@ -105,12 +100,9 @@ pub struct Options {
     replay_role: Vec<String>,
     #[command(flatten)]
     slot: SlotOption,
-    /// How long the log keeps a transaction, such as 30m or 7d
-    #[arg(long, value_name = "TIME", env = "PGWAKE_RETAIN", default_value_t = DEFAULT_RETENTION.age.into())]
-    retain: humantime::Duration,
-    /// How much the log keeps, such as 500MB
-    #[arg(long, value_name = "SIZE", env = "PGWAKE_RETAIN_BYTES", default_value_t = ByteSize(DEFAULT_RETENTION.bytes))]
-    retain_bytes: ByteSize,
+    /// Over how long clients are sent away on SIGTERM; 0s suits an instance that has no peers
+    #[arg(long, value_name = "TIME", env = "PGWAKE_DRAIN_TIME", default_value = "3s")]
+    drain_time: humantime::Duration,
     /// Where to serve /metrics, such as 127.0.0.1:9187; keep it from clients
     #[arg(long, value_name = "ADDR", env = "PGWAKE_ADMIN_LISTEN")]
     admin_listen: Option<String>,
@@ -138,23 +130,21 @@ fn tidy(values: impl IntoIterator<Item = String>) -> Vec<String> {
 
 pub async fn run(options: Options) -> Result<()> {
     let stop = super::stop_on_signal()?;
-    let retention = Retention { age: options.retain.into(), bytes: options.retain_bytes.as_u64() };
-    // Live connections are fed from the log too.
-    ensure!(retention.age.as_secs() >= 5, "--retain must be at least 5s");
-    ensure!(retention.bytes >= MIN_RETAINED_BYTES, "--retain-bytes must be at least 1MB");
+    ensure!(options.drain_time.as_secs() <= 3600, "--drain-time must be at most 1h");
     let (anon_role, token_roles) = options.roles.tidied();
+    let (replay_roles, verifier) = (tidy(options.replay_role), options.tokens.start_verifier()?);
+    let gate = Gate::new(anon_role, token_roles, replay_roles, verifier)?;
+    let (origins, database) =
+        (Origins::new(&options.listen.allow_origin)?, options.database.parse()?);
+    let (store, scratch) = options.store.open(&options.slot.slot).await?;
     let config = Config {
-        gate: Gate::new(
-            anon_role,
-            token_roles,
-            tidy(options.replay_role),
-            options.tokens.start_verifier()?,
-        )?,
-        origins: Origins::new(&options.listen.allow_origin)?,
-        database: options.database.parse()?,
+        gate,
+        origins,
+        database,
         slot: options.slot.slot,
-        folder: Folder::lock(&options.data_dir.join("log"))?,
-        retention,
+        store,
+        scratch,
+        drain_time: options.drain_time.into(),
         limits: options.limits,
         admin: match tidy(options.admin_listen).pop() {
             Some(address) => Some(server::bind("--admin-listen", &address).await?),

@@ -6,7 +6,7 @@
 use crate::bell::Bell;
 use crate::catalog::Catalog;
 use crate::filter::{Index, Interest};
-use crate::log::{Block, Offset};
+use crate::log::{Block, Offset, Progress};
 use crate::protocol::{Lsn, TxnId};
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -17,12 +17,18 @@ use tokio::sync::oneshot;
 #[derive(Clone)]
 pub struct Head {
     pub offset: Offset,
-    pub lsn: Lsn,
-    /// Queries can see every transaction up to here.
-    pub settled: Lsn,
     pub catalog: Arc<Catalog>,
-    /// The number of the newest catalog reading that the log reflects.
-    pub reading: u64,
+    pub progress: Progress,
+}
+
+impl Head {
+    pub fn after(last: &Block, progress: Progress) -> Head {
+        Head { offset: last.next(), catalog: last.catalog.clone(), progress }
+    }
+
+    pub fn lsn(&self) -> Lsn {
+        self.progress.lsn
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,7 +65,7 @@ pub struct Fanout(Arc<Mutex<State>>);
 impl Entry {
     fn wake(&mut self, unconcerned_until: &Head) {
         if let Attention::Parked = self.attention {
-            self.attention = Attention::Woken(unconcerned_until.offset, unconcerned_until.lsn);
+            self.attention = Attention::Woken(unconcerned_until.offset, unconcerned_until.lsn());
             self.bell.ring();
         }
     }
@@ -143,7 +149,7 @@ impl Fanout {
         let listener = self.listen();
         loop {
             let (head, _) = listener.unpark()?;
-            if head.lsn >= lsn {
+            if head.lsn() >= lsn {
                 return Some(head);
             }
             if listener.park(&head, true) {
@@ -192,7 +198,7 @@ impl Listener {
     /// Fails if the log has moved on from `read`, the head that the connection has read up to.
     pub fn park(&self, read: &Head, eager: bool) -> bool {
         let state = &mut *self.fanout.0.lock();
-        let place = |head: &Head| (head.offset, head.lsn, head.reading);
+        let place = |head: &Head| (head.offset, head.lsn(), head.progress.reflected);
         let entry = state.entries.get_mut(&self.id).filter(|_| place(&state.head) == place(read));
         let Some(entry) = entry else { return false };
         entry.attention = Attention::Parked;
@@ -211,7 +217,7 @@ impl Listener {
         let entry = state.entries.get_mut(&self.id).filter(|_| !state.closed)?;
         let skip = match std::mem::replace(&mut entry.attention, Attention::Reading) {
             Attention::Reading => None,
-            Attention::Parked => Some((state.head.offset, state.head.lsn)),
+            Attention::Parked => Some((state.head.offset, state.head.lsn())),
             Attention::Woken(offset, lsn) => Some((offset, lsn)),
         };
         Some((state.head.clone(), skip))

@@ -7,7 +7,7 @@
 //!        | changes length u32 | changes
 //! ```
 
-use super::{Change, Damaged, Offset};
+use super::{Change, Damaged, Offset, Progress};
 use crate::catalog::{Catalog, TableOid};
 use crate::protocol::{Lsn, TxnId, Xid};
 use bytes::{Buf, BufMut, Bytes};
@@ -44,6 +44,12 @@ pub struct Span {
     pub settled: Lsn,
 }
 
+impl Span {
+    pub fn progress(self, reflected: Lsn) -> Progress {
+        Progress { lsn: self.end, settled: self.settled, reflected }
+    }
+}
+
 /// A table whose changes in a transaction cannot be passed on exactly.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gap {
@@ -74,6 +80,7 @@ pub struct Part {
 
 pub struct Block {
     pub offset: Offset,
+    next: Offset,
     pub span: Span,
     pub catalog: Arc<Catalog>,
     pub parts: Vec<Part>,
@@ -84,21 +91,25 @@ pub struct Block {
     openings: Vec<u8>,
 }
 
-pub struct BlockBuilder(Vec<u8>);
+pub struct BlockBuilder {
+    bytes: Vec<u8>,
+    pub(super) ends_inside_a_transaction: bool,
+}
 
 impl Default for BlockBuilder {
     fn default() -> BlockBuilder {
-        BlockBuilder(vec![0; HEADER_BYTES])
+        BlockBuilder { bytes: vec![0; HEADER_BYTES], ends_inside_a_transaction: false }
     }
 }
 
 impl BlockBuilder {
     pub fn size(&self) -> usize {
-        self.0.len() - HEADER_BYTES
+        self.bytes.len() - HEADER_BYTES
     }
 
     pub fn push(&mut self, commit: &Commit, more: bool, gaps: &[Gap], changes: &[u8]) {
-        let out = &mut self.0;
+        self.ends_inside_a_transaction = more;
+        let out = &mut self.bytes;
         out.put_u64_le(commit.xid.0);
         out.put_u128(commit.id.0.as_u128());
         out.put_u64_le(commit.lsn.0);
@@ -115,7 +126,7 @@ impl BlockBuilder {
 
     pub(super) fn seal(self, span: Span, new_catalog: Option<&Catalog>) -> Bytes {
         let parts_length = self.size() as u32;
-        let mut bytes = self.0;
+        let mut bytes = self.bytes;
         if let Some(catalog) = new_catalog {
             serde_json::to_writer(&mut bytes, catalog).expect("a catalog has only string keys");
         }
@@ -146,6 +157,19 @@ impl Block {
         let mut rest = bytes.get(HEADER_BYTES - 4..).ok_or(Damaged)?;
         let parts_length = rest.try_get_u32_le()? as usize;
         Ok(Some(rest.get(parts_length..).ok_or(Damaged)?).filter(|json| !json.is_empty()))
+    }
+
+    /// Shares what it can with the catalog of a block nearby, which it is if the two are equal.
+    pub(super) fn catalog(
+        json: &[u8],
+        nearby: Option<&Arc<Catalog>>,
+    ) -> Result<Arc<Catalog>, Damaged> {
+        let catalog: Catalog = serde_json::from_slice(json).map_err(|_| Damaged)?;
+        Ok(match nearby {
+            Some(nearby) if **nearby == catalog => nearby.clone(),
+            Some(nearby) => Arc::new(catalog.sharing(nearby)),
+            None => Arc::new(catalog),
+        })
     }
 
     pub(super) fn decode(
@@ -193,12 +217,18 @@ impl Block {
         tables.sort_unstable();
         tables.dedup();
         let has_gaps = parts.iter().any(|part| !part.gaps.is_empty());
-        Ok(Block { offset, span, catalog, parts, tables, has_gaps, bytes, openings })
+        let next = Offset(offset.0 + bytes.len() as u64);
+        Ok(Block { offset, next, span, catalog, parts, tables, has_gaps, bytes, openings })
     }
 
     /// Where the following block starts.
     pub fn next(&self) -> Offset {
-        Offset(self.offset.0 + self.bytes.len() as u64)
+        self.next
+    }
+
+    /// For a log whose offsets do not count bytes.
+    pub(super) fn followed_at(self, next: Offset) -> Block {
+        Block { next, ..self }
     }
 
     pub fn ends_inside_a_transaction(&self) -> bool {

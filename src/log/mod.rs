@@ -1,44 +1,47 @@
 //! Transactions by LSN: append, read from, trim.
 //!
-//! The log is a sequence of [`Block`]s in append-only segment files. A block can be read as soon
-//! as it is appended and becomes durable a little later. A transaction never spans two segments,
-//! and each segment starts by restating the catalog, so old ones can simply be deleted.
+//! A log is a sequence of [`Block`]s, in [`embedded`] files or in a [`shared`] JetStream stream. Either
+//! is divided into segments. A transaction never spans two, and each starts by restating the
+//! catalog, so old ones can simply be deleted.
 
 mod block;
 mod change;
-mod folder;
-mod index;
-mod overflow;
-mod recovery;
-mod writer;
+mod cursor;
+pub mod embedded;
+mod recent;
+mod scratch;
+pub mod shared;
 
 pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
 pub use change::{Change, Row};
-pub use folder::{Folder, Label};
-pub use index::Mark;
-pub use overflow::Overflow;
+pub use cursor::Commits;
+pub use scratch::{Overflow, Scratch, is_disk_full};
 
 use crate::catalog::Catalog;
-use crate::protocol::Lsn;
-use anyhow::{Result, anyhow};
-use index::{Index, MARK_SPACING};
-use parking_lot::Mutex;
+use crate::protocol::{HistoryId, Lsn};
+use anyhow::Result;
+use embedded::EmbeddedLog;
+use serde::{Deserialize, Serialize};
+use shared::SharedLog;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::thread::{JoinHandle, Thread};
-use std::time::{Duration, SystemTime};
-use tokio::sync::watch;
+use std::time::Duration;
 
 /// Retention overshoots by at most one segment.
 const SEGMENTS: u32 = 16;
-const MAX_SEGMENT_BYTES: u64 = 64 << 20;
-/// Appending waits while the disk is further behind than this.
-const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
+/// About what one read returns.
+const READ_BYTES: u64 = 128 << 10;
 pub const MIN_RETAINED_BYTES: u64 = 1_000_000;
 
-/// Counts bytes from the start of the log, trimmed ones included.
+/// A block's place. It counts bytes in the embedded log, and messages in the shared one.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Offset(pub u64);
+
+/// What a log is a log of.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Label {
+    pub history: HistoryId,
+    pub slot: String,
+}
 
 /// A transaction is kept until it is older than `age`, or `bytes` have been logged after it.
 #[derive(Debug, Clone, Copy)]
@@ -52,6 +55,26 @@ pub struct Durable {
     pub lsn: Lsn,
     /// Once set, the log must be opened again.
     pub failure: Option<String>,
+}
+
+/// How far a log reaches. It can be ahead of the last block, by WAL that has no transaction for it.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub lsn: Lsn,
+    /// Queries can see every transaction up to here.
+    pub settled: Lsn,
+    /// No catalog that was announced up to here is newer than the log's.
+    pub reflected: Lsn,
+}
+
+impl Progress {
+    pub fn joined(self, other: Progress) -> Progress {
+        Progress {
+            lsn: self.lsn.max(other.lsn),
+            settled: self.settled.max(other.settled),
+            reflected: self.reflected.max(other.reflected),
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -68,201 +91,67 @@ impl From<bytes::TryGetError> for Damaged {
 #[error("the log no longer reaches back that far")]
 pub struct Expired;
 
-pub fn is_disk_full(error: &std::io::Error) -> bool {
-    use std::io::ErrorKind::{QuotaExceeded, StorageFull};
-    matches!(error.kind(), StorageFull | QuotaExceeded)
-}
-
-pub struct Log {
-    pub label: Label,
-    shared: Arc<Shared>,
-    writer: Thread,
-    writer_end: Mutex<Option<JoinHandle<()>>>,
-}
-
-struct Shared {
-    folder: Arc<Folder>,
-    retention: Retention,
-    /// Half of what the log and the free space on its disk come to.
-    affordable_bytes: AtomicU64,
-    index: Mutex<Index>,
-    durable: watch::Sender<Durable>,
-    closing: AtomicBool,
-}
-
-impl Shared {
-    fn retention(&self) -> Retention {
-        let affordable = self.affordable_bytes.load(Ordering::Relaxed);
-        Retention { bytes: self.retention.bytes.min(affordable), ..self.retention }
-    }
-
-    fn measure_disk(&self) -> std::io::Result<()> {
-        let (free, stored) = (self.folder.free_bytes()?, self.index.lock().stored_bytes());
-        let affordable = (free.saturating_add(stored) / 2).max(MIN_RETAINED_BYTES);
-        self.affordable_bytes.store(affordable, Ordering::Relaxed);
-        Ok(())
-    }
-
-    fn fail(&self, message: String) {
-        self.durable
-            .send_modify(|durable| durable.failure = durable.failure.take().or(Some(message)));
-    }
+/// Either log, for reading.
+#[derive(Clone)]
+pub enum Log {
+    Embedded(Arc<EmbeddedLog>),
+    Shared(Arc<SharedLog>),
 }
 
 impl Log {
-    /// `None` if the folder holds no usable log. Blocks while it checks every segment.
-    pub fn open(folder: Arc<Folder>, retention: Retention) -> Result<Option<Log>> {
-        let Some(label) = folder.label()? else { return Ok(None) };
-        let index = recovery::recover(&folder)?;
-        index.last.is_some().then(|| Log::start(folder, retention, label, index)).transpose()
-    }
-
-    /// Replaces whatever the folder holds with an empty log at `start`.
-    pub fn create(
-        folder: Arc<Folder>,
-        retention: Retention,
-        label: Label,
-        start: Lsn,
-        catalog: Arc<Catalog>,
-    ) -> Result<Log> {
-        folder.start_anew(label.clone())?;
-        let mut index = Index::default();
-        index.begin_segment(Span { after: start, end: start, settled: start }, catalog);
-        Log::start(folder, retention, label, index)
-    }
-
-    fn start(folder: Arc<Folder>, retention: Retention, label: Label, index: Index) -> Result<Log> {
-        let durable = watch::Sender::new(Durable { lsn: index.last().span.end, failure: None });
-        let (index, closing) = (Mutex::new(index), AtomicBool::new(false));
-        let shared = Arc::new(Shared {
-            folder,
-            retention,
-            affordable_bytes: 0.into(),
-            index,
-            durable,
-            closing,
-        });
-        shared.measure_disk()?;
-        let for_writer = shared.clone();
-        let thread = std::thread::Builder::new()
-            .name("log".into())
-            .spawn(move || writer::run(&for_writer))?;
-        Ok(Log {
-            label,
-            shared,
-            writer: thread.thread().clone(),
-            writer_end: Mutex::new(Some(thread)),
-        })
-    }
-
     pub fn last(&self) -> Arc<Block> {
-        self.shared.index.lock().last().clone()
+        match self {
+            Log::Embedded(log) => log.last(),
+            Log::Shared(log) => log.last(),
+        }
     }
 
     /// The oldest position from which the log can be read.
     pub fn start_lsn(&self) -> Lsn {
-        self.shared.index.lock().marks[0].after
+        match self {
+            Log::Embedded(log) => log.start_lsn(),
+            Log::Shared(log) => log.start_lsn(),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.shared.index.lock().stored_bytes()
-    }
-
-    pub fn durable(&self) -> watch::Receiver<Durable> {
-        self.shared.durable.subscribe()
-    }
-
-    /// For one caller at a time. `catalog` is stored if it is not the `Arc` of the block before.
-    pub fn append(&self, parts: BlockBuilder, span: Span, catalog: &Arc<Catalog>) -> Arc<Block> {
-        let last = self.last();
-        let new_catalog = (!Arc::ptr_eq(&last.catalog, catalog)).then_some(&**catalog);
-        let block = Block::decode(parts.seal(span, new_catalog), last.next(), catalog.clone());
-        let block = Arc::new(block.expect("a block that was just sealed is whole"));
-        self.shared.index.lock().add(block.clone(), None);
-        self.rotate();
-        block
-    }
-
-    /// Starts a new segment if the current one is full or old. For the caller of `append`.
-    pub fn rotate(&self) {
-        let Retention { age, bytes } = self.shared.retention();
-        let mut index = self.shared.index.lock();
-        let last = index.last().clone();
-        let is_due = index.segments.back().is_some_and(|segment| {
-            let is_old = || {
-                SystemTime::now()
-                    .duration_since(segment.began)
-                    .is_ok_and(|open| open >= age / SEGMENTS)
-            };
-            let capacity = (bytes / u64::from(SEGMENTS)).min(MAX_SEGMENT_BYTES);
-            segment.payload_bytes > capacity || (segment.payload_bytes > 0 && is_old())
-        });
-        if is_due && !last.ends_inside_a_transaction() {
-            index.begin_segment(Span { after: last.span.end, ..last.span }, last.catalog.clone());
+        match self {
+            Log::Embedded(log) => log.bytes(),
+            Log::Shared(log) => log.bytes(),
         }
     }
 
-    /// Waits until the disk has caught up enough for more to be appended.
-    pub async fn room(&self) -> Result<()> {
-        let mut durable = self.durable();
-        loop {
-            if let Some(failure) = &durable.borrow_and_update().failure {
-                return Err(anyhow!("{failure}"));
-            }
-            let unwritten = self.shared.index.lock().unwritten_bytes();
-            let most =
-                MAX_UNWRITTEN_BYTES.min(self.shared.affordable_bytes.load(Ordering::Relaxed) / 2);
-            if unwritten > most / 4 {
-                self.writer.unpark();
-            }
-            if unwritten <= most {
-                return Ok(());
-            }
-            durable.changed().await?;
+    pub fn catalog_at(&self, lsn: Lsn) -> Result<Arc<Catalog>, Expired> {
+        match self {
+            Log::Embedded(log) => Ok(log.seek(lsn)?.catalog),
+            Log::Shared(log) => log.catalog_at(lsn),
         }
     }
 
-    /// A place from which every transaction after `lsn` follows, perhaps after some earlier ones,
-    /// and the catalog at `lsn`.
-    pub fn seek(&self, lsn: Lsn) -> Result<Mark, Expired> {
-        self.shared.index.lock().seek(lsn).ok_or(Expired)
+    /// A place from which every transaction after `lsn` follows, perhaps after some earlier ones.
+    pub async fn seek(&self, lsn: Lsn) -> Result<Offset> {
+        match self {
+            Log::Embedded(log) => Ok(log.seek(lsn)?.offset),
+            Log::Shared(log) => log.seek(lsn).await,
+        }
     }
 
     /// The next few blocks in `from..until`; at least one, unless that is empty.
     pub async fn read(&self, from: Offset, until: Offset) -> Result<Vec<Arc<Block>>> {
-        let (segment, catalog, end) = {
-            let index = self.shared.index.lock();
-            let limit = until.min(Offset(from.0 + MARK_SPACING));
-            let recent: Vec<_> =
-                index.recent_from(from).take_while(|block| block.offset < limit).cloned().collect();
-            if !recent.is_empty() || from >= until {
-                return Ok(recent);
-            }
-            index.stretch(from).ok_or(Expired)?
-        };
-        let folder = self.shared.folder.clone();
-        let read = move || folder.read_blocks(segment, from, end.min(until), &catalog);
-        tokio::task::spawn_blocking(read).await?.map_err(|error| {
-            if self.shared.index.lock().segment_of(from).is_none() {
-                return Expired.into();
-            }
-            self.shared.fail(format!("cannot read the log: {error:#}"));
-            error
-        })
-    }
-
-    /// Blocks until all that was appended is durable, or writing has failed.
-    pub fn close(&self) {
-        self.shared.closing.store(true, Ordering::Release);
-        self.writer.unpark();
-        if let Some(thread) = self.writer_end.lock().take() {
-            let _ = thread.join();
+        match self {
+            Log::Embedded(log) => log.read(from, until).await,
+            Log::Shared(log) => log.read(from, until).await,
         }
     }
 }
 
-impl Drop for Log {
-    fn drop(&mut self) {
-        self.close();
-    }
+/// As many of these as one read returns.
+fn one_read(blocks: impl Iterator<Item = Arc<Block>>, until: Offset) -> Vec<Arc<Block>> {
+    let mut bytes = 0;
+    let fits = |block: &Arc<Block>| {
+        let before = bytes;
+        bytes += block.bytes.len() as u64;
+        block.offset < until && before < READ_BYTES
+    };
+    blocks.take_while(fits).collect()
 }

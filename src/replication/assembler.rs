@@ -1,15 +1,17 @@
 //! Turns `pgoutput` messages into recorded transactions.
 
 use super::definitions::Definitions;
+use super::history::Diverged;
 use super::overlap::Overlap;
 use super::partitions::Partitions;
 use super::pgoutput::{Datum, Malformed, Message, Relation, Tuple};
 use super::recorder::Recorder;
 use super::transaction::Transaction;
-use crate::catalog::TableOid;
-use crate::log::{Commit, Folder, GapKind};
+use crate::access::Signer;
+use crate::catalog::{MESSAGE_PREFIX, TableOid};
+use crate::log::{Commit, GapKind, Scratch};
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use uuid::Uuid;
 
 /// The place of `enrolment` among the columns of `pgwake.enabled`.
@@ -20,9 +22,10 @@ pub struct Assembler<'a> {
     definitions: Definitions,
     /// Until this is `None`, the log is not known to describe this database.
     overlap: Option<Overlap>,
+    signer: Signer,
     open: Option<Transaction>,
     spare_buffer: Vec<u8>,
-    folder: &'a Folder,
+    scratch: &'a Scratch,
     ledger: Option<TableOid>,
     registry: Option<TableOid>,
     partitions: Partitions,
@@ -35,20 +38,25 @@ impl<'a> Assembler<'a> {
         recorder: &'a mut Recorder,
         definitions: Definitions,
         overlap: Option<Overlap>,
-        folder: &'a Folder,
-    ) -> Self {
-        Assembler {
+        signer: Signer,
+        scratch: &'a Scratch,
+    ) -> Result<Self> {
+        if overlap.is_none() {
+            recorder.sink.begin(signer.clone(), recorder.progress())?;
+        }
+        Ok(Assembler {
             recorder,
+            signer,
             definitions,
             overlap,
             open: None,
             spare_buffer: Vec::new(),
-            folder,
+            scratch,
             ledger: None,
             registry: None,
             partitions: Partitions::default(),
             enrolments: None,
-        }
+        })
     }
 
     pub fn is_verified(&self) -> bool {
@@ -80,7 +88,18 @@ impl<'a> Assembler<'a> {
                 }
             }
             Message::Commit { end } => self.commit(end).await?,
-            Message::Unneeded => {}
+            Message::Logical { is_transactional: false, lsn, prefix, content } => {
+                self.keepalive(lsn).await?;
+                let digest = str::from_utf8(content).ok().and_then(|digits| digits.parse().ok());
+                let is_due = self.is_verified() && self.open.is_none();
+                if let Some(digest) =
+                    digest.filter(|_| is_due && prefix == MESSAGE_PREFIX.as_bytes())
+                {
+                    self.definitions.announced(lsn, digest).await?;
+                    self.reach(lsn);
+                }
+            }
+            Message::Logical { .. } | Message::Unneeded => {}
         }
         Ok(())
     }
@@ -110,7 +129,7 @@ impl<'a> Assembler<'a> {
         if self.is_verified() {
             self.definitions.reach(lsn);
             self.recorder.use_catalog(&self.definitions.in_force);
-            self.recorder.reading = self.definitions.reflected;
+            self.recorder.reflected = self.definitions.reflected;
         }
     }
 
@@ -144,6 +163,7 @@ impl<'a> Assembler<'a> {
             }
         }
         let transaction = self.open.as_mut().ok_or(Malformed)?;
+        transaction.touches_tables = true;
         let (layout, read_at) =
             (self.definitions.layout(table), self.definitions.latest.catalog_lsn);
         let definition =
@@ -161,13 +181,17 @@ impl<'a> Assembler<'a> {
                 transaction.note_gap(table, GapKind::Departed);
             }
             transaction.push(layout, kind, prior.filter(|_| !trust.doubts_prior), post);
-            transaction.set_aside_if_large(self.folder)?;
+            transaction
+                .set_aside_if_large(self.scratch, self.recorder.sink.largest_transaction())?;
         }
         Ok(())
     }
 
     async fn commit(&mut self, end: Lsn) -> Result<()> {
         let mut transaction = self.open.take().ok_or(Malformed)?;
+        if !transaction.touches_tables {
+            return self.keepalive(end).await;
+        }
         transaction.commit.lsn = end;
         if let Some(enrolments) = self.enrolments.take() {
             self.wait_until_seen(transaction.commit.xid).await?;
@@ -198,10 +222,11 @@ impl<'a> Assembler<'a> {
     }
 
     async fn verify(&mut self, lsn: Lsn, commit: Option<&Commit>) -> Result<()> {
-        if let Some(overlap) = &mut self.overlap
-            && overlap.check(&self.recorder.source.log, lsn, commit).await?
-        {
+        let Some(overlap) = &mut self.overlap else { return Ok(()) };
+        ensure!(overlap.agrees(lsn, commit).await?, Diverged(self.signer.history));
+        if lsn >= overlap.end {
             self.overlap = None;
+            self.recorder.sink.begin(self.signer.clone(), self.recorder.progress())?;
         }
         Ok(())
     }

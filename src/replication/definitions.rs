@@ -34,8 +34,8 @@ struct Described {
 
 pub struct Definitions {
     pub in_force: Arc<Catalog>,
-    /// The number of the newest reading that `in_force` reflects.
-    pub reflected: u64,
+    /// No catalog that was announced up to here is newer than `in_force`.
+    pub reflected: Lsn,
     pub latest: Arc<Reading>,
     reached: Lsn,
     /// Catalogs before the latest that the stream has yet to reach, oldest first.
@@ -57,7 +57,7 @@ impl Definitions {
         let (latest, readings) = (watcher.fresh().await?, watcher.readings());
         Ok(Definitions {
             in_force,
-            reflected: 0,
+            reflected: Lsn(0),
             reached: Lsn(0),
             superseded: VecDeque::new(),
             watched_from: latest.lsn,
@@ -80,11 +80,32 @@ impl Definitions {
         if let Some(reading) =
             (lsn >= self.latest.catalog_lsn).then(|| self.latest.clone()).or(reached)
         {
-            self.reflected = reading.number;
-            if !Arc::ptr_eq(&self.in_force, &reading.catalog) {
-                self.in_force = reading.catalog.clone();
-                self.check_all_again();
-            }
+            self.adopt(&reading, reading.began);
+        }
+    }
+
+    /// Some instance had read the catalog with this digest by `lsn`. Call between transactions.
+    pub async fn announced(&mut self, lsn: Lsn, digest: u64) -> Result<()> {
+        self.observe();
+        if self.latest.digest != digest && self.latest.began < lsn {
+            self.watcher.fresh().await?;
+            self.observe();
+        }
+        let readings = self.superseded.iter().chain([&self.latest]);
+        let found = readings.cloned().enumerate().find(|(_, reading)| reading.digest == digest);
+        // Otherwise it is out of date, and a newer one takes effect in its own time.
+        if let Some((place, reading)) = found {
+            self.superseded.drain(..place);
+            self.adopt(&reading, lsn);
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, reading: &Reading, reflected: Lsn) {
+        self.reflected = self.reflected.max(reflected);
+        if !Arc::ptr_eq(&self.in_force, &reading.catalog) {
+            self.in_force = reading.catalog.clone();
+            self.check_all_again();
         }
     }
 

@@ -15,16 +15,17 @@ use tokio_postgres::error::SqlState;
 #[error(
     "the database no longer has transactions that the log has, as after a restore; clients will reload"
 )]
-pub struct Diverged;
+pub struct Diverged(pub HistoryId);
 
-/// The history in force. It outlasts a failover only if the slot has come along.
+/// The history in force. It outlasts a failover only if some instance's slot has come along.
 pub async fn current(
     session: &Session,
     connection: &mut Connection,
     system: &System,
-    has_slot: bool,
 ) -> Result<Signer> {
-    let sql = "select history, handle_key, lineage, d.oid
+    let sql = "select history, lineage, d.oid,
+                      exists (select from pg_replication_slots join pgwake.slots on name = slot_name
+                              where database = datname and wal_status is distinct from 'lost')
                from pgwake.installation, pg_database d where datname = current_database()";
     // Made here, since a database that was built from a dump of the schema alone lacks it.
     let first_row = "insert into pgwake.installation
@@ -32,18 +33,19 @@ pub async fn current(
     session.run(first_row).await?;
     loop {
         let row = session.row(sql, &[]).await?;
-        let (history, database) = (HistoryId(row.try_get(0)?), row.try_get::<_, u32>(3)?);
+        let (history, database) = (HistoryId(row.try_get(0)?), row.try_get::<_, u32>(2)?);
         let lineage_at = |timeline: &str| format!("{}/{timeline}/{database}", system.id);
-        let (stored, lineage) = (row.try_get::<_, Option<&str>>(2)?, lineage_at(&system.timeline));
+        let (stored, lineage) = (row.try_get::<_, Option<&str>>(1)?, lineage_at(&system.timeline));
         if stored == Some(&lineage) {
-            let eras = eras(session, &lineage, end_of_checkpoint(session).await?).await?;
-            return Ok(Signer::new(history, eras, row.try_get(1)?));
+            begin_era(session, &lineage, end_of_checkpoint(session).await?).await?;
+            return signer(session).await;
         }
+        let has_slot: bool = row.try_get(3)?;
         let ancestors = ancestors(connection, system).await?;
         match ancestors.iter().find(|(timeline, _)| stored == Some(&lineage_at(timeline))) {
             Some(&(_, fork)) if has_slot => {
                 tracing::info!("a standby was promoted at LSN {fork}, and has the slot");
-                eras(session, &lineage, Some(fork)).await?;
+                begin_era(session, &lineage, Some(fork)).await?;
                 let sql = "update pgwake.installation set lineage = $2 where history = $1";
                 session.optional_row(sql, &[Text::of(history), Text::of(&lineage)]).await?;
             }
@@ -82,19 +84,27 @@ async fn end_of_checkpoint(session: &Session) -> Result<Option<Lsn>> {
 }
 
 /// If this era is new, the one before has ended by `bound`, and at the latest where the WAL is now.
-async fn eras(session: &Session, lineage: &str, bound: Option<Lsn>) -> Result<Eras> {
-    let begin = "with era as (select hashtextextended(concat($1::text, pg_postmaster_start_time()), 0) as id),
-                      began as (insert into pgwake.eras (id) table era on conflict do nothing returning 1),
-                      ended as (update pgwake.eras set ended = least($2::pg_lsn, pg_current_wal_flush_lsn())
-                                where ended is null and exists (table began))
-                 table era";
-    let parameters = [Text::of(lineage), Text(bound.map(Lsn::to_postgres))];
-    let current = session.row(begin, &parameters).await?.try_get::<_, i64>(0)?.cast_unsigned();
+async fn begin_era(session: &Session, lineage: &str, bound: Option<Lsn>) -> Result<()> {
+    let sql = "with began as (insert into pgwake.eras (id) select pgwake.era($1) on conflict do nothing returning 1)
+               update pgwake.eras set ended = least($2::pg_lsn, pg_current_wal_flush_lsn())
+               where ended is null and exists (table began)";
+    session
+        .optional_row(sql, &[Text::of(lineage), Text(bound.map(Lsn::to_postgres))])
+        .await
+        .map(drop)
+}
+
+/// As some instance's [`current`] has left it.
+pub async fn signer(session: &Session) -> Result<Signer> {
+    let sql = "select history, pgwake.era(lineage), handle_key from pgwake.installation";
+    let row = session.row(sql, &[]).await?;
     let rows = session.rows("select id, ended::text from pgwake.eras where ended is not null", &[]);
     let ended = rows.await.map_err(explain)?.into_iter().map(|row| {
         Ok((row.try_get::<_, i64>(0)?.cast_unsigned(), row.try_get::<_, &str>(1)?.parse()?))
     });
-    Ok(Eras { current, ended: ended.collect::<Result<_>>()? })
+    let current = row.try_get::<_, i64>(1)?.cast_unsigned();
+    let eras = Eras { current, ended: ended.collect::<Result<_>>()? };
+    Ok(Signer::new(HistoryId(row.try_get(0)?), eras, row.try_get(2)?))
 }
 
 /// Does nothing if another instance has already replaced `old`.

@@ -45,6 +45,13 @@ pub enum Message<'a> {
     Truncate {
         tables: Vec<TableOid>,
     },
+    /// From `pg_logical_emit_message`, by anyone.
+    Logical {
+        is_transactional: bool,
+        lsn: Lsn,
+        prefix: &'a [u8],
+        content: &'a [u8],
+    },
     /// A type's name or a transaction's origin.
     Unneeded,
 }
@@ -111,6 +118,12 @@ pub fn decode(mut bytes: &[u8]) -> Result<Message<'_>, Malformed> {
                 tables: (0..count).map(|_| table(bytes)).collect::<Result<_, _>>()?,
             }
         }
+        b'M' => Message::Logical {
+            is_transactional: bytes.try_get_u8()? != 0,
+            lsn: Lsn(bytes.try_get_u64()?),
+            prefix: until_nul(bytes)?,
+            content: counted(bytes)?,
+        },
         b'Y' | b'O' => return Ok(Message::Unneeded),
         _ => return Err(Malformed),
     };
@@ -137,10 +150,19 @@ fn relation(bytes: &mut &[u8]) -> Result<Relation, Malformed> {
     })
 }
 
-fn string(bytes: &mut &[u8]) -> Result<String, Malformed> {
+fn until_nul<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
     let text = std::ffi::CStr::from_bytes_until_nul(bytes).map_err(|_| Malformed)?;
     *bytes = &bytes[text.count_bytes() + 1..];
-    Ok(text.to_str().map_err(|_| Malformed)?.to_owned())
+    Ok(text.to_bytes())
+}
+
+fn string(bytes: &mut &[u8]) -> Result<String, Malformed> {
+    Ok(str::from_utf8(until_nul(bytes)?).map_err(|_| Malformed)?.to_owned())
+}
+
+fn counted<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
+    let length = bytes.try_get_u32()? as usize;
+    bytes.split_off(..length).ok_or(Malformed)
 }
 
 fn prior<'a>(bytes: &mut &'a [u8]) -> Result<Option<Tuple<'a>>, Malformed> {
@@ -171,10 +193,7 @@ fn datum<'a>(bytes: &mut &'a [u8]) -> Result<Datum<'a>, Malformed> {
     match bytes.try_get_u8()? {
         b'n' => Ok(Datum::Null),
         b'u' => Ok(Datum::Unchanged),
-        b't' => {
-            let length = bytes.try_get_u32()? as usize;
-            bytes.split_off(..length).map(Datum::Text).ok_or(Malformed)
-        }
+        b't' => counted(bytes).map(Datum::Text),
         _ => Err(Malformed),
     }
 }

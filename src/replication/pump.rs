@@ -3,17 +3,21 @@
 use super::assembler::Assembler;
 use super::pacer::Pacer;
 use super::pgoutput::{self, Message};
+use super::recorder::Recorder;
 use super::wire::{Event, Receiver, SENDER_TIMEOUT, Sender};
 use crate::catalog::Watcher;
 use crate::failpoint;
-use crate::log::Log;
+use crate::log::Durable;
 use crate::protocol::Lsn;
 use anyhow::{Result, bail, ensure};
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+/// Each wakes Postgres, and JetStream acknowledges thousands of messages a second.
+const CONFIRMATION_SPACING: Duration = Duration::from_millis(25);
 
 /// What the reading side tells the confirming side.
 #[derive(Default)]
@@ -24,8 +28,8 @@ pub struct Signals {
 
 impl Signals {
     /// Confirming a log of another history would make Postgres skip transactions.
-    pub fn confirmable(&self, log: &Log) -> Lsn {
-        if self.verified.load(Ordering::Relaxed) { log.durable().borrow().lsn } else { Lsn(0) }
+    pub fn confirmable(&self, durable: &watch::Receiver<Durable>) -> Lsn {
+        if self.verified.load(Ordering::Relaxed) { durable.borrow().lsn } else { Lsn(0) }
     }
 }
 
@@ -34,7 +38,7 @@ pub async fn read(
     assembler: &mut Assembler<'_>,
     watcher: &Watcher,
     signals: &Signals,
-    mut on_verified: impl FnMut(),
+    mut on_verified: impl FnMut(&Recorder),
 ) -> Result<Infallible> {
     let (mut readings, mut ticks) = (watcher.readings(), each_second());
     let (mut heard, mut pacer) = (Instant::now(), Pacer::default());
@@ -62,9 +66,9 @@ pub async fn read(
         }
         assembler.publish();
         if assembler.is_verified() && !signals.verified.swap(true, Ordering::Relaxed) {
-            on_verified();
+            on_verified(assembler.recorder);
         }
-        assembler.recorder.source.log.room().await?;
+        assembler.recorder.sink.room().await?;
         if let Some(pause) = pacer.pause() {
             tokio::time::sleep(pause).await;
         }
@@ -78,7 +82,7 @@ pub async fn read(
                 ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has gone silent");
                 ensure!(!watcher.is_failing(), "the catalog cannot be read");
                 assembler.recorder.checkpoint();
-                assembler.recorder.source.log.rotate();
+                assembler.recorder.sink.rotate();
                 pacer.reconsider();
             }
         }
@@ -86,18 +90,26 @@ pub async fn read(
 }
 
 /// Runs beside [`read`], so that Postgres hears from us even while that waits.
-pub async fn confirm(sender: &mut Sender, log: &Log, signals: &Signals) -> Result<Infallible> {
-    let (mut durable, mut ticks) = (log.durable(), each_second());
+pub async fn confirm(
+    sender: &mut Sender,
+    mut durable: watch::Receiver<Durable>,
+    signals: &Signals,
+) -> Result<Infallible> {
+    let (mut ticks, mut confirmed) = (each_second(), Instant::now());
     loop {
         let wants_reply = tokio::select! {
-            changed = durable.changed() => changed.map(|()| false)?,
+            changed = async {
+                tokio::time::sleep_until(confirmed + CONFIRMATION_SPACING).await;
+                durable.changed().await
+            } => changed.map(|()| false)?,
             () = signals.reply_wanted.notified() => false,
             _ = ticks.tick() => true,
         };
         if let Some(failure) = &durable.borrow().failure {
             bail!("{failure}");
         }
-        sender.confirm(signals.confirmable(log), wants_reply).await?;
+        sender.confirm(signals.confirmable(&durable), wants_reply).await?;
+        confirmed = Instant::now();
         failpoint::visit("slot-confirmed");
     }
 }

@@ -1,24 +1,22 @@
-//! Appends whole transactions to the log and announces them. It outlives a reconnect.
+//! Appends whole transactions to the log and announces them. The embedded log's outlives a reconnect.
 
-use super::Source;
+use super::sink::Sink;
 use super::transaction::{PART_BYTES, Transaction};
-use crate::access::Signer;
 use crate::catalog::Catalog;
 use crate::failpoint;
-use crate::fanout::Head;
-use crate::log::{Block, BlockBuilder, Log, Span};
+use crate::log::{BlockBuilder, Progress, Span};
 use crate::postgres::Visibility;
 use crate::protocol::{Lsn, Xid};
 use anyhow::Result;
 use std::sync::Arc;
 
 pub struct Recorder {
-    pub source: Arc<Source>,
+    pub sink: Sink,
     /// Every commit up to here has been recorded.
     pub position: Lsn,
     pub catalog: Arc<Catalog>,
-    /// For [`Head::reading`].
-    pub reading: u64,
+    /// For [`Progress::reflected`].
+    pub reflected: Lsn,
     /// The position at the end of the log.
     logged: Lsn,
     pending: BlockBuilder,
@@ -27,45 +25,23 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub async fn new(log: Log, signer: Signer) -> Result<Recorder> {
-        let last = log.last();
-        let (mut unsettled, mut before) = (Vec::new(), last.span.settled.max(log.start_lsn()));
-        let mut cursor = log.seek(before)?.offset;
-        while cursor < last.next() {
-            for block in log.read(cursor, last.next()).await? {
-                for commit in block.parts.iter().map(|part| part.commit) {
-                    if commit.lsn > before {
-                        unsettled.push((commit.xid, std::mem::replace(&mut before, commit.lsn)));
-                    }
-                }
-                cursor = block.next();
+    pub async fn new(sink: Sink) -> Result<Recorder> {
+        let ((span, catalog), mut unsettled) = (sink.tip(), Vec::new());
+        if let Some(log) = sink.log() {
+            let mut commits = log.commits_after(span.settled);
+            while let Some((before, commit)) = commits.next().await? {
+                unsettled.push((commit.xid, before));
             }
         }
-        let (position, catalog) = (last.span.end, last.catalog.clone());
-        let head = Head {
-            offset: last.next(),
-            lsn: position,
-            settled: last.span.settled,
-            catalog: catalog.clone(),
-            reading: 0,
-        };
         Ok(Recorder {
-            source: Source::new(Arc::new(log), head, signer),
-            position,
+            sink,
+            position: span.end,
             catalog,
-            reading: 0,
-            logged: position,
+            reflected: Lsn(0),
+            logged: span.end,
             pending: BlockBuilder::default(),
             unsettled,
         })
-    }
-
-    /// In a new era connections must end, since the handles that they hold do not reach into it.
-    pub fn use_signer(&mut self, signer: Signer) {
-        if signer.eras.current != self.source.signer.eras.current {
-            let next = Source::new(self.source.log.clone(), self.source.fanout.head(), signer);
-            std::mem::replace(&mut self.source, next).fanout.close();
-        }
     }
 
     /// What was recorded so far keeps the catalog that it had.
@@ -87,7 +63,7 @@ impl Recorder {
             self.pending.push(&commit, true, &transaction.gaps, &part);
             self.append();
             self.logged = commit.lsn;
-            self.source.log.room().await?;
+            self.sink.room().await?;
             failpoint::visit("part-logged");
         }
         let is_continued = self.logged == commit.lsn;
@@ -107,10 +83,9 @@ impl Recorder {
     /// Shows connections all that was recorded.
     pub fn publish(&mut self) {
         if self.pending.size() > 0 {
-            self.append_and_announce();
-        } else {
-            self.announce(None);
+            self.append();
         }
+        self.sink.announce(self.progress());
     }
 
     /// Also logs a position that no transaction reached, so that the slot can be confirmed there.
@@ -125,38 +100,20 @@ impl Recorder {
         self.logged > self.position
     }
 
-    fn settled(&self) -> Lsn {
-        self.unsettled.first().map_or(self.position, |(_, before)| *before)
+    pub fn progress(&self) -> Progress {
+        let settled = self.unsettled.first().map_or(self.position, |(_, before)| *before);
+        Progress { lsn: self.position, settled, reflected: self.reflected }
     }
 
-    fn append(&mut self) -> Arc<Block> {
-        let span = Span { after: self.logged, end: self.position, settled: self.settled() };
+    fn append(&mut self) {
+        let span =
+            Span { after: self.logged, end: self.position, settled: self.progress().settled };
         self.logged = self.position;
-        let block = self.source.log.append(std::mem::take(&mut self.pending), span, &self.catalog);
-        self.source.fanout.note(&block);
-        block
+        self.sink.append(std::mem::take(&mut self.pending), span, &self.catalog);
     }
 
     fn append_and_announce(&mut self) {
-        let block = self.append();
-        self.announce(Some(&block));
-    }
-
-    fn announce(&mut self, block: Option<&Block>) {
-        let head = Head {
-            offset: self.source.log.last().next(),
-            lsn: self.position,
-            settled: self.settled(),
-            catalog: self.catalog.clone(),
-            reading: self.reading,
-        };
-        self.source.fanout.publish(head, block);
-    }
-}
-
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        self.source.fanout.close();
-        self.source.log.close();
+        self.append();
+        self.sink.announce(self.progress());
     }
 }

@@ -1,6 +1,6 @@
 //! The replication slot, and logging in to read it.
 
-use super::wire::Connection;
+use super::wire::{Connection, SENDER_TIMEOUT};
 use crate::failpoint;
 use crate::postgres::{Database, POOLER_HINT, Session, Text, sqlstate};
 use crate::protocol::Lsn;
@@ -11,7 +11,7 @@ use tokio_postgres::error::SqlState;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "another process is reading the slot \"{0}\"; waiting for it to stop (a second pgwake needs its own --slot)"
+    "another process is reading the slot \"{0}\"; waiting for it to stop (a second pgwake needs its own --slot, or a shared --log)"
 )]
 pub struct Busy(pub String);
 
@@ -28,12 +28,12 @@ pub struct System {
 }
 
 pub async fn check_login(database: &Database) -> Result<()> {
-    connect(database).await?.0.sender.terminate().await
+    connect(database, SENDER_TIMEOUT).await?.0.sender.terminate().await
 }
 
-pub async fn connect(database: &Database) -> Result<(Connection, System)> {
+pub async fn connect(database: &Database, timeout: Duration) -> Result<(Connection, System)> {
     let mut connection =
-        Connection::open(database).await.map_err(|error| match sqlstate(&error) {
+        Connection::open(database, timeout).await.map_err(|error| match sqlstate(&error) {
             Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
                 let role = escape_identifier(&database.user);
                 anyhow!(
@@ -111,9 +111,11 @@ pub async fn create(session: &Session, connection: &mut Connection, name: &str) 
     })
 }
 
-pub async fn confirmed(session: &Session, name: &str) -> Result<Lsn> {
-    let sql = "select confirmed_flush_lsn::text from pg_replication_slots where slot_name = $1";
-    Ok(session.row(sql, &[Text::of(name)]).await?.try_get::<_, &str>(0)?.parse()?)
+pub async fn confirmed(session: &Session, name: &str) -> Result<Option<Lsn>> {
+    let sql =
+        "select (select confirmed_flush_lsn::text from pg_replication_slots where slot_name = $1)";
+    let row = session.row(sql, &[Text::of(name)]).await?;
+    Ok(row.try_get::<_, Option<&str>>(0)?.map(str::parse).transpose()?)
 }
 
 pub async fn remove(session: &Session, name: &str) -> Result<()> {

@@ -1,12 +1,12 @@
 //! The transaction that is arriving, encoded change by change.
 //!
 //! Its LSN is known only at its end, so a large one waits in a file, in parts. One that the disk
-//! cannot hold becomes a gap.
+//! or the log cannot hold becomes a gap.
 
 use super::definitions::Layout;
 use super::pgoutput::{Datum, Tuple};
 use crate::catalog::{Column, Table, TableOid};
-use crate::log::{Change, Commit, Folder, Gap, GapKind, Overflow, Row, is_disk_full};
+use crate::log::{Change, Commit, Gap, GapKind, Overflow, Row, Scratch, is_disk_full};
 use crate::postgres::value::Mismatch;
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use std::collections::BTreeSet;
@@ -20,6 +20,8 @@ const SPARE_BYTES: u64 = 1 << 20;
 pub struct Transaction {
     /// Its `lsn` is where the commit record starts, until the commit arrives.
     pub commit: Commit,
+    /// False for one that has only logical messages.
+    pub touches_tables: bool,
     pub gaps: Vec<Gap>,
     /// The changes since the last part that was set aside.
     pub changes: Vec<u8>,
@@ -44,7 +46,13 @@ impl Transaction {
         buffer.clear();
         buffer.shrink_to(2 * PART_BYTES);
         let commit = Commit { xid, id: TxnId::derived_from(xid), lsn: commit_start, time };
-        Transaction { commit, gaps: Vec::new(), changes: buffer, spool: None }
+        Transaction {
+            commit,
+            touches_tables: false,
+            gaps: Vec::new(),
+            changes: buffer,
+            spool: None,
+        }
     }
 
     /// A transaction is logged under its last definition, by which subsets pick their columns.
@@ -83,7 +91,7 @@ impl Transaction {
         }
     }
 
-    pub fn set_aside_if_large(&mut self, folder: &Folder) -> io::Result<()> {
+    pub fn set_aside_if_large(&mut self, scratch: &Scratch, limit: u64) -> io::Result<()> {
         let is_given_up = self.spool.as_ref().is_some_and(|spool| spool.parts.is_none());
         if self.changes.len() < PART_BYTES && !is_given_up {
             return Ok(());
@@ -91,14 +99,14 @@ impl Transaction {
         let spool = match &mut self.spool {
             Some(spool) => spool,
             None => {
-                require_spare_room(folder)?;
-                let parts = Some(folder.overflow()?);
+                require_spare_room(scratch)?;
+                let parts = Some(scratch.overflow()?);
                 self.spool.insert(Spool { parts, bytes: 0, tables: BTreeSet::new() })
             }
         };
         let mut rest = self.changes.as_slice();
         spool.tables.extend(std::iter::from_fn(|| Some(Change::read(&mut rest).ok()?.table)));
-        let has_room = spool.push(&self.changes, folder)?;
+        let has_room = spool.push(&self.changes, scratch, limit)?;
         self.changes.clear();
         if !has_room {
             for table in std::mem::take(&mut spool.tables) {
@@ -114,10 +122,10 @@ impl Transaction {
     }
 }
 
-pub fn require_spare_room(folder: &Folder) -> io::Result<()> {
-    match folder.free_bytes() {
+pub fn require_spare_room(scratch: &Scratch) -> io::Result<()> {
+    match scratch.free_bytes() {
         Ok(free) if free < SPARE_BYTES => {
-            let message = format!("the disk of {} has no space left", folder.path().display());
+            let message = format!("the disk of {} has no space left", scratch.path.display());
             Err(io::Error::new(io::ErrorKind::StorageFull, message))
         }
         // A folder that is gone is made again.
@@ -127,17 +135,24 @@ pub fn require_spare_room(folder: &Folder) -> io::Result<()> {
 
 impl Spool {
     /// Returns whether there is still room for it, and for as much again in the log.
-    fn push(&mut self, part: &[u8], folder: &Folder) -> io::Result<bool> {
+    fn push(&mut self, part: &[u8], scratch: &Scratch, limit: u64) -> io::Result<bool> {
         let Some(parts) = &mut self.parts else { return Ok(false) };
         self.bytes += part.len() as u64;
+        if self.bytes > limit {
+            tracing::warn!(
+                "a transaction takes over half of --retain-bytes; clients will reload its tables"
+            );
+            self.parts = None;
+            return Ok(false);
+        }
         let has_room = match parts.push(part) {
             Err(error) if is_disk_full(&error) => false,
-            outcome => outcome.and_then(|()| folder.free_bytes())? >= self.bytes + SPARE_BYTES,
+            outcome => outcome.and_then(|()| scratch.free_bytes())? >= self.bytes + SPARE_BYTES,
         };
         if !has_room {
             tracing::warn!(
                 "the disk of {} has no room for a large transaction; clients will reload its tables",
-                folder.path().display()
+                scratch.path.display()
             );
             self.parts = None;
         }

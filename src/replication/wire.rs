@@ -45,21 +45,22 @@ pub struct Receiver {
 pub struct Sender(WriteHalf<Box<dyn Stream>>);
 
 impl Connection {
-    pub async fn open(database: &Database) -> Result<Connection> {
-        database.dial(|link| Connection::log_in(link, database)).await
+    /// Postgres ends it, and so frees the slot, once it has not heard from us for `timeout`.
+    pub async fn open(database: &Database, timeout: Duration) -> Result<Connection> {
+        database.dial(|link| Connection::log_in(link, database, timeout)).await
     }
 
     async fn log_in(
         Link { stream, certificate_hash }: Link,
         database: &Database,
+        timeout: Duration,
     ) -> Result<Connection> {
         let (stream, writing) = tokio::io::split(stream);
         let mut connection = Connection {
             receiver: Receiver { stream, buffer: BytesMut::new() },
             sender: Sender(writing),
         };
-        let options =
-            format!("{} -c wal_sender_timeout={}", database.options, SENDER_TIMEOUT.as_millis());
+        let options = format!("{} -c wal_sender_timeout={}", database.options, timeout.as_millis());
         let parameters = [
             ("user", database.user.as_str()),
             ("database", &database.dbname),
@@ -180,7 +181,8 @@ impl Connection {
     /// Streams from wherever the slot was last confirmed.
     pub async fn start(&mut self, slot: &str) -> Result<()> {
         let command = format!(
-            "START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 (proto_version '1', publication_names 'pgwake')"
+            "START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 \
+             (proto_version '1', publication_names 'pgwake', messages 'true')"
         );
         self.sender.send(|out| frontend::query(&command, out)).await?;
         let receiver = &mut self.receiver;

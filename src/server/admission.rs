@@ -2,12 +2,12 @@
 
 use super::subscription::{Lacking, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
-use crate::catalog::Reading;
-use crate::log::Mark;
+use crate::catalog::{Catalog, Reading};
 use crate::protocol::{
     Cached, Code, Handle, Lsn, Refusal, ResetReason, Resume, Subset, SubsetId, SubsetRequest,
 };
 use crate::replication::Source;
+use std::sync::Arc;
 
 pub struct Admission<'a> {
     pub source: &'a Source,
@@ -19,8 +19,8 @@ pub struct Admission<'a> {
     pub is_undone: bool,
 }
 
-/// A subscription, and where in the log it needs reading to start.
-pub type Admitted = (Subscription, Option<Mark>);
+/// A subscription, and the position from which it needs the log.
+pub type Admitted = (Subscription, Option<Lsn>);
 
 impl Admission<'_> {
     pub fn every_readable_table(&self) -> Vec<SubsetRequest> {
@@ -36,7 +36,7 @@ impl Admission<'_> {
     }
 
     /// The checks of a replay from a bare LSN, which concern the whole request.
-    pub fn start_of_replay(&self, from: &Resume) -> Result<Mark, Refusal> {
+    pub fn catalog_of_replay(&self, from: &Resume) -> Result<Arc<Catalog>, Refusal> {
         let Resume { lsn, history, .. } = from;
         if !self.identity.may_replay {
             let role = &self.identity.role;
@@ -56,7 +56,7 @@ impl Admission<'_> {
             )));
         }
         let log = &self.source.log;
-        log.seek(*lsn).map_err(|_| {
+        log.catalog_at(*lsn).map_err(|_| {
             unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
         })
     }
@@ -66,9 +66,9 @@ impl Admission<'_> {
         id: SubsetId,
         selection: Selection,
         lsn: Lsn,
-        start: &Mark,
+        catalog: &Arc<Catalog>,
     ) -> Result<Admitted, Refusal> {
-        let view = self.view_then(&selection, start)?;
+        let view = self.view_then(&selection, catalog)?;
         Ok((Subscription::new(id, selection, view, Phase::Live { loaded_at: lsn }, None), None))
     }
 
@@ -96,22 +96,22 @@ impl Admission<'_> {
         };
         let held = redeemed.as_ref().ok().map(|(receipt, _)| *receipt);
         let (phase, start) = match redeemed {
-            Ok((receipt, start)) if !selection.with_rows => {
+            Ok((receipt, catalog)) if !selection.with_rows => {
                 // The feed's review then marks any migration since, in its place.
-                view = self.view_then(&selection, &start)?;
+                view = self.view_then(&selection, &catalog)?;
                 if view.fingerprint.access != receipt.fingerprint.access
                     && !receipt.was_issued_to(&self.identity.role)
                 {
                     return Err(unavailable("the handle was issued to a role with other grants"));
                 }
-                (Phase::Live { loaded_at: receipt.loaded_at }, Some(start))
+                (Phase::Live { loaded_at: receipt.loaded_at }, Some(lsn))
             }
-            Ok((receipt, start)) => match receipt.fingerprint.difference(view.fingerprint) {
+            Ok((receipt, _)) => match receipt.fingerprint.difference(view.fingerprint) {
                 Some(reason) => (Phase::Stale(reason), None),
                 None if cached.is_some() => {
-                    (Phase::Loading(Lacking { after: lsn, unseen_by: None }), Some(start))
+                    (Phase::Loading(Lacking { after: lsn, unseen_by: None }), Some(lsn))
                 }
-                None => (Phase::Live { loaded_at: receipt.loaded_at }, Some(start)),
+                None => (Phase::Live { loaded_at: receipt.loaded_at }, Some(lsn)),
             },
             Err(reason) if selection.with_rows => (Phase::Stale(reason), None),
             Err(ResetReason::Expired) => {
@@ -137,16 +137,16 @@ impl Admission<'_> {
         selection: &Selection,
         lsn: Lsn,
         handle: &Handle,
-    ) -> Result<(Receipt, Mark), ResetReason> {
+    ) -> Result<(Receipt, Arc<Catalog>), ResetReason> {
         if self.is_undone || lsn > self.reading.lsn {
             return Err(ResetReason::History);
         }
         let receipt = self.source.signer.verify(handle, selection, lsn)?;
-        Ok((receipt, self.source.log.seek(lsn).map_err(|_| ResetReason::Expired)?))
+        Ok((receipt, self.source.log.catalog_at(lsn).map_err(|_| ResetReason::Expired)?))
     }
 
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
-    fn view_then(&self, selection: &Selection, start: &Mark) -> Result<View, Refusal> {
+    fn view_then(&self, selection: &Selection, catalog: &Arc<Catalog>) -> Result<View, Refusal> {
         let (role, table) = (&self.identity.role, &selection.table);
         let today = View::new(&self.reading.catalog, selection, role)?;
         let (now, policy) = (&today.table, today.policy);
@@ -157,7 +157,7 @@ impl Admission<'_> {
                     now.column(&column.name).is_none() || now.grants[role].may_read(&column.name)
                 })
         };
-        View::new(&start.catalog, selection, role).ok().filter(is_still_readable).ok_or_else(|| {
+        View::new(catalog, selection, role).ok().filter(is_still_readable).ok_or_else(|| {
             unavailable(format!(
                 "at that LSN, table \"{table}\" was not enabled, \
                  or role \"{role}\" had other grants or policies on it"

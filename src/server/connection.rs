@@ -6,8 +6,9 @@
 //! ```
 
 use super::Shared;
+use super::drain::sent_away;
 use super::inbound::Inbound;
-use super::session::{Session, shutting_down};
+use super::session::Session;
 use super::socket::Socket;
 use super::write_queue::{self, Room};
 use crate::bell::only_when_woken;
@@ -21,8 +22,8 @@ use tokio::sync::watch;
 /// When this queue is full the socket is not read, which holds the client back.
 const QUEUED_COMMANDS: usize = 4;
 const QUEUED_ANSWERS: usize = 64;
-/// How long a connection has to finish its writes once the server is stopping.
-pub const DRAIN_TIME: Duration = Duration::from_secs(3);
+/// How long a connection has to finish its writes once it is its turn to leave.
+pub const FINISHING_TIME: Duration = Duration::from_secs(3);
 
 pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
     let (mut socket, mut incoming) = Socket::accept(shared, stream, already_read);
@@ -41,11 +42,13 @@ pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
             let listen = pin!(async {
                 let inbound = Inbound { shared, identity, commands, writes, room };
                 let reading = inbound.run(&mut incoming);
-                if let Some(Err(end)) = shared.draining.run_until_cancelled(reading).await {
-                    return end;
+                tokio::select! {
+                    biased;
+                    () = shared.drain.turn_to_leave() => {}
+                    Err(end) = reading => return end,
                 }
-                Box::pin(tokio::time::sleep(DRAIN_TIME)).await;
-                shutting_down().into()
+                Box::pin(tokio::time::sleep(FINISHING_TIME)).await;
+                sent_away()
             });
             let answers =
                 answer_queue.then(|applied| Box::pin(write_queue::answer(shared, applied)));

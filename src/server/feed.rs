@@ -189,7 +189,7 @@ impl Feed {
 
     /// Call when every block before `head` has been pumped.
     pub fn arrive(&mut self, head: &Head, occasion: Option<Occasion<'_>>, out: &mut Outbox) {
-        self.position = self.position.max(head.lsn);
+        self.position = self.position.max(head.lsn());
         if let Some(occasion) = occasion {
             self.review(&head.catalog, occasion, out);
         }

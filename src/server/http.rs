@@ -70,7 +70,7 @@ pub fn health(is_ready: bool, request: &Request) -> Option<Response<Full<Bytes>>
     Some(match request.uri().path() {
         "/healthz" => text(StatusCode::OK, "alive\n"),
         "/readyz" if is_ready => text(StatusCode::OK, "ready\n"),
-        "/readyz" => text(StatusCode::SERVICE_UNAVAILABLE, "not following Postgres\n"),
+        "/readyz" => text(StatusCode::SERVICE_UNAVAILABLE, "not following Postgres, or stopping\n"),
         _ => return None,
     })
 }
@@ -103,6 +103,10 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
             StatusCode::FORBIDDEN,
             "this page's origin is not listed with --allow-origin\n",
         );
+    }
+    // A load balancer that has yet to notice can then try another instance.
+    if shared.drain.has_begun() {
+        return text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
     }
     let Ok(response) = create_response_with_body(&request, Full::default) else {
         return text(StatusCode::BAD_REQUEST, "/sync is a WebSocket; try `pgwake tail`\n");

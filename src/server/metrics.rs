@@ -12,6 +12,7 @@ use prometheus_client::registry::Registry;
 use serde::Serialize;
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -89,7 +90,7 @@ impl Lag {
 }
 
 fn position(shared: &Shared) -> Option<Lsn> {
-    shared.following.borrow().as_ref().map(|source| source.fanout.head().lsn)
+    shared.following.borrow().as_ref().map(|source| source.fanout.head().lsn())
 }
 
 /// Notes when the WAL stood where. Commit times would not do, since idle tables have none.
@@ -118,8 +119,10 @@ pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
         lag.caught_up_at.elapsed().as_secs_f64()
     };
     let log_bytes = shared.following.borrow().as_ref().map(|source| source.log.bytes() as f64);
+    let holds_slot = shared.holds_slot.load(Ordering::Relaxed);
     let gauges = [
         ("following", "1 while the stream is followed", Some(position.is_some().into())),
+        ("holds_slot", "1 on the instance that reads the slot", Some(holds_slot.into())),
         ("lag_bytes", "WAL that pgwake has yet to confirm", lag_bytes),
         ("lag_seconds", "Since the log last had all that Postgres had", Some(lag_seconds)),
         ("wal_retained_bytes", "WAL that Postgres keeps for the slot", retained),

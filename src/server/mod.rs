@@ -8,6 +8,7 @@ mod admin;
 mod admission;
 mod adoption;
 mod connection;
+mod drain;
 mod feed;
 mod frames;
 mod http;
@@ -39,13 +40,14 @@ pub use site::{Resource, Site};
 use crate::access::Gate;
 use crate::catalog::Watcher;
 use crate::limits::Limits;
-use crate::log::{Folder, Retention};
+use crate::log::Scratch;
 use crate::postgres::{Database, Pool};
 use crate::protocol::{Code, Refusal};
-use crate::replication::{Follower, Source};
+use crate::replication::{Follower, Source, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
 use anyhow::{Result, anyhow};
+use drain::Drain;
 use metrics::Metrics;
 use seats::Seats;
 use socket::End;
@@ -53,6 +55,7 @@ use spool::Spools;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
@@ -70,8 +73,10 @@ const OUTAGE_GRACE: Duration = Duration::from_secs(2);
 pub struct Config {
     pub database: Database,
     pub slot: String,
-    pub folder: Arc<Folder>,
-    pub retention: Retention,
+    pub store: Store,
+    pub scratch: Scratch,
+    /// Over which clients are sent away when the server stops.
+    pub drain_time: Duration,
     pub gate: Gate,
     pub origins: Origins,
     pub limits: Limits,
@@ -95,13 +100,14 @@ struct Shared {
     unindexed: Arc<Semaphore>,
     writer: Writer,
     following: watch::Receiver<Option<Arc<Source>>>,
-    draining: CancellationToken,
+    holds_slot: Arc<AtomicBool>,
+    drain: Drain,
     connections: TaskTracker,
 }
 
 impl Shared {
     fn is_ready(&self) -> bool {
-        self.following.borrow().is_some() && !self.draining.is_cancelled()
+        self.following.borrow().is_some() && !self.drain.has_begun()
     }
 
     async fn source(&self) -> Result<Arc<Source>, Refusal> {
@@ -170,7 +176,8 @@ pub async fn run(
     stop: CancellationToken,
     on_ready: impl FnOnce(SocketAddr),
 ) -> Result<()> {
-    let Config { database, slot, folder, retention, gate, origins, limits, admin, site } = config;
+    let Config { database, slot, store, scratch, drain_time, gate, origins, limits, admin, site } =
+        config;
     let (database, address) = (Arc::new(database), listener.local_addr()?);
     let listeners = [&listener].into_iter().chain(&admin);
     let stand_by = futures::future::join_all(listeners.map(|it| http::stand_by(it, &limits)));
@@ -191,7 +198,7 @@ pub async fn run(
         site,
         metrics: Arc::new(Metrics::new()),
         seats: Seats::new(limits.max_connections, sizes.iter().sum())?,
-        spools: Spools::new(folder.clone(), limits.max_spool_bytes),
+        spools: Spools::new(scratch.clone(), limits.max_spool_bytes),
         watcher: watcher.clone(),
         snapshots,
         compiler: Compiler::new(compilers),
@@ -204,7 +211,8 @@ pub async fn run(
         },
         limits,
         following: status.clone(),
-        draining: stop.clone(),
+        holds_slot: Arc::default(),
+        drain: Drain::new(drain_time),
         connections: TaskTracker::new(),
     });
     let _admin = admin.map(|listener| {
@@ -212,7 +220,8 @@ pub async fn run(
         AbortOnDropHandle::new(tokio::spawn(serving))
     });
     let stop_following = CancellationToken::new();
-    let follower = Follower { database, slot, folder, retention, watcher, following };
+    let holds_slot = shared.holds_slot.clone();
+    let follower = Follower { database, slot, store, scratch, watcher, following, holds_slot };
     let mut follower = tokio::spawn(follower.run(stop_following.clone()));
 
     let once_ready = async {
@@ -225,18 +234,22 @@ pub async fn run(
         }
         shared.writer.prune_ledger().await
     };
+    let drained = async {
+        stop.cancelled().await;
+        tracing::info!("stopping");
+        shared.drain.begin(shared.seats.taken());
+        shared.connections.close();
+        let patience = drain_time + 2 * connection::FINISHING_TIME;
+        let _ = tokio::time::timeout(patience, shared.connections.wait()).await;
+    };
     tokio::select! {
         ended = &mut follower => return ended?,
         never = http::serve(listener, shared.clone()) => match never {},
         never = shared.close_idle_sessions(&pools) => match never {},
         never = once_ready => match never {},
-        () = stop.cancelled() => {}
+        () = drained => {}
     }
-
     // The stream outlasts the connections, since their last writes are answered from it.
-    tracing::info!("stopping");
-    shared.connections.close();
-    let _ = tokio::time::timeout(2 * connection::DRAIN_TIME, shared.connections.wait()).await;
     stop_following.cancel();
     follower.await?
 }

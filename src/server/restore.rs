@@ -3,6 +3,7 @@
 use super::socket::End;
 use super::subscriber::log_ended;
 use crate::catalog::Reading;
+use crate::log::Expired;
 use crate::protocol::{LastTxn, Lsn, Resume};
 use crate::replication::Source;
 
@@ -25,16 +26,19 @@ pub async fn is_undone(source: &Source, from: &Resume, reading: &Reading) -> Res
 /// `None` if the log does not reach back that far.
 async fn is_logged(source: &Source, last: &LastTxn) -> Result<Option<bool>, End> {
     let head = source.fanout.reach(last.lsn).await.ok_or_else(log_ended)?;
-    let Ok(start) = source.log.seek(Lsn(last.lsn.0.saturating_sub(1))) else { return Ok(None) };
-    let mut cursor = start.offset;
-    while cursor < head.offset {
-        for block in source.log.read(cursor, head.offset).await? {
+    let search = async {
+        let start = source.log.seek(Lsn(last.lsn.0.saturating_sub(1))).await?;
+        let mut blocks = source.log.blocks(start, head.offset);
+        while let Some(block) = blocks.next().await? {
             if let Some(part) = block.parts.iter().find(|part| part.commit.lsn >= last.lsn) {
                 let has_its_time = last.time.parse().ok() == Some(part.commit.time);
-                return Ok(Some(part.commit.lsn == last.lsn && has_its_time));
+                return Ok(part.commit.lsn == last.lsn && has_its_time);
             }
-            cursor = block.next();
         }
+        anyhow::Ok(false)
+    };
+    match search.await {
+        Err(error) if error.is::<Expired>() => Ok(None),
+        outcome => Ok(Some(outcome?)),
     }
-    Ok(Some(false))
 }

@@ -1,12 +1,13 @@
 //! Decides what a connection is sent next: the feed's frames, answers and signs of life.
 
 use super::Shared;
+use super::drain::sent_away;
 use super::inbound::Command;
 use super::socket::{End, Socket};
 use super::subscriber::Subscriber;
 use crate::access::Identity;
 use crate::bell::only_when_woken;
-use crate::protocol::{Code, Lsn, Refusal, Response};
+use crate::protocol::{Lsn, Refusal, Response};
 use futures::channel::mpsc;
 use futures::{Stream, StreamExt};
 use std::convert::Infallible;
@@ -19,14 +20,11 @@ use tokio::time::{Instant, MissedTickBehavior};
 /// The protocol promises a `PROGRESS` every 15 s.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
-pub fn shutting_down() -> Refusal {
-    Code::Unavailable.because("the server is shutting down; connect again")
-}
-
 enum Event {
     Command(Command),
     Answer(Box<Response>),
     Heartbeat,
+    Dismissal,
 }
 
 pub struct Session<'a> {
@@ -80,9 +78,10 @@ impl<'a> Session<'a> {
                 Ok(tokio::select! {
                     biased;
                     Some(command) = commands.next(), if takes_command => Event::Command(command),
-                    answer = answers.next(), if takes_answer => {
-                        Event::Answer(Box::new(answer.ok_or_else(shutting_down)??))
-                    }
+                    answer = answers.next(), if takes_answer => match answer {
+                        Some(answer) => Event::Answer(Box::new(answer?)),
+                        None => Event::Dismissal,
+                    },
                     _ = heartbeat.tick() => Event::Heartbeat,
                     Ok(()) = following.changed() => Event::Heartbeat,
                 })
@@ -98,9 +97,18 @@ impl<'a> Session<'a> {
                 }
                 Some(Event::Answer(answer)) => self.answer = Some(answer),
                 Some(Event::Heartbeat) => self.owes_heartbeat |= self.subscriber.is_some(),
+                Some(Event::Dismissal) => return Box::pin(self.dismiss()).await,
                 None => {}
             }
         }
+    }
+
+    /// With its latest position, since the log of the instance that it goes to may be very young.
+    async fn dismiss(&mut self) -> Result<Infallible, End> {
+        self.owes_heartbeat = self.shared.following.borrow().is_some();
+        self.work().await?;
+        self.socket.flush().await?;
+        Err(sent_away())
     }
 
     /// Whether it has room for a command, and for an answer.

@@ -5,6 +5,7 @@ use super::outbox::{self, Outbox};
 use super::spool::{Spool, Spools};
 use super::wire::{self, Incoming, Outgoing};
 use crate::log::Expired;
+use crate::log::shared::Unanswered;
 use crate::postgres::{Crowded, redacted, sqlstate};
 use crate::protocol::{Code, Refusal, Response};
 use futures::FutureExt;
@@ -41,6 +42,7 @@ impl From<anyhow::Error> for End {
         let cause = match &error {
             error if error.is::<Expired>() => "this connection has fallen behind the log",
             error if error.is::<Crowded>() => "the server stayed too busy for its --queue-timeout",
+            error if error.is::<Unanswered>() => "the log cannot be read just now",
             _ => return End::Failed(error),
         };
         Code::Unavailable.because(format!("{cause}; connect again")).into()

@@ -1,7 +1,7 @@
 //! Batches of frames that wait on disk for a slow client, so that its snapshot can end without it.
 
 use super::socket::End;
-use crate::log::{Folder, Overflow};
+use crate::log::{Overflow, Scratch};
 use crate::protocol::Code;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 const SHARES: u64 = 4;
 
 pub struct Spools {
-    folder: Arc<Folder>,
+    scratch: Scratch,
     limit: u64,
     used: AtomicU64,
 }
@@ -29,8 +29,8 @@ struct Pile {
 }
 
 impl Spools {
-    pub fn new(folder: Arc<Folder>, limit: u64) -> Arc<Spools> {
-        Arc::new(Spools { folder, limit, used: AtomicU64::new(0) })
+    pub fn new(scratch: Scratch, limit: u64) -> Arc<Spools> {
+        Arc::new(Spools { scratch, limit, used: AtomicU64::new(0) })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -48,7 +48,7 @@ impl Spool {
         let pile = match &mut self.arriving {
             Some(pile) => pile,
             None => {
-                let batches = all.folder.overflow().map_err(|_| no_room())?;
+                let batches = all.scratch.overflow().map_err(|_| no_room())?;
                 self.arriving.insert(Pile { all: all.clone(), batches, bytes: 0 })
             }
         };
@@ -56,7 +56,7 @@ impl Spool {
         let own = pile.bytes + self.leaving.as_ref().map_or(0, |pile| pile.bytes);
         let in_all = all.used.fetch_add(bytes, Ordering::Relaxed) + bytes;
         // Half of the disk's free space is left to the log.
-        let room = all.limit.min(all.folder.free_bytes().unwrap_or(0));
+        let room = all.limit.min(all.scratch.free_bytes().unwrap_or(0));
         if in_all > room || own > all.limit / SHARES {
             return Err(no_room());
         }
@@ -92,7 +92,7 @@ mod tests {
     #[test]
     fn only_what_still_waits_counts_against_the_limit() {
         let home = tempfile::tempdir().unwrap();
-        let spools = Spools::new(Folder::lock(home.path()).unwrap(), SHARES * 1_000);
+        let spools = Spools::new(Scratch { path: home.path().into() }, SHARES * 1_000);
         let mut spool = spools.open();
         for number in 0..=255 {
             spool.push(&[number; 100]).unwrap();

@@ -48,7 +48,7 @@ struct Goal {
 }
 
 fn has_passed(head: &Head, reading: &Reading) -> bool {
-    head.lsn >= reading.lsn && head.reading >= reading.number
+    head.lsn() >= reading.lsn && head.progress.reflected >= reading.catalog_lsn
 }
 
 pub fn log_ended() -> Refusal {
@@ -60,7 +60,7 @@ impl Subscriber {
         let target = source.fanout.head();
         let subscriptions =
             Subscriptions::new(role.into(), Allowance::new(shared.unindexed.clone()));
-        let feed = Feed::new(source.signer.clone(), subscriptions, target.offset, target.lsn);
+        let feed = Feed::new(source.signer.clone(), subscriptions, target.offset, target.lsn());
         Subscriber {
             listener: source.fanout.listen(),
             source,
@@ -81,7 +81,7 @@ impl Subscriber {
     /// instead, and need not wait for a stream that lags.
     pub async fn present(&self, shared: &Shared) -> Result<Lsn, End> {
         Ok(match self.feed.subscriptions.iter().all(|it| it.selection.with_rows) {
-            true => self.source.fanout.head().lsn,
+            true => self.source.fanout.head().lsn(),
             false => shared.watcher.fresh().await?.lsn,
         })
     }
@@ -141,6 +141,9 @@ impl Subscriber {
                 .into());
         }
         let reading = shared.watcher.fresh().await?;
+        if !self.source.describes(&reading) {
+            return Err(log_ended().into());
+        }
         let is_undone = match from {
             Some(from) => {
                 shared.unless_outage(restore::is_undone(&self.source, from, &reading)).await?
@@ -151,7 +154,7 @@ impl Subscriber {
             Admission { source: &self.source, identity, reading: &reading, from, is_undone };
         let bare = from.filter(|from| from.handles.is_none());
         let replay = bare
-            .map(|from| admission.start_of_replay(from).map(|start| (from.lsn, start)))
+            .map(|from| admission.catalog_of_replay(from).map(|catalog| (from.lsn, catalog)))
             .transpose()?;
         let with_rows = replay.is_none() && request.snapshot != Some(false);
 
@@ -162,7 +165,7 @@ impl Subscriber {
             .into_iter()
             .map(|kept| (kept.id.clone(), kept))
             .collect();
-        let mut subscriptions = Vec::new();
+        let (mut subscriptions, mut starts) = (Vec::new(), Vec::from_iter(bare.map(|it| it.lsn)));
         for (id, subset) in asked.unwrap_or_else(|| admission.every_readable_table()) {
             // Binding a thousand long conditions takes a while.
             tokio::task::coop::consume_budget().await;
@@ -175,19 +178,22 @@ impl Subscriber {
                     condition.require_within(limits.max_where_bytes, limits.max_where_depth)?;
                 }
                 match &replay {
-                    Some((lsn, start)) => admission.replayed(id.clone(), selection, *lsn, start),
+                    Some((lsn, catalog)) => {
+                        admission.replayed(id.clone(), selection, *lsn, catalog)
+                    }
                     None => admission.admit(id.clone(), selection, subset.from.as_ref()),
                 }
             });
             match admitted {
                 Ok((subscription, start)) => {
-                    if let Some(start) = start {
-                        self.feed.rewind(start.offset);
-                    }
+                    starts.extend(start);
                     subscriptions.push(subscription);
                 }
                 Err(refusal) => out.push(&Response::error(Some(id), refusal)),
             }
+        }
+        if let Some(start) = starts.into_iter().min() {
+            self.feed.rewind(self.source.log.seek(start).await?);
         }
         if let Some(from) =
             from.filter(|_| replay.is_some() || subscriptions.iter().any(Subscription::is_live))
@@ -199,8 +205,7 @@ impl Subscriber {
         self.feed.subscriptions.edit(|all| *all = subscriptions);
 
         match replay {
-            Some((_, start)) => {
-                self.feed.rewind(start.offset);
+            Some(_) => {
                 self.feed
                     .subscriptions
                     .iter()
@@ -249,7 +254,7 @@ impl Subscriber {
 
         let occasion = match self.due_goal() {
             Some(goal) => has_passed(&self.target, &goal.loaded.reading).then_some(Occasion::Ready),
-            None => (self.target.lsn >= self.feed.position).then_some(Occasion::Head),
+            None => (self.target.lsn() >= self.feed.position).then_some(Occasion::Head),
         };
         self.feed.arrive(&self.target, occasion, &mut socket.out);
         let has_needs = self.feed.subscriptions.needs().any();

@@ -49,17 +49,20 @@ impl<'a> Window<'a> {
         tables: Vec<&Arc<Table>>,
     ) -> Result<(Snapshot, Window<'a>), End> {
         let Means { shared, source, identity } = means;
-        let seek = || source.log.seek(source.fanout.head().settled);
+        let settled = || source.fanout.head().progress.settled;
         // After a burst that is larger than the log, only a new reading settles what is left of it.
-        for _ in (0..SETTLING_READINGS).take_while(|_| seek().is_err()) {
+        for _ in (0..SETTLING_READINGS).take_while(|_| settled() < source.log.start_lsn()) {
             shared.watcher.fresh().await?;
         }
-        let start = seek().map_err(anyhow::Error::from)?.offset;
+        let start = source.log.seek(settled()).await?;
         let snapshot =
             Snapshot::begin(&shared.snapshots, shared.limits.snapshot_timeout, identity, tables)
                 .await?;
         let (visibility, reading) =
             (Arc::new(snapshot.visibility.clone()), shared.watcher.fresh().await?);
+        if !source.describes(&reading) {
+            return Err(log_ended().into());
+        }
         Ok((snapshot, Window { means, visibility, reading, start }))
     }
 
@@ -86,13 +89,9 @@ impl<'a> Window<'a> {
         end: Offset,
         mut visit: impl FnMut(&Block),
     ) -> Result<(), End> {
-        let mut cursor = self.start.min(unread);
-        while cursor < end {
-            for block in self.means.source.log.read(cursor, end).await? {
-                visit(&block);
-                cursor = block.next();
-            }
-            tokio::task::coop::consume_budget().await;
+        let mut blocks = self.means.source.log.blocks(self.start.min(unread), end);
+        while let Some(block) = blocks.next().await? {
+            visit(&block);
         }
         Ok(())
     }

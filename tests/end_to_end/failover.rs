@@ -64,7 +64,7 @@ async fn a_standby_that_was_behind_resets_those_who_saw_more() {
         wake.kill().await;
         primary.control("stop -m immediate");
         if loses_the_log {
-            std::fs::remove_dir_all(wake.log_folder()).unwrap();
+            wake.lose_log().await;
         }
         standby.run("insert into note values (2); create table noise as select generate_series(1, 50000)").await;
         wake.start().await;
@@ -75,15 +75,14 @@ async fn a_standby_that_was_behind_resets_those_who_saw_more() {
 }
 
 /// As when a whole machine goes back to an image, so that the log agrees with the database.
-struct Image(tempfile::TempDir);
+struct Image(LogImage);
 
 impl Image {
     async fn take(db: &Postgres, wake: &mut Sidecar) -> Image {
-        let image = Image(tempfile::tempdir().unwrap());
         wake.stop().await;
         db.control("stop -m fast");
         db.tool("cp", "-a data backup");
-        copy_files(&wake.log_folder(), image.0.path());
+        let image = Image(wake.copy_log());
         db.control("start");
         image
     }
@@ -91,9 +90,8 @@ impl Image {
     /// Handles from before and after it are then of one era.
     async fn take_while_running(db: &Postgres, wake: &Sidecar) -> Image {
         db.until_durable().await;
-        let image = Image(tempfile::tempdir().unwrap());
         wake.signal(nix::sys::signal::Signal::SIGSTOP);
-        copy_files(&wake.log_folder(), image.0.path());
+        let image = Image(wake.copy_log());
         db.run("checkpoint").await;
         db.tool("cp", "-a data backup");
         db.tool("rm", "backup/postmaster.pid");
@@ -106,16 +104,8 @@ impl Image {
         db.control("stop -m immediate");
         db.tool("rm", "-r data");
         db.tool("mv", "backup data");
-        std::fs::remove_dir_all(wake.log_folder()).unwrap();
-        copy_files(self.0.path(), &wake.log_folder());
+        wake.restore_log(&self.0).await;
         db.control("start");
-    }
-}
-
-fn copy_files(from: &std::path::Path, to: &std::path::Path) {
-    std::fs::create_dir_all(to).unwrap();
-    for file in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), to.join(file.file_name())).unwrap();
     }
 }
 

@@ -109,15 +109,13 @@ async fn a_log_that_is_damaged_or_deleted_under_a_running_server_costs_only_a_re
     db.run("insert into note select g, repeat('x', 1000) from generate_series(1, 20000) g").await;
     db.run("truncate note").await;
     db.until_durable().await;
-    let segment = wake.log_folder().join(format!("{:020}.segment", 0));
-    let file = std::fs::File::options().write(true).open(segment).unwrap();
-    std::os::unix::fs::FileExt::write_all_at(&file, b"yyyy", 100_000).unwrap();
+    wake.damage_log(b"\"id\":100").await;
     client.recover().await;
     assert_eq!(client.resets(), ["new", "expired"]);
 
-    std::fs::remove_dir_all(wake.log_folder()).unwrap();
+    wake.lose_log().await;
     db.run("insert into note values (1)").await;
-    eventually("a new log", async || wake.log_folder().join("label.json").exists()).await;
+    eventually("a new log", async || wake.has_log().await).await;
     wake.until_ready(true).await;
     client.recover().await;
     assert_eq!(client.rows("note"), db.rows("note").await);
@@ -138,6 +136,9 @@ mod small_disk {
     }
 
     async fn serving_from_a_small_disk() -> Option<(Postgres, Sidecar, Disk)> {
+        if tests_the_shared_log() {
+            return None;
+        }
         let mount_point = tempfile::tempdir().unwrap();
         let script = r#"mount -t tmpfs -o size=16m tmpfs "$0" && echo && exec cat"#;
         let mut command = tokio::process::Command::new("unshare");

@@ -126,7 +126,7 @@ async fn a_newer_schema_or_log_is_refused_and_an_older_schema_is_upgraded() {
     set_version(1).await;
     db.migrate(
         "drop table pgwake.eras, pgwake.partitions, pgwake.joins, pgwake.slots, pgwake.former_identities,
-                    pgwake.added_columns, pgwake.added_grants;
+                    pgwake.added_columns, pgwake.added_grants, pgwake.roles;
          drop function pgwake.members, pgwake.publish",
     )
     .await;
@@ -136,11 +136,17 @@ async fn a_newer_schema_or_log_is_refused_and_an_older_schema_is_upgraded() {
                     where relnamespace = 'pgwake'::regnamespace and has_table_privilege('web', oid, 'select')";
     assert_eq!(db.value(readable).await, 0);
 
-    let label = wake.log_folder().join("label.json");
-    let current = std::fs::read_to_string(&label).unwrap();
-    std::fs::write(&label, r#"{"format": 99}"#).unwrap();
+    let image = wake.copy_log();
+    match &wake.nats {
+        Some(nats) => {
+            let context = nats.context().await;
+            let stored = context.publish("pgwake.pgwake.log", "pgwake\x63".into()).await;
+            stored.unwrap().await.unwrap();
+        }
+        None => std::fs::write(wake.log_folder().join("label.json"), r#"{"format": 99}"#).unwrap(),
+    }
     assert_mentions(&wake.fails(&serve).await, "from a newer pgwake");
-    std::fs::write(&label, current).unwrap();
+    wake.restore_log(&image).await;
     wake.start().await;
     client.recover().await;
     assert_eq!(client.resets(), ["new"]);

@@ -2,13 +2,12 @@
 
 use crate::support::*;
 use futures::{SinkExt, StreamExt};
-use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{Connector, MaybeTlsStream, WebSocketStream};
@@ -20,21 +19,6 @@ const NGINX_MAIN: &str =
     "daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
     http { access_log off; client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .;
            uwsgi_temp_path .; scgi_temp_path .; include pgwake.conf; }";
-
-fn program(name: &str) -> Command {
-    let found = which::which(name).or_else(|_| which::which(PathBuf::from("/usr/sbin").join(name)));
-    Command::new(found.expect("run scripts/test"))
-}
-
-async fn listening(command: &mut Command, port: u16) -> Child {
-    let mut process = command.kill_on_drop(true).spawn().unwrap();
-    eventually("the proxy", async || {
-        assert!(process.try_wait().unwrap().is_none(), "the proxy has ended");
-        TcpStream::connect(("127.0.0.1", port)).await.is_ok()
-    })
-    .await;
-    process
-}
 
 struct Nginx {
     port: u16,

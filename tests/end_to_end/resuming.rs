@@ -119,15 +119,9 @@ async fn a_lost_or_damaged_log_or_a_lost_slot_costs_a_reload_and_is_an_error_for
         wake.stop().await;
         db.until("select not active from pg_replication_slots").await;
         match loss {
-            "log" => std::fs::remove_dir_all(wake.log_folder()).unwrap(),
+            "log" => wake.lose_log().await,
             "slot" => db.run("select pg_drop_replication_slot('pgwake')").await,
-            _ => {
-                let segment = wake.log_folder().join(format!("{:020}.segment", 0));
-                let mut bytes = std::fs::read(&segment).unwrap();
-                let row = bytes.windows(6).position(|window| window == b"\"id\":1").unwrap();
-                bytes[row + 5] = b'7';
-                std::fs::write(segment, bytes).unwrap();
-            }
+            _ => wake.damage_log(b"\"id\":1").await,
         }
         insert_notes(&db, id + 10..id + 11).await;
         wake.start().await;
@@ -235,7 +229,7 @@ async fn a_new_log_waits_for_a_commit_that_only_the_lost_one_had() {
         witness.until("TXN").await;
         db.until_durable().await;
         wake.stop().await;
-        std::fs::remove_dir_all(wake.log_folder()).unwrap();
+        wake.lose_log().await;
         wake.spawn();
         eventually("a word about waiting", async || {
             wake.printed().contains("waiting for open transactions")

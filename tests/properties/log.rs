@@ -1,6 +1,7 @@
 use crate::{Damage, seeded};
 use pgwake::catalog::TableOid;
-use pgwake::log::{BlockBuilder, Change, Commit, Folder, Label, Log, Retention, Row, Span};
+use pgwake::log::embedded::{EmbeddedLog as Log, Folder};
+use pgwake::log::{BlockBuilder, Change, Commit, Label, Retention, Row, Span};
 use pgwake::postgres::value::{Encoding, RowEncoder};
 use pgwake::protocol::{ChangeKind, HistoryId, Lsn, TxnId, Xid};
 use proptest::collection::vec;

@@ -6,13 +6,15 @@ mod demo;
 mod operator;
 mod secret;
 
-use super::serve::{DEFAULT_RETENTION, DEFAULT_SLOT, Listen};
+use super::serve::{DEFAULT_SLOT, Listen};
+use super::store::DEFAULT_RETENTION;
 use super::tail::DEFAULT_URL;
 use crate::access::{Gate, Parties, Verifier};
 use crate::catalog::install;
 use crate::limits::Limits;
-use crate::log::Folder;
+use crate::log::embedded::Folder;
 use crate::postgres::{Database, Session};
+use crate::replication::Store;
 use crate::server::{self, Config, Origins};
 use anyhow::{Context, Result};
 use cluster::Cluster;
@@ -61,8 +63,9 @@ pub async fn run(options: Options) -> Result<()> {
         let config = Config {
             database,
             slot: DEFAULT_SLOT.into(),
-            folder,
-            retention: DEFAULT_RETENTION,
+            scratch: folder.scratch(),
+            store: Store::Embedded(folder, DEFAULT_RETENTION),
+            drain_time: std::time::Duration::ZERO,
             gate,
             origins,
             limits: options.limits,

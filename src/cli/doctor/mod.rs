@@ -4,6 +4,7 @@
 
 mod capacity;
 mod failover;
+mod nats;
 mod report;
 mod rights;
 mod settings;
@@ -12,6 +13,7 @@ mod tables;
 
 use super::DatabaseOption;
 use super::serve::{RoleOptions, SlotOption};
+use super::store::NatsOptions;
 use crate::catalog::install;
 use crate::postgres::Session;
 use crate::replication;
@@ -22,7 +24,7 @@ use std::sync::Arc;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Give the slot and roles that you give to `serve`. Without roles, it takes every \
+    after_help = "Give the slot, log and roles that you give to `serve`. Without roles, it takes every \
     role that may read an enabled table.\nIt changes nothing. It exits with 1 after a PROBLEM, but not after a WARNING."
 )]
 pub struct Options {
@@ -32,10 +34,13 @@ pub struct Options {
     roles: RoleOptions,
     #[command(flatten)]
     slot: SlotOption,
+    #[command(flatten)]
+    nats: NatsOptions,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let (database, slot) = (Arc::new(options.database.parse()?), &options.slot.slot);
+    let nats = options.nats.address()?;
     let session = Session::open(&database).await?;
     let mut report = Report::default();
 
@@ -50,6 +55,10 @@ pub async fn run(options: Options) -> Result<()> {
     report.finish("the slots", outcome);
     let outcome = failover::check(&session, slot, &mut report).await;
     report.finish("the standbys", outcome);
+    if let Some(address) = &nats {
+        let outcome = nats::check(address, slot, &report).await;
+        report.finish("NATS", outcome);
+    }
     let outcome = rights::check_ownership(&session, &mut report).await;
     report.finish("the owners", outcome);
 

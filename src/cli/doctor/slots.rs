@@ -34,9 +34,14 @@ struct Slot {
 }
 
 pub async fn check(session: &Session, ours: &str, report: &mut Report) -> Result<()> {
+    // The schema may be missing or another role's, which is reported elsewhere.
+    let recorded = session.row("select array(select name::text from pgwake.slots)", &[]).await;
+    let recorded: Vec<String> = recorded.map_or(Ok(Vec::new()), |row| row.try_get(0))?;
     for row in session.rows(SLOTS, &[]).await.map_err(explain)? {
         let slot: Slot = serde_json::from_str(row.try_get(0)?)?;
-        if slot.name != ours {
+        if slot.name != ours && slot.is_here && recorded.contains(&slot.name) {
+            slot.check_as_another_instances(report);
+        } else if slot.name != ours {
             slot.check_as_another(report);
         } else if slot.is_here && slot.plugin.as_deref() == Some("pgoutput") {
             slot.check_as_ours(report);
@@ -78,6 +83,16 @@ impl Slot {
                  if that does not shrink, look in pgwake's log for the cause"
             )),
             _ => {}
+        }
+    }
+
+    fn check_as_another_instances(&self, report: &Report) {
+        if !self.is_active {
+            let (name, held) = (&self.name, ByteSize(self.held_bytes));
+            report.warning(format_args!(
+                "no instance uses the slot \"{name}\" any more, and it holds {held} of WAL; \
+                 unless its instance is coming back, run `SELECT pg_drop_replication_slot('{name}')`"
+            ));
         }
     }
 

@@ -114,12 +114,13 @@ impl Fault {
             TerminateBackends => terminate_sessions("client backend", rig).await,
             TerminateWalsender => terminate_sessions("walsender", rig).await,
             CutClients => {
-                let cuts = rig.remotes.iter().map(|it| it.link.cut_after_losing_replies(moment));
+                let cuts =
+                    rig.crowd.remotes.iter().map(|it| it.link.cut_after_losing_replies(moment));
                 futures::future::join_all(cuts).await;
             }
             CutDatabaseLink => rig.database_link.cut_after_losing_replies(moment).await,
             AwayBeyondRetention => {
-                let link = &rng.choice(&rig.remotes).unwrap().link;
+                let link = &rng.choice(&rig.crowd.remotes).unwrap().link;
                 link.cut(true);
                 for _ in 0..5 {
                     commit(LARGE_TRANSACTION, rig).await;
@@ -128,8 +129,8 @@ impl Fault {
                 link.reopen();
             }
             DropSlot => drop_slot(rig).await,
-            DeleteLog => lose_log(rig, |folder| std::fs::remove_dir_all(folder).unwrap()).await,
-            DamageLog => lose_log(rig, |folder| damage(folder, rng.fork())).await,
+            DeleteLog => lose_log(rig, None).await,
+            DamageLog => lose_log(rig, Some(rng.fork())).await,
             AddOrDropColumn => {
                 let column = format!(
                     "from pg_attribute where attrelid = '{table}'::regclass and attname = 'extra'"
@@ -156,17 +157,19 @@ impl Fault {
 
 /// Starts pgwake with the failpoint, and steers it there.
 async fn die_at(name: &str, visit: u32, rig: &mut Rig, mut rng: Rng) {
+    let is_of_files = name.starts_with("log-") || name.starts_with("segment-");
+    let name = if is_of_files && rig.wake.nats.is_some() { "message-stored" } else { name };
     rig.ensure_dead().await;
     match name {
         "slot-created" => drop_slot(rig).await,
         "log-emptied" if rng.bool() => drop_slot(rig).await,
-        "log-emptied" => lose_log(rig, |folder| std::fs::remove_dir_all(folder).unwrap()).await,
+        "log-emptied" => lose_log(rig, None).await,
         _ => {}
     }
     rig.spawn(Some(&format!("{name}:{visit}")));
     let mut provoked_at = 0;
     eventually(name, async || {
-        rig.assert_clients_are_well();
+        rig.crowd.assert_is_well();
         if http_status(rig.wake.port, "/readyz", "").await == Some(200) {
             match name {
                 // One at a time: after a flood the clients would reload, and not read the mended log.
@@ -193,7 +196,7 @@ async fn has_confirmed(lsn: Lsn, rig: &Rig) -> bool {
 }
 
 fn reload_a_client(rig: &Rig, rng: &mut Rng) {
-    let remote = rng.choice(&rig.remotes).unwrap();
+    let remote = rng.choice(&rig.crowd.remotes).unwrap();
     remote.journal.lock().should_forget = true;
     remote.link.cut(false);
 }
@@ -215,16 +218,38 @@ async fn drop_slot(rig: &mut Rig) {
     eventually("the slot to be free", async || session.run(&sql).await.is_ok()).await;
 }
 
-async fn lose_log(rig: &mut Rig, harm: impl FnOnce(PathBuf)) {
+/// All of it, or else a random part.
+async fn lose_log(rig: &mut Rig, part: Option<Rng>) {
     rig.ensure_dead().await;
     let at = flushed(&rig.db).await;
-    rig.losses.push(Loss { at, log_start: Some(at) });
-    std::fs::create_dir_all(rig.wake.log_folder()).unwrap();
-    harm(rig.wake.log_folder());
+    // A hole in a stream is found only when it is read, and the log then starts at what is in memory.
+    let log_start = (part.is_none() || rig.wake.nats.is_none()).then_some(at);
+    rig.losses.push(Loss { at, log_start });
+    match (part, &rig.wake.nats) {
+        (None, _) => rig.wake.lose_log().await,
+        (Some(rng), Some(nats)) => damage_stream(nats, rng).await,
+        (Some(rng), None) => damage(rig.wake.log_folder(), rng),
+    }
+}
+
+/// Deletes one message, or all before it, or all from it on.
+async fn damage_stream(nats: &Nats, mut rng: Rng) {
+    let Some(stream) = nats.stream().await else { return };
+    let state = &stream.cached_info().state;
+    let victim = rng.u64(state.first_sequence.min(state.last_sequence)..=state.last_sequence);
+    let last = match rng.u8(..3) {
+        0 => return assert!(stream.purge().sequence(victim).await.unwrap().success),
+        1 => victim,
+        _ => state.last_sequence,
+    };
+    for sequence in victim..=last {
+        let _ = stream.delete_message(sequence).await;
+    }
 }
 
 /// Flips a bit in one of the files, cuts it short or removes it.
 fn damage(folder: PathBuf, mut rng: Rng) {
+    std::fs::create_dir_all(&folder).unwrap();
     let mut files = Vec::from_iter(std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()));
     files.sort();
     let newest_segment = files.iter().rev().nth(1).filter(|_| rng.bool());

@@ -6,7 +6,9 @@
 
 mod cache;
 mod client;
+mod crowd;
 mod faults;
+mod fleet;
 mod model;
 mod oracle;
 mod positions;
@@ -16,9 +18,11 @@ mod rig;
 mod traffic;
 mod writes;
 
+use crate::support::Postgres;
+use crowd::Crowd;
 use faults::DECK;
 use oracle::{Oracle, flushed};
-use resets::Attribution;
+use resets::{Attribution, Loss};
 use rig::Rig;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -49,21 +53,25 @@ struct Audit {
 }
 
 impl Audit {
-    async fn check_sightings(&mut self, rig: &Rig) {
-        let journals = rig.remotes.iter().map(|remote| &remote.journal);
+    fn of(oracle: Oracle) -> Audit {
+        Audit { oracle, attribution: Attribution::default(), figures: Figures::default() }
+    }
+
+    async fn check_sightings(&mut self, crowd: &Crowd, db: &Postgres, losses: &[Loss]) {
+        let journals = crowd.remotes.iter().map(|remote| &remote.journal);
         let sightings =
             Vec::from_iter(journals.flat_map(|it| std::mem::take(&mut it.lock().sightings)));
-        self.oracle.catch_up(&rig.db).await;
+        self.oracle.catch_up(db).await;
         for sighting in &sightings {
             positions::check(sighting, &self.oracle, &mut self.figures);
-            self.attribution.check(sighting, &self.oracle, &rig.losses, &mut self.figures);
+            self.attribution.check(sighting, &self.oracle, losses, &mut self.figures);
         }
     }
 
-    async fn conclude(mut self, rig: &Rig) -> Figures {
-        self.check_sightings(rig).await;
-        self.oracle.assert_matches(&rig.db).await;
-        for remote in &rig.remotes {
+    async fn conclude(mut self, crowd: &Crowd, db: &Postgres, losses: &[Loss]) -> Figures {
+        self.check_sightings(crowd, db, losses).await;
+        self.oracle.assert_matches(db).await;
+        for remote in &crowd.remotes {
             let journal = remote.journal.lock();
             writes::check(&journal.answered, &self.oracle, &mut self.figures);
             self.figures.add("connections", "by clients", journal.connections);
@@ -86,8 +94,7 @@ async fn no_fault_breaks_a_position_or_a_write_or_reloads_without_cause() {
     println!("seed {seed}, {count} faults");
     let (began, mut rng, mut deck) = (Instant::now(), fastrand::Rng::with_seed(seed), DECK);
     let (mut rig, oracle) = Rig::start(&mut rng).await;
-    let mut audit =
-        Audit { oracle, attribution: Attribution::default(), figures: Figures::default() };
+    let mut audit = Audit::of(oracle);
 
     for turn in 0..count {
         if turn % deck.len() == 0 {
@@ -106,10 +113,10 @@ async fn no_fault_breaks_a_position_or_a_write_or_reloads_without_cause() {
             rig.recover().await;
         }
         if is_audit_due {
-            audit.check_sightings(&rig).await;
+            audit.check_sightings(&rig.crowd, &rig.db, &rig.losses).await;
         }
     }
     rig.come_to_rest().await;
-    audit.conclude(&rig).await.print();
+    audit.conclude(&rig.crowd, &rig.db, &rig.losses).await.print();
     println!("in {:.0?}", began.elapsed());
 }

@@ -9,13 +9,19 @@ use tokio_util::sync::CancellationToken;
 /// About 400 kB in the log, and so in parts.
 pub const LARGE_TRANSACTION: &str = "update bulk set body = repeat(md5(random()::text), 160)";
 
-pub async fn write_sql(url: String, mut rng: Rng, stop: CancellationToken) {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Seats {
+    Change,
+    Stay,
+}
+
+pub async fn write_sql(url: String, seats: Seats, mut rng: Rng, stop: CancellationToken) {
     let database = Database::parse_exactly(&url).unwrap();
     while !stop.is_cancelled() {
         tokio::time::sleep(Duration::from_millis(30)).await;
         let Ok(session) = Session::open(&database).await else { continue };
         while !stop.is_cancelled() {
-            let sql = transaction(&mut rng);
+            let sql = transaction(seats, &mut rng);
             if let Err(error) = session.batch_execute(&sql).await {
                 // A key that is taken, a deadlock, or a server that is going away.
                 let class = error.code().map(|code| &code.code()[..2]);
@@ -29,13 +35,13 @@ pub async fn write_sql(url: String, mut rng: Rng, stop: CancellationToken) {
     }
 }
 
-fn transaction(rng: &mut Rng) -> String {
-    let statements = Vec::from_iter((0..rng.u8(1..5)).map(|_| statement(rng))).join("; ");
+fn transaction(seats: Seats, rng: &mut Rng) -> String {
+    let statements = Vec::from_iter((0..rng.u8(1..5)).map(|_| statement(seats, rng))).join("; ");
     let end = if rng.u8(..12) == 0 { "rollback" } else { "commit" };
     format!("begin; {statements}; {end}")
 }
 
-fn statement(rng: &mut Rng) -> String {
+fn statement(seats: Seats, rng: &mut Rng) -> String {
     let table = rng.choice(["note", "diary", "task"]).unwrap();
     let (key, other_key) = (rng.i64(0..KEYS), rng.i64(0..KEYS));
     let (owner, project, amount) =
@@ -46,7 +52,7 @@ fn statement(rng: &mut Rng) -> String {
              on conflict (id) do update set owner = '{owner}', project = {project}, amount = {amount}"
         )
     };
-    match rng.u8(..120) {
+    match rng.u8(if seats == Seats::Change { 0..120 } else { 2..120 }) {
         // Rare, so that many clients resume with the seats that they had.
         0 => upsert("seat", key % 6),
         1 => format!("delete from seat where id = {} and {amount} < 50", key % 6),

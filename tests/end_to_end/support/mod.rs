@@ -1,12 +1,18 @@
+mod log;
+mod nats;
 mod postgres;
 mod replica;
+mod servers;
 mod sidecar;
 #[cfg(target_os = "linux")]
 mod tls;
 
+pub use log::*;
+pub use nats::*;
 pub use postgres::*;
 pub use replica::*;
 pub use serde_json::{Value, json};
+pub use servers::*;
 pub use sidecar::*;
 #[cfg(target_os = "linux")]
 pub use tls::*;
@@ -15,11 +21,15 @@ pub const NOTE: &str = "create table note (id int primary key, body text)";
 
 /// A database with this schema, and a running sidecar that serves all of its tables as writable.
 pub async fn writable(schema: &str) -> (Postgres, Sidecar) {
-    serving(schema, &["enable", "--all", "--writable"]).await
+    let db = Postgres::start().await;
+    let wake = Sidecar::new(&db.url()).serving(&db, schema).await;
+    (db, wake)
 }
 
 pub async fn read_only(schema: &str) -> (Postgres, Sidecar) {
-    serving(schema, &["enable", "--all"]).await
+    let db = Postgres::start().await;
+    let wake = Sidecar::new(&db.url()).enabling(&db, schema, &["enable", "--all"]).await;
+    (db, wake)
 }
 
 /// pgwake is to log in as `app`, which owns the schema and is no superuser. Nothing is installed yet.
@@ -47,14 +57,19 @@ pub async fn unprivileged(schema: &str, flags: &[&'static str]) -> (Postgres, Si
     (db, wake)
 }
 
-async fn serving(schema: &str, enable: &[&str]) -> (Postgres, Sidecar) {
-    let db = Postgres::start().await;
-    db.run(schema).await;
-    let mut wake = Sidecar::new(&db.url());
-    wake.succeeds(&["init"]).await;
-    wake.succeeds(enable).await;
-    wake.start().await;
-    (db, wake)
+impl Sidecar {
+    /// Makes the schema, and starts with all of its tables writable.
+    pub async fn serving(self, db: &Postgres, schema: &str) -> Sidecar {
+        self.enabling(db, schema, &["enable", "--all", "--writable"]).await
+    }
+
+    async fn enabling(mut self, db: &Postgres, schema: &str, enable: &[&str]) -> Sidecar {
+        db.run(schema).await;
+        self.succeeds(&["init"]).await;
+        self.succeeds(enable).await;
+        self.start().await;
+        self
+    }
 }
 
 #[track_caller]

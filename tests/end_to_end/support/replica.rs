@@ -115,6 +115,11 @@ impl Replica {
         while self.until("READY").await["ref"] != reference {}
     }
 
+    /// For its next connection.
+    pub fn turn_to(&mut self, instance: &Sidecar) {
+        self.url = instance.url();
+    }
+
     pub async fn reconnect(&mut self) {
         self.client = Client::connect(&self.url, self.token.as_deref()).await.unwrap();
         (self.loading, self.parts) = Default::default();

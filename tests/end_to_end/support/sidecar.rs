@@ -1,8 +1,10 @@
 use super::postgres::{PATIENCE, eventually, free_port};
+use super::{Nats, tests_the_shared_log};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -47,12 +49,20 @@ pub struct Sidecar {
     pub database_url: String,
     pub flags: Vec<&'static str>,
     pub process: Option<Child>,
+    pub nats: Option<Arc<Nats>>,
+    pub variables: Vec<(&'static str, String)>,
+    admin_port: u16,
     folder: TempDir,
 }
 
 impl Sidecar {
     /// `web` has no token and may not replay. `member` has one and may.
     pub fn new(database_url: &str) -> Sidecar {
+        Sidecar::on(database_url, tests_the_shared_log().then(|| Nats::start(1)))
+    }
+
+    /// Without NATS it has the embedded log.
+    pub fn on(database_url: &str, nats: Option<Arc<Nats>>) -> Sidecar {
         let flags = vec![
             "--anon-role",
             "web",
@@ -69,8 +79,27 @@ impl Sidecar {
             database_url: database_url.into(),
             flags,
             process: None,
+            nats,
+            variables: Vec::new(),
+            admin_port: free_port(),
             folder,
         }
+    }
+
+    /// Another instance with the same command, which is not yet running.
+    pub fn peer(&self) -> Sidecar {
+        let mut peer = Sidecar::on(&self.database_url, self.nats.clone());
+        peer.flags.clone_from(&self.flags);
+        peer
+    }
+
+    /// `None` also if it does not answer.
+    pub async fn metric(&self, name: &str) -> Option<f64> {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.admin_port)).await.ok()?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.ok()?;
+        let (mut text, name) = (String::new(), format!("pgwake_{name} "));
+        stream.read_to_string(&mut text).await.ok()?;
+        text.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok())
     }
 
     pub fn url(&self) -> String {
@@ -86,6 +115,8 @@ impl Sidecar {
         command.env("DATABASE_URL", &self.database_url).env("PGWAKE_LOG", "trace");
         command.env("PGWAKE_DATA_DIR", self.folder.path()).env("PGWAKE_URL", self.url());
         command.env("PGWAKE_LISTEN", format!("127.0.0.1:{}", self.port));
+        command.envs(self.nats.as_ref().map(|nats| ("PGWAKE_LOG_URL", nats.url())));
+        command.env("PGWAKE_DRAIN_TIME", "0s").envs(self.variables.iter().cloned());
         command
     }
 
@@ -107,6 +138,7 @@ impl Sidecar {
             .append(true)
             .open(self.folder.path().join("stderr"));
         let mut command = self.command(&["serve"]);
+        command.env("PGWAKE_ADMIN_LISTEN", format!("127.0.0.1:{}", self.admin_port));
         self.process = Some(
             command.args(&self.flags).stdout(Stdio::null()).stderr(log.unwrap()).spawn().unwrap(),
         );

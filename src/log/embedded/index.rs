@@ -1,16 +1,15 @@
 //! What the log knows in memory: its segments, signposts into them, and the newest blocks.
 
-use super::{Block, BlockBuilder, Offset, Retention, Span};
 use crate::catalog::Catalog;
+use crate::log::recent::Recent;
+use crate::log::{Block, BlockBuilder, Offset, READ_BYTES, Retention, Span};
 use crate::protocol::Lsn;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-/// The most that a search scans, and about what one read from disk returns.
-pub const MARK_SPACING: u64 = 128 << 10;
-/// Enough that a connection which is merely busy does not have to go to disk.
-const RECENT_BYTES: usize = 16 << 20;
+/// The most that a search scans.
+const MARK_SPACING: u64 = READ_BYTES;
 
 /// There is one at each segment and each change of catalog, so blocks between two marks share both.
 #[derive(Clone)]
@@ -35,8 +34,7 @@ pub struct Index {
     pub last: Option<Arc<Block>>,
     /// Every block from here on is in `recent`.
     pub written: Offset,
-    recent: VecDeque<Arc<Block>>,
-    recent_bytes: usize,
+    pub(super) recent: Recent,
 }
 
 impl Index {
@@ -86,34 +84,20 @@ impl Index {
             let catalog = block.catalog.clone();
             self.marks.push_back(Mark { offset: block.offset, after: block.span.after, catalog });
         }
-        self.recent_bytes += block.memory();
-        self.recent.push_back(block.clone());
+        self.recent.push(block.clone());
         self.last = Some(block);
         self.evict();
     }
 
     pub fn evict(&mut self) {
-        while let Some(block) = self
-            .recent
-            .pop_front_if(|block| self.recent_bytes > RECENT_BYTES && block.next() <= self.written)
-        {
-            self.recent_bytes -= block.memory();
-        }
-    }
-
-    /// Empty if the block at `offset` is not in memory.
-    pub fn recent_from(&self, offset: Offset) -> impl Iterator<Item = &Arc<Block>> {
-        let first = self.recent.binary_search_by_key(&offset, |block| block.offset);
-        self.recent.range(first.unwrap_or(self.recent.len())..)
+        self.recent.evict(self.written);
     }
 
     /// The last place from which every transaction after `lsn` follows.
     pub fn seek(&self, lsn: Lsn) -> Option<Mark> {
         let mark =
             self.marks.get(self.marks.partition_point(|mark| mark.after <= lsn).checked_sub(1)?)?;
-        let nearer = self.recent.partition_point(|block| block.span.after <= lsn).checked_sub(1);
-        let offset = nearer.map_or(mark.offset, |index| self.recent[index].offset);
-        Some(Mark { offset, ..mark.clone() })
+        Some(Mark { offset: self.recent.seek(lsn).unwrap_or(mark.offset), ..mark.clone() })
     }
 
     /// The segment, catalog and end of the stored stretch that `offset` lies in.
@@ -134,8 +118,7 @@ impl Index {
         }
         let start = second.start;
         self.marks.retain(|mark| mark.offset >= start);
-        self.recent.retain(|block| block.offset >= start);
-        self.recent_bytes = self.recent.iter().map(|block| block.memory()).sum();
+        self.recent.retain(|offset| offset >= start);
         self.segments.pop_front().map(|segment| segment.start)
     }
 }

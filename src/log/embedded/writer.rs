@@ -1,7 +1,8 @@
 //! The thread that makes appended blocks durable, many to one sync, and deletes old segments.
 
-use super::{Block, Durable, Offset, Shared};
+use super::State;
 use crate::failpoint;
+use crate::log::{Block, Durable, Offset};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
@@ -11,20 +12,20 @@ use std::time::{Duration, SystemTime};
 /// Delivery does not wait for the disk, so this delays only the slot's confirmation.
 const SYNC_INTERVAL: Duration = Duration::from_millis(50);
 
-pub fn run(shared: &Shared) {
-    if let Err(error) = write_until_closed(shared) {
-        shared.fail(format!("cannot write the log in {}: {error}", shared.folder.path().display()));
+pub fn run(state: &State) {
+    if let Err(error) = write_until_closed(state) {
+        state.fail(format!("cannot write the log in {}: {error}", state.folder.path().display()));
     }
 }
 
-fn write_until_closed(shared: &Shared) -> io::Result<()> {
+fn write_until_closed(state: &State) -> io::Result<()> {
     let mut open: Option<(Offset, BufWriter<File>)> = None;
     let mut has_warned = false;
     // First, since a full disk may be why the log was opened again.
-    trim(shared, &mut has_warned)?;
+    trim(state, &mut has_warned)?;
     loop {
-        let is_closing = shared.closing.load(Ordering::Acquire);
-        let pending = unwritten(shared);
+        let is_closing = state.closing.load(Ordering::Acquire);
+        let pending = unwritten(state);
         for (segment, block) in &pending {
             // A later segment must never outlast an earlier one in a crash.
             if let Some((_, mut full)) = open.take_if(|(start, _)| start != segment) {
@@ -33,7 +34,7 @@ fn write_until_closed(shared: &Shared) -> io::Result<()> {
             let (_, file) = match &mut open {
                 Some(current) => current,
                 None => {
-                    let file = shared.folder.append_to_segment(*segment)?;
+                    let file = state.folder.append_to_segment(*segment)?;
                     failpoint::visit("segment-created");
                     open.insert((*segment, BufWriter::with_capacity(256 << 10, file)))
                 }
@@ -44,13 +45,13 @@ fn write_until_closed(shared: &Shared) -> io::Result<()> {
             failpoint::visit("log-unsynced");
             sync(file)?;
             failpoint::visit("log-synced");
-            let mut index = shared.index.lock();
+            let mut index = state.index.lock();
             index.written = last.next();
             index.evict();
-            shared.durable.send_modify(|durable: &mut Durable| durable.lsn = last.span.end);
+            state.durable.send_modify(|durable: &mut Durable| durable.lsn = last.span.end);
         }
         drop(pending);
-        trim(shared, &mut has_warned)?;
+        trim(state, &mut has_warned)?;
         if is_closing {
             return Ok(());
         }
@@ -58,29 +59,29 @@ fn write_until_closed(shared: &Shared) -> io::Result<()> {
     }
 }
 
-fn trim(shared: &Shared, has_warned: &mut bool) -> io::Result<()> {
-    shared.measure_disk()?;
-    let retention = shared.retention();
-    let trim_one = || shared.index.lock().trim_one(retention, SystemTime::now());
+fn trim(state: &State, has_warned: &mut bool) -> io::Result<()> {
+    state.measure_disk()?;
+    let retention = state.retention();
+    let trim_one = || state.index.lock().trim_one(retention, SystemTime::now());
     while let Some(start) = trim_one() {
-        if retention.bytes < shared.retention.bytes && !std::mem::replace(has_warned, true) {
+        if retention.bytes < state.retention.bytes && !std::mem::replace(has_warned, true) {
             tracing::warn!(
                 "the disk of {} is short of space, so the log keeps only {}",
-                shared.folder.path().display(),
+                state.folder.path().display(),
                 bytesize::ByteSize(retention.bytes)
             );
         }
-        shared.folder.remove_segment(start)?;
+        state.folder.remove_segment(start)?;
         failpoint::visit("segment-removed");
     }
     Ok(())
 }
 
 /// Each with the start of its segment.
-fn unwritten(shared: &Shared) -> Vec<(Offset, Arc<Block>)> {
-    let index = shared.index.lock();
-    let blocks = index.recent_from(index.written);
-    blocks.filter_map(|block| Some((index.segment_of(block.offset)?, block.clone()))).collect()
+fn unwritten(state: &State) -> Vec<(Offset, Arc<Block>)> {
+    let index = state.index.lock();
+    let blocks = index.recent.from(index.written);
+    blocks.filter_map(|block| Some((index.segment_of(block.offset)?, block))).collect()
 }
 
 fn sync(file: &mut BufWriter<File>) -> io::Result<()> {

@@ -1,8 +1,9 @@
 //! Rebuilds the index after a stop, a crash or damage.
 
+use super::Folder;
 use super::index::Index;
-use super::{Block, Damaged, Folder, Offset};
 use crate::catalog::Catalog;
+use crate::log::{Block, Damaged, Offset};
 use anyhow::Result;
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -76,14 +77,7 @@ fn decode(
     let catalog = match (Block::verify(&stored)?, earlier) {
         (None, Some(earlier)) if !is_first => earlier.clone(),
         (None, _) => return Err(Damaged),
-        (Some(json), _) => {
-            let catalog: Catalog = serde_json::from_slice(json).map_err(|_| Damaged)?;
-            match earlier {
-                Some(earlier) if **earlier == catalog => earlier.clone(),
-                Some(earlier) => Arc::new(catalog.sharing(earlier)),
-                None => Arc::new(catalog),
-            }
-        }
+        (Some(json), _) => Block::catalog(json, earlier)?,
     };
     Block::decode(stored.into(), offset, catalog)
 }

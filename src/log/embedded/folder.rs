@@ -1,9 +1,8 @@
 //! The log's files: a label, and segments named for the offset at which they start.
 
-use super::{Block, Offset, Overflow};
 use crate::catalog::Catalog;
 use crate::failpoint;
-use crate::protocol::HistoryId;
+use crate::log::{Block, Label, Offset, Scratch, is_disk_full};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -16,13 +15,6 @@ use std::sync::Arc;
 
 const FORMAT: u32 = 1;
 const LABEL_FILE: &str = "label.json";
-
-/// What a log is a log of.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Label {
-    pub history: HistoryId,
-    pub slot: String,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -44,7 +36,7 @@ fn lock(path: &Path) -> Result<File> {
         .mode(0o700)
         .create(path)
         .and_then(|()| match tempfile::tempfile_in(path) {
-            Err(error) if !super::is_disk_full(&error) => Err(error),
+            Err(error) if !is_disk_full(&error) => Err(error),
             _ => File::open(path),
         })
         .with_context(|| {
@@ -70,13 +62,8 @@ impl Folder {
         &self.path
     }
 
-    pub fn overflow(&self) -> io::Result<Overflow> {
-        tempfile::tempfile_in(&self.path).map(Overflow::new)
-    }
-
-    pub fn free_bytes(&self) -> io::Result<u64> {
-        let disk = nix::sys::statvfs::statvfs(&self.path)?;
-        Ok((u128::from(disk.blocks_available()) * u128::from(disk.fragment_size())) as u64)
+    pub fn scratch(&self) -> Scratch {
+        Scratch { path: self.path.clone() }
     }
 
     /// `None` if it is missing or damaged.

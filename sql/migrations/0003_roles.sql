@@ -1,0 +1,3 @@
+-- Every role that a server has been started with. All instances read the catalog for all of them, so
+-- that a log suits any instance, also while a deploy adds a role.
+create table pgwake.roles (name name primary key);
