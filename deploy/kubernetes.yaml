@@ -3,6 +3,7 @@
 #   kubectl create secret generic pgwake --from-file=database-url --from-file=jwt-secret
 #
 # A StatefulSet, since each pgwake needs a slot and a log of its own, and the same ones after a restart.
+# With PGWAKE_LOG_URL in place of PGWAKE_SLOT, a Deployment and an emptyDir will do.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

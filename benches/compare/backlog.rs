@@ -13,18 +13,18 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy)]
-struct Backlog {
-    rows: usize,
-    rows_per_transaction: usize,
-    is_update: bool,
+pub struct Backlog {
+    pub rows: usize,
+    pub rows_per_transaction: usize,
+    pub is_update: bool,
 }
 
-const SMALL: Backlog = Backlog { rows: 100_000, rows_per_transaction: 1, is_update: false };
+pub const SMALL: Backlog = Backlog { rows: 100_000, rows_per_transaction: 1, is_update: false };
 const LARGE: Backlog = Backlog { rows: 1_000_000, rows_per_transaction: 1_000, is_update: false };
 const UPDATES: Backlog = Backlog { rows: 300_000, is_update: true, ..LARGE };
 
 impl Backlog {
-    async fn write(self, db: &Postgres) {
+    pub async fn write(self, db: &Postgres) {
         let Backlog { rows, rows_per_transaction: step, .. } = self;
         let last = format!("head + {step} - 1");
         let change = match self.is_update {
@@ -52,19 +52,19 @@ impl Backlog {
 }
 
 /// A server and its subscribers.
-struct Audience {
+pub struct Audience {
     server: Server,
     subscribers: Vec<Subscriber>,
 }
 
 impl Audience {
-    async fn gather(kind: Kind, db: &Postgres, count: usize) -> Audience {
+    pub async fn gather(kind: Kind, db: &Postgres, count: usize) -> Audience {
         let server = Server::start(kind, db).await;
         Audience { subscribers: server.subscribers(count).await, server }
     }
 
     /// Returns the seconds that passed, and those of the server's CPU.
-    async fn receive(&mut self, dam: Dam, backlog: Backlog) -> (f64, f64) {
+    pub async fn receive(&mut self, dam: Dam, backlog: Backlog) -> (f64, f64) {
         let (began, cpu) = (Instant::now(), cpu_seconds(self.server.pid()));
         drop(dam);
         let all = self.subscribers.iter_mut().map(|it| it.expect(backlog.numbers()));
@@ -72,7 +72,7 @@ impl Audience {
         (began.elapsed().as_secs_f64(), cpu_seconds(self.server.pid()) - cpu)
     }
 
-    async fn dam(&self, db: &Postgres) -> Dam {
+    pub async fn dam(&self, db: &Postgres) -> Dam {
         Dam::before(db, self.server.slot()).await
     }
 }

@@ -38,6 +38,7 @@ pub fn draw(rows: &[Row]) -> String {
         let (factor, goal) = match row.target {
             Target::AtLeast(least) => (row.ratio(), least),
             Target::AtMost(most) => (1.0 / row.ratio(), 1.0 / most),
+            Target::None => continue,
         };
         let (end, goal, middle) = (place(factor), place(goal), top + 7);
         let colour = if row.is_met() { "#2f7fc1" } else { "#e08a2b" };

@@ -27,7 +27,7 @@ pub async fn run() -> Vec<Row> {
         let (mut median, mut tail) = (row("p50"), row("p99"));
         for round in 0..rounds() {
             let (ours, theirs) =
-                both(round, async |kind| delays(kind, &db, subscribers, pace).await).await;
+                both(round, async |kind| measure(kind, &db, subscribers, pace).await.delays).await;
             median.add(percentile(&ours, 0.5), percentile(&theirs, 0.5));
             tail.add(percentile(&ours, 0.99), percentile(&theirs, 0.99));
         }
@@ -36,8 +36,14 @@ pub async fn run() -> Vec<Row> {
     rows
 }
 
-/// In milliseconds, one for each delivery.
-async fn delays(kind: Kind, db: &Postgres, subscribers: usize, pace: usize) -> Vec<f64> {
+pub struct Measured {
+    /// In milliseconds, one for each delivery.
+    pub delays: Vec<f64>,
+    /// For a transaction.
+    pub cpu_micros: f64,
+}
+
+pub async fn measure(kind: Kind, db: &Postgres, subscribers: usize, pace: usize) -> Measured {
     db.run("truncate event").await;
     let server = Server::start(kind, db).await;
     let warm_up = (WARM_UP_DELIVERIES / subscribers).min(5_000);
@@ -52,9 +58,12 @@ async fn delays(kind: Kind, db: &Postgres, subscribers: usize, pace: usize) -> V
     );
     let (insert, mut commits) = (session.prepare(&sql).await.unwrap(), Vec::new());
     let mut ticks = tokio::time::interval(Duration::from_secs(1) / pace as u32);
+    let mut cpu_before = 0.0;
     for number in 0..count {
         if number == warm_up {
-            ticks.reset_after(Duration::from_millis(500));
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            ticks.reset_immediately();
+            cpu_before = server.cpu_seconds();
         }
         if number >= warm_up {
             ticks.tick().await;
@@ -63,6 +72,7 @@ async fn delays(kind: Kind, db: &Postgres, subscribers: usize, pace: usize) -> V
             session.query_one(&insert, &[&(number as i32)]).await.unwrap().get::<_, SystemTime>(0),
         );
     }
+    let cpu_micros = (server.cpu_seconds() - cpu_before) * 1e6 / (pace * SECONDS) as f64;
     let mut delays = Vec::new();
     for (_open, receipts) in futures::future::try_join_all(listeners).await.unwrap() {
         let pairs = receipts.iter().zip(&commits).skip(warm_up);
@@ -70,7 +80,7 @@ async fn delays(kind: Kind, db: &Postgres, subscribers: usize, pace: usize) -> V
             pairs.map(|(got, made)| got.duration_since(*made).unwrap().as_secs_f64() * 1e3),
         );
     }
-    delays
+    Measured { delays, cpu_micros }
 }
 
 /// The socket stays open, so that closing it delays nobody's last receipt.

@@ -8,6 +8,7 @@ mod support;
 
 mod backlog;
 mod chart;
+mod connections;
 mod database;
 mod latency;
 mod memory;
@@ -15,8 +16,10 @@ mod process;
 mod report;
 mod resume;
 mod server;
+mod shared;
 mod snapshot;
 mod subscriber;
+mod takeover;
 mod users;
 mod web_client;
 mod writes;
@@ -41,7 +44,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 10] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 13] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -56,6 +59,9 @@ async fn main() {
             async { [backlog::at_scale().await, snapshot::at_scale().await].concat() }
                 .boxed_local(),
         ),
+        ("jetstream", shared::run().boxed_local()),
+        ("takeover", takeover::run().boxed_local()),
+        ("connections", connections::run().boxed_local()),
     ];
     let names = parts.each_ref().map(|(name, _)| *name);
     let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));

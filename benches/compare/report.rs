@@ -10,6 +10,7 @@ pub const HEADER: &str =
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
+    None,
 }
 
 #[derive(Clone)]
@@ -51,6 +52,7 @@ impl Row {
         match self.target {
             Target::AtLeast(least) => self.ratio() >= least,
             Target::AtMost(most) => self.ratio() <= most,
+            Target::None => true,
         }
     }
 }
@@ -66,8 +68,16 @@ impl fmt::Display for Row {
         let target = match self.target {
             Target::AtLeast(least) => format!("≥ {least}"),
             Target::AtMost(most) => format!("≤ {most}"),
+            Target::None => String::new(),
         };
-        let (ratio, verdict) = (self.ratio(), if self.is_met() { "met" } else { "**missed**" });
+        let (ratio, verdict) = (
+            self.ratio(),
+            match self.target {
+                Target::None => "",
+                _ if self.is_met() => "met",
+                _ => "**missed**",
+            },
+        );
         write!(
             out,
             "| {work}, {unit} | {ours} | {baseline}: {theirs} | {ratio:.2} | {target} | {verdict} |"

@@ -6,33 +6,48 @@ use futures::{StreamExt, stream};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::path::Path;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use tokio::process::{Child, Command};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Pgwake,
     Relay,
+    /// Two instances on a JetStream cluster of three.
+    Shared,
 }
 
 pub enum Server {
     Pgwake(Sidecar),
     Relay { process: Child, port: u16 },
+    Shared { publisher: Box<Sidecar>, reader: Sidecar, nats: Arc<Nats> },
 }
 
 /// What `measure` gives for pgwake and for the relay, which take turns at going first.
-pub async fn both<T>(round: usize, mut measure: impl AsyncFnMut(Kind) -> T) -> (T, T) {
+pub async fn both<T>(round: usize, measure: impl AsyncFnMut(Kind) -> T) -> (T, T) {
+    in_turn([Kind::Pgwake, Kind::Relay], round, measure).await
+}
+
+pub async fn in_turn<T>(
+    [one, other]: [Kind; 2],
+    round: usize,
+    mut measure: impl AsyncFnMut(Kind) -> T,
+) -> (T, T) {
     if round.is_multiple_of(2) {
-        (measure(Kind::Pgwake).await, measure(Kind::Relay).await)
+        (measure(one).await, measure(other).await)
     } else {
-        let theirs = measure(Kind::Relay).await;
-        (measure(Kind::Pgwake).await, theirs)
+        let theirs = measure(other).await;
+        (measure(one).await, theirs)
     }
 }
 
 pub async fn start_pgwake(db: &Postgres) -> Sidecar {
+    start_on(db, None).await
+}
+
+async fn start_on(db: &Postgres, nats: Option<Arc<Nats>>) -> Sidecar {
     drop_slot(db, "pgwake").await;
-    let mut wake = Sidecar::new(&db.url());
+    let mut wake = Sidecar::on(&db.url(), nats);
     wake.start().await;
     wake
 }
@@ -77,6 +92,13 @@ impl Server {
         if kind == Kind::Pgwake {
             return Server::Pgwake(start_pgwake(db).await);
         }
+        if kind == Kind::Shared {
+            let nats = Nats::start(3);
+            let publisher = start_on(db, Some(nats.clone())).await;
+            let mut reader = publisher.peer();
+            reader.start().await;
+            return Server::Shared { publisher: publisher.into(), reader, nats };
+        }
         static INSTALL: Once = Once::new();
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/relay");
         INSTALL.call_once(|| {
@@ -94,14 +116,33 @@ impl Server {
 
     pub fn slot(&self) -> &'static str {
         match self {
-            Server::Pgwake(_) => "pgwake",
+            Server::Pgwake(_) | Server::Shared { .. } => "pgwake",
             Server::Relay { .. } => "relay",
         }
     }
 
+    /// The instance that has the subscribers.
+    pub fn wake(&mut self) -> &mut Sidecar {
+        match self {
+            Server::Pgwake(wake) | Server::Shared { reader: wake, .. } => wake,
+            Server::Relay { .. } => panic!("it is the relay"),
+        }
+    }
+
+    /// Of all its processes.
+    pub fn cpu_seconds(&self) -> f64 {
+        let mut processes = vec![self.pid()];
+        if let Server::Shared { publisher, nats, .. } = self {
+            processes
+                .extend((0..nats.ports.len()).map(|node| nats.pid(node)).chain([pid(publisher)]));
+        }
+        processes.into_iter().map(crate::process::cpu_seconds).sum()
+    }
+
+    /// Of the process that has the subscribers.
     pub fn pid(&self) -> u32 {
         match self {
-            Server::Pgwake(wake) => pid(wake),
+            Server::Pgwake(wake) | Server::Shared { reader: wake, .. } => pid(wake),
             Server::Relay { process, .. } => process.id().unwrap(),
         }
     }
@@ -110,7 +151,7 @@ impl Server {
     pub async fn subscribers(&self, count: usize) -> Vec<Subscriber> {
         let subscribe = async |user: usize| {
             let mut subscriber = match self {
-                Server::Pgwake(wake) => {
+                Server::Pgwake(wake) | Server::Shared { reader: wake, .. } => {
                     Subscriber::asking(wake.port, user, json!({"subsets": [{"table": "event"}]}))
                         .await
                 }

@@ -93,9 +93,16 @@ impl Reader {
         let source = self.once_it_describes_the_database(log, fanout).await?;
         let (mut readings, mut presence) = (self.watcher.readings(), self.presence.subscribe());
         loop {
+            // The publisher is the first to know if Postgres has gone.
+            let is_present = presence.borrow_and_update().is_present();
+            let is_readable = if is_present {
+                !self.watcher.is_failing()
+            } else {
+                self.watcher.fresh().await.is_ok()
+            };
             ensure!(source.describes(&readings.borrow_and_update()), "Postgres has started anew");
-            let is_heard = presence.borrow_and_update().was_heard_within(MAX_SILENCE);
-            let is_current = is_heard && !self.watcher.is_failing();
+            let is_heard = presence.borrow().was_heard_within(MAX_SILENCE);
+            let is_current = is_heard && is_readable;
             if is_current != self.following.borrow().is_some() {
                 match (is_current, is_heard) {
                     (true, _) => {

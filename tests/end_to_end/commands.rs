@@ -81,7 +81,8 @@ async fn init_can_be_repeated_or_printed_without_disturbing_clients() {
     client.accepted(&[insert("note", json!({"id": 1}))]).await;
     client.resume().await;
     assert_eq!(client.resets(), ["new"]);
-    assert_mentions(&wake.fails(&["serve", "--anon-role", "web"]).await, "another pgwake is using");
+    let complaint = if wake.nats.is_some() { "is in use" } else { "another pgwake is using" };
+    assert_mentions(&wake.fails(&["serve", "--anon-role", "web"]).await, complaint);
 
     db.run("create or replace function pgwake.schema_version() returns int return 99").await;
     assert_mentions(&wake.fails(&["init"]).await, "newer pgwake");

@@ -105,6 +105,8 @@ async fn a_server_that_starts_before_postgres_is_ready_waits_for_it() {
 async fn a_log_that_is_damaged_or_deleted_under_a_running_server_costs_only_a_reload() {
     let (db, mut wake) = read_only(NOTE).await;
     let mut client = wake.subscriber().await;
+    // A connection that is still there would read it, and so bring it back into memory.
+    client.reconnect().await;
     // More than stays in memory.
     db.run("insert into note select g, repeat('x', 1000) from generate_series(1, 20000) g").await;
     db.run("truncate note").await;

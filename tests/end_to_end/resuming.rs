@@ -121,11 +121,11 @@ async fn a_lost_or_damaged_log_or_a_lost_slot_costs_a_reload_and_is_an_error_for
         match loss {
             "log" => wake.lose_log().await,
             "slot" => db.run("select pg_drop_replication_slot('pgwake')").await,
-            _ => wake.damage_log(b"\"id\":1").await,
+            _ => wake.damage_log(b"\"id\":1,").await,
         }
         insert_notes(&db, id + 10..id + 11).await;
         wake.start().await;
-        replica.resume().await;
+        replica.recover().await;
         assert_eq!(replica.rows("note"), db.rows("note").await, "{loss}");
         changes.resume().await;
         assert_eq!(changes.errors(), json!({"note": "lsn_unavailable"}), "{loss}");

@@ -208,7 +208,10 @@ impl Replica {
 
     pub async fn converge_on(&mut self, subset: &str, expected: Vec<Value>) {
         let deadline = std::time::Instant::now() + PATIENCE;
-        while self.loading.contains_key(subset) || self.rows(subset) != expected {
+        while !self.parts.is_empty()
+            || self.loading.contains_key(subset)
+            || self.rows(subset) != expected
+        {
             if std::time::Instant::now() > deadline {
                 panic!("{subset} is still loading, or {:?} is not {expected:?}", self.rows(subset));
             }

@@ -115,7 +115,8 @@ impl Sidecar {
         command.env("DATABASE_URL", &self.database_url).env("PGWAKE_LOG", "trace");
         command.env("PGWAKE_DATA_DIR", self.folder.path()).env("PGWAKE_URL", self.url());
         command.env("PGWAKE_LISTEN", format!("127.0.0.1:{}", self.port));
-        command.envs(self.nats.as_ref().map(|nats| ("PGWAKE_LOG_URL", nats.url())));
+        let nats = self.nats.as_ref().filter(|_| arguments.first() == Some(&"serve"));
+        command.envs(nats.map(|nats| ("PGWAKE_LOG_URL", nats.url())));
         command.env("PGWAKE_DRAIN_TIME", "0s").envs(self.variables.iter().cloned());
         command
     }
