@@ -18,6 +18,7 @@ begin
     for member in
         select wanted.definition
         from (values ('pgwake.enabled'::regclass, 'pgwake.enabled'),
+                     ('pgwake.announcement'::regclass, 'pgwake.announcement'),
                      ('pgwake.writes'::regclass, 'pgwake.writes (id)')) wanted (relation, definition)
         where not pgwake.is_published(wanted.relation)
     loop

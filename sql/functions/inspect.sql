@@ -83,6 +83,7 @@ language sql stable set search_path = pg_catalog as $$
     where pubname = 'pgwake' and pubinsert and pubupdate and pubdelete and pubtruncate and pubviaroot
       and coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's'
       and pgwake.is_published('pgwake.enabled'::regclass) and pgwake.is_published('pgwake.writes'::regclass)
+      and pgwake.is_published('pgwake.announcement'::regclass)
 $$;
 
 -- Changes whenever the table may have been out of the stream. Null unless all of it is published.

@@ -9,7 +9,7 @@ use tokio_postgres::error::SqlState;
 const MIGRATIONS: &[&str] = &[
     include_str!("../../sql/migrations/0001_schema.sql"),
     include_str!("../../sql/migrations/0002_records.sql"),
-    include_str!("../../sql/migrations/0003_roles.sql"),
+    include_str!("../../sql/migrations/0003_instances.sql"),
 ];
 /// Run after any migration. So a change to one of these needs a new migration, even an empty one.
 const DEFINITIONS: &[&str] = &[

@@ -13,7 +13,7 @@ mod watcher;
 
 pub use library::{Builtin, Collation, Library, Parameter, Role, Routine, UserType};
 pub use read::{describe_columns, read_once};
-pub use watcher::{MESSAGE_PREFIX, Reading, Watcher};
+pub use watcher::{Reading, Watcher};
 
 use crate::postgres::value::{Encoding, RowEncoder};
 use crate::protocol::{Code, Refusal, TableName};

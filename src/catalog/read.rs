@@ -22,6 +22,7 @@ const CACHE_LAG: Duration = Duration::from_millis(500);
 
 pub struct Reader {
     pub session: Session,
+    position_query: Statement,
     checksum_query: Statement,
     tables_query: Statement,
     types_query: Statement,
@@ -57,10 +58,14 @@ pub struct Server {
 impl Reader {
     pub async fn new(session: Session, catalog: Arc<Catalog>) -> Result<Reader> {
         session
-            .run("set synchronous_commit = local; set plan_cache_mode = force_generic_plan")
+            .run(
+                "set synchronous_commit = local; set plan_cache_mode = force_generic_plan;
+                  set default_transaction_isolation = 'read committed'",
+            )
             .await?;
         let prepare = async |sql| session.prepare(sql).await.map_err(explain);
         Ok(Reader {
+            position_query: prepare("select pg_current_wal_insert_lsn()::text").await?,
             checksum_query: prepare(include_str!("checksum.sql")).await?,
             tables_query: prepare(include_str!("tables.sql")).await?,
             types_query: prepare(TYPES).await?,
@@ -90,8 +95,11 @@ impl Reader {
     }
 
     async fn probe(&self) -> Result<(Moment, String)> {
-        let row = self.session.query_one(&self.checksum_query, &[&self.used_types]).await;
-        let row = row.map_err(explain)?;
+        let (began, row) =
+            futures::join!(self.session.query_one(&self.position_query, &[]), async {
+                self.session.query_one(&self.checksum_query, &[&self.used_types]).await
+            },);
+        let (began, row) = (began.map_err(explain)?, row.map_err(explain)?);
         let text = |column: usize| row.try_get::<_, &str>(column);
         let history = row.try_get::<_, Option<_>>(5)?.map(HistoryId);
         let server = Server {
@@ -101,7 +109,7 @@ impl Reader {
         };
         let moment = Moment {
             visibility: text(0)?.parse()?,
-            began: text(2)?.parse()?,
+            began: began.try_get::<_, &str>(0)?.parse()?,
             flushed: text(1)?.parse()?,
             inserted: text(2)?.parse()?,
             time: jiff::Timestamp::from_microsecond(text(3)?.parse()?)?,

@@ -1,6 +1,6 @@
 //! Reads the catalog each second and on request. Requests that wait together share one reading.
 //!
-//! A change is announced in the WAL, so that whoever reads a slot puts it in force by that position.
+//! A change is announced in the stream, so that whoever reads a slot puts it in force by that position.
 
 use super::Catalog;
 use super::chores::Chores;
@@ -22,15 +22,19 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const SHUTDOWN_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// One chore can call for another, and more DDL can come meanwhile.
 const CHORE_ROUNDS: usize = 3;
-/// Of our logical messages. One has a catalog's digest, or nothing.
-pub const MESSAGE_PREFIX: &str = "pgwake";
+/// Only flushed WAL is streamed, and a commit flushes all that came before it.
+const FLUSH: &str = "select pg_logical_emit_message(true, 'pgwake', '')::text";
+const ANNOUNCE: &str = "insert into pgwake.announcement (digest) values ($1)
+                        on conflict (only_row) do update set digest = $1 returning pg_current_wal_insert_lsn()::text";
 
 pub struct Reading {
     /// The same `Arc` as in the reading before, unless something changed.
     pub catalog: Arc<Catalog>,
     pub digest: u64,
-    /// Where this catalog was announced: the `lsn` of the first reading that had it.
+    /// The `lsn` of the first reading that had this catalog.
     pub catalog_lsn: Lsn,
+    /// After that reading, and before the commit that announced it.
+    pub announced: Lsn,
     /// No catalog that any instance announced up to here is newer.
     pub began: Lsn,
     pub visibility: Visibility,
@@ -188,18 +192,26 @@ impl Poller {
         let catalog = reader.catalog.clone();
         let same = previous.filter(|previous| Arc::ptr_eq(&previous.catalog, &catalog));
         let digest = same.map_or_else(|| short_digest_of(&catalog), |same| same.digest);
-        let lsn = match same {
-            None => emit(&reader.session, &digest.to_string()).await?,
-            Some(_) if requested && seen.flushed < seen.inserted => {
-                emit(&reader.session, "").await?
+        let session = &reader.session;
+        let (announced, lsn) = match same {
+            None => {
+                let announced = position(session, ANNOUNCE, &[Text::of(digest)]).await?;
+                (
+                    announced,
+                    position(session, "select pg_current_wal_flush_lsn()::text", &[]).await?,
+                )
             }
-            Some(_) => seen.inserted,
+            Some(same) if requested && seen.flushed < seen.inserted => {
+                (same.announced, position(session, FLUSH, &[]).await?)
+            }
+            Some(same) => (same.announced, seen.inserted),
         };
         self.reader = Some(reader);
         Ok(Arc::new(Reading {
             catalog,
             digest,
             catalog_lsn: same.map_or(lsn, |same| same.catalog_lsn.min(lsn)),
+            announced: announced.min(lsn),
             began: seen.began,
             visibility: seen.visibility,
             lsn,
@@ -219,10 +231,6 @@ impl Poller {
     }
 }
 
-/// Only flushed WAL is streamed. With an xid there is a commit, which flushes all that came before.
-async fn emit(session: &Session, content: &str) -> Result<Lsn> {
-    let sql =
-        "select pg_logical_emit_message(false, $1, $2::text)::text, pg_current_xact_id()::text";
-    let row = session.row(sql, &[Text::of(MESSAGE_PREFIX), Text::of(content)]).await?;
-    Ok(row.try_get::<_, &str>(0)?.parse()?)
+async fn position(session: &Session, sql: &str, parameters: &[Text]) -> Result<Lsn> {
+    Ok(session.row(sql, parameters).await?.try_get::<_, &str>(0)?.parse()?)
 }

@@ -8,7 +8,7 @@ use super::pgoutput::{Datum, Malformed, Message, Relation, Tuple};
 use super::recorder::Recorder;
 use super::transaction::Transaction;
 use crate::access::Signer;
-use crate::catalog::{MESSAGE_PREFIX, TableOid};
+use crate::catalog::TableOid;
 use crate::log::{Commit, GapKind, Scratch};
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use anyhow::{Result, ensure};
@@ -16,6 +16,8 @@ use uuid::Uuid;
 
 /// The place of `enrolment` among the columns of `pgwake.enabled`.
 const ENROLMENT_COLUMN: usize = 3;
+/// Likewise, of `digest` in `pgwake.announcement`.
+const DIGEST_COLUMN: usize = 1;
 
 pub struct Assembler<'a> {
     pub recorder: &'a mut Recorder,
@@ -28,9 +30,12 @@ pub struct Assembler<'a> {
     scratch: &'a Scratch,
     ledger: Option<TableOid>,
     registry: Option<TableOid>,
+    announcement: Option<TableOid>,
     partitions: Partitions,
     /// The enrolments that the open transaction began, if it called `enable` or `disable`.
     enrolments: Option<Vec<Uuid>>,
+    /// The digest of the catalog that it announces.
+    announced: Option<u64>,
 }
 
 impl<'a> Assembler<'a> {
@@ -54,8 +59,10 @@ impl<'a> Assembler<'a> {
             scratch,
             ledger: None,
             registry: None,
+            announcement: None,
             partitions: Partitions::default(),
             enrolments: None,
+            announced: None,
         })
     }
 
@@ -88,18 +95,7 @@ impl<'a> Assembler<'a> {
                 }
             }
             Message::Commit { end } => self.commit(end).await?,
-            Message::Logical { is_transactional: false, lsn, prefix, content } => {
-                self.keepalive(lsn).await?;
-                let digest = str::from_utf8(content).ok().and_then(|digits| digits.parse().ok());
-                let is_due = self.is_verified() && self.open.is_none();
-                if let Some(digest) =
-                    digest.filter(|_| is_due && prefix == MESSAGE_PREFIX.as_bytes())
-                {
-                    self.definitions.announced(lsn, digest).await?;
-                    self.reach(lsn);
-                }
-            }
-            Message::Logical { .. } | Message::Unneeded => {}
+            Message::Unneeded => {}
         }
         Ok(())
     }
@@ -137,6 +133,7 @@ impl<'a> Assembler<'a> {
         match (relation.schema.as_str(), relation.name.as_str()) {
             ("pgwake", "writes") => self.ledger = Some(relation.oid),
             ("pgwake", "enabled") => self.registry = Some(relation.oid),
+            ("pgwake", "announcement") => self.announcement = Some(relation.oid),
             _ => {
                 self.partitions.describe(&relation);
                 self.definitions.describe(relation);
@@ -163,19 +160,20 @@ impl<'a> Assembler<'a> {
             }
         }
         let transaction = self.open.as_mut().ok_or(Malformed)?;
-        transaction.touches_tables = true;
         let (layout, read_at) =
             (self.definitions.layout(table), self.definitions.latest.catalog_lsn);
         let definition =
             layout.filter(|_| kind != ChangeKind::Truncate).map(|layout| &*layout.table);
         let trust = self.partitions.trust(definition, &commit, read_at);
         let inserted_uuid = |column| {
-            post.filter(|_| kind == ChangeKind::Insert).and_then(|row| uuid_in(row, column))
+            post.filter(|_| kind == ChangeKind::Insert).and_then(|row| parsed::<Uuid>(row, column))
         };
         if Some(table) == self.ledger {
             transaction.commit.id = inserted_uuid(0).map_or(transaction.commit.id, TxnId);
         } else if Some(table) == self.registry {
             self.enrolments.get_or_insert_default().extend(inserted_uuid(ENROLMENT_COLUMN));
+        } else if Some(table) == self.announcement {
+            self.announced = post.and_then(|row| parsed(row, DIGEST_COLUMN));
         } else if let Some(layout) = layout {
             if trust.has_left {
                 transaction.note_gap(table, GapKind::Departed);
@@ -189,9 +187,6 @@ impl<'a> Assembler<'a> {
 
     async fn commit(&mut self, end: Lsn) -> Result<()> {
         let mut transaction = self.open.take().ok_or(Malformed)?;
-        if !transaction.touches_tables {
-            return self.keepalive(end).await;
-        }
         transaction.commit.lsn = end;
         if let Some(enrolments) = self.enrolments.take() {
             self.wait_until_seen(transaction.commit.xid).await?;
@@ -210,6 +205,10 @@ impl<'a> Assembler<'a> {
             self.recorder.record(&mut transaction).await?;
         }
         self.spare_buffer = transaction.changes;
+        if let Some(digest) = self.announced.take().filter(|_| self.is_verified()) {
+            self.definitions.announced(end, digest).await?;
+            self.reach(end);
+        }
         Ok(())
     }
 
@@ -232,9 +231,9 @@ impl<'a> Assembler<'a> {
     }
 }
 
-fn uuid_in(mut row: Tuple<'_>, column: usize) -> Option<Uuid> {
+fn parsed<T: std::str::FromStr>(mut row: Tuple<'_>, column: usize) -> Option<T> {
     match row.nth(column)? {
-        Datum::Text(text) => Uuid::try_parse_ascii(text).ok(),
+        Datum::Text(text) => str::from_utf8(text).ok()?.parse().ok(),
         _ => None,
     }
 }

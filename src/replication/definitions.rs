@@ -91,12 +91,11 @@ impl Definitions {
             self.watcher.fresh().await?;
             self.observe();
         }
-        let readings = self.superseded.iter().chain([&self.latest]);
-        let found = readings.cloned().enumerate().find(|(_, reading)| reading.digest == digest);
-        // Otherwise it is out of date, and a newer one takes effect in its own time.
-        if let Some((place, reading)) = found {
-            self.superseded.drain(..place);
-            self.adopt(&reading, lsn);
+        // Only the next in turn. A later one can have the same digest, if a change was undone.
+        let next = self.superseded.front().unwrap_or(&self.latest).clone();
+        if next.digest == digest {
+            self.superseded.pop_front();
+            self.adopt(&next, lsn);
         }
         Ok(())
     }
@@ -199,7 +198,8 @@ impl Definitions {
         if self.readings.has_changed().unwrap_or(false) {
             let earlier =
                 std::mem::replace(&mut self.latest, self.readings.borrow_and_update().clone());
-            let is_unreached = earlier.catalog_lsn > self.reached;
+            let is_unreached = earlier.catalog_lsn > self.reached
+                && !Arc::ptr_eq(&earlier.catalog, &self.in_force);
             self.superseded.extend(
                 (is_unreached && !Arc::ptr_eq(&earlier.catalog, &self.latest.catalog))
                     .then_some(earlier),

@@ -45,13 +45,6 @@ pub enum Message<'a> {
     Truncate {
         tables: Vec<TableOid>,
     },
-    /// From `pg_logical_emit_message`, by anyone.
-    Logical {
-        is_transactional: bool,
-        lsn: Lsn,
-        prefix: &'a [u8],
-        content: &'a [u8],
-    },
     /// A type's name or a transaction's origin.
     Unneeded,
 }
@@ -118,12 +111,6 @@ pub fn decode(mut bytes: &[u8]) -> Result<Message<'_>, Malformed> {
                 tables: (0..count).map(|_| table(bytes)).collect::<Result<_, _>>()?,
             }
         }
-        b'M' => Message::Logical {
-            is_transactional: bytes.try_get_u8()? != 0,
-            lsn: Lsn(bytes.try_get_u64()?),
-            prefix: until_nul(bytes)?,
-            content: counted(bytes)?,
-        },
         b'Y' | b'O' => return Ok(Message::Unneeded),
         _ => return Err(Malformed),
     };
@@ -150,19 +137,10 @@ fn relation(bytes: &mut &[u8]) -> Result<Relation, Malformed> {
     })
 }
 
-fn until_nul<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
+fn string(bytes: &mut &[u8]) -> Result<String, Malformed> {
     let text = std::ffi::CStr::from_bytes_until_nul(bytes).map_err(|_| Malformed)?;
     *bytes = &bytes[text.count_bytes() + 1..];
-    Ok(text.to_bytes())
-}
-
-fn string(bytes: &mut &[u8]) -> Result<String, Malformed> {
-    Ok(str::from_utf8(until_nul(bytes)?).map_err(|_| Malformed)?.to_owned())
-}
-
-fn counted<'a>(bytes: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
-    let length = bytes.try_get_u32()? as usize;
-    bytes.split_off(..length).ok_or(Malformed)
+    Ok(text.to_str().map_err(|_| Malformed)?.to_owned())
 }
 
 fn prior<'a>(bytes: &mut &'a [u8]) -> Result<Option<Tuple<'a>>, Malformed> {
@@ -193,7 +171,10 @@ fn datum<'a>(bytes: &mut &'a [u8]) -> Result<Datum<'a>, Malformed> {
     match bytes.try_get_u8()? {
         b'n' => Ok(Datum::Null),
         b'u' => Ok(Datum::Unchanged),
-        b't' => counted(bytes).map(Datum::Text),
+        b't' => {
+            let length = bytes.try_get_u32()? as usize;
+            bytes.split_off(..length).map(Datum::Text).ok_or(Malformed)
+        }
         _ => Err(Malformed),
     }
 }

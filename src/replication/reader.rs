@@ -69,18 +69,21 @@ impl Reader {
         fanout: &Fanout,
     ) -> Result<Infallible> {
         let (mut reached, mut catalog) = (fanout.head().progress, fanout.head().catalog);
+        let mut is_inside_a_transaction = false;
         loop {
             let (block, progress) = tail.next().await?;
             if let Some(block) = &block {
                 fanout.note(block);
-                if block.ends_inside_a_transaction() {
-                    continue;
-                }
+                is_inside_a_transaction = block.ends_inside_a_transaction();
                 // Subsets are loaded by this instance's reading, which must not be older than the log.
                 if !Arc::ptr_eq(&catalog, &block.catalog) {
                     catalog = block.catalog.clone();
                     let _ = self.watcher.fresh().await;
                 }
+            }
+            // Not even for a note: the fanout would forget whom the parts so far concern.
+            if is_inside_a_transaction {
+                continue;
             }
             // A publisher starts from what is stored, and the one before may have said more.
             reached = reached.joined(progress);

@@ -7,7 +7,7 @@ use crate::fanout::{Fanout, Head};
 use crate::log::embedded::{EmbeddedLog, Folder};
 use crate::log::shared::{Publisher, SharedLog, Stream};
 use crate::log::{Block, BlockBuilder, Durable, Label, Log, Progress, Retention, Span};
-use crate::protocol::Lsn;
+use crate::protocol::{HistoryId, Lsn};
 use anyhow::{Result, ensure};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +25,10 @@ pub enum Store {
 
 /// The stream's last sequence when it was looked at. What is built on that look fails if it has moved.
 #[derive(Default, Clone, Copy)]
-pub struct Fence(u64);
+pub struct Fence {
+    last: u64,
+    history: Option<HistoryId>,
+}
 
 pub enum Sink {
     /// Connections are told of each block at once.
@@ -48,10 +51,8 @@ impl Store {
                 }
                 let last = stream.last_sequence().await?;
                 let log = SharedLog::open(&stream, last, needed).await?;
-                Ok((
-                    log.map(|log| Sink::Shared(Publisher::continuing(log, last).into())),
-                    Fence(last),
-                ))
+                let fence = Fence { last, history: log.as_ref().map(|log| log.label.history) };
+                Ok((log.map(|log| Sink::Shared(Publisher::continuing(log, last).into())), fence))
             }
         }
     }
@@ -70,12 +71,13 @@ impl Store {
                     .map(Sink::embedded)
             }
             Store::Shared(stream) => {
+                let is_foreign = fence.history.is_some_and(|history| history != label.history);
                 ensure!(
-                    fence.0 == 0 || !stream.has_a_publisher().await?,
+                    fence.last == 0 || !stream.has_a_publisher(is_foreign).await?,
                     "a pgwake on another database is writing to the stream \"{}\" in NATS; choose another --slot",
                     stream.name
                 );
-                Ok(Sink::Shared(Publisher::anew(stream, fence.0, label, start, catalog).into()))
+                Ok(Sink::Shared(Publisher::anew(stream, fence.last, label, start, catalog).into()))
             }
         }
     }

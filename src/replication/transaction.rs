@@ -20,8 +20,6 @@ const SPARE_BYTES: u64 = 1 << 20;
 pub struct Transaction {
     /// Its `lsn` is where the commit record starts, until the commit arrives.
     pub commit: Commit,
-    /// False for one that has only logical messages.
-    pub touches_tables: bool,
     pub gaps: Vec<Gap>,
     /// The changes since the last part that was set aside.
     pub changes: Vec<u8>,
@@ -46,13 +44,7 @@ impl Transaction {
         buffer.clear();
         buffer.shrink_to(2 * PART_BYTES);
         let commit = Commit { xid, id: TxnId::derived_from(xid), lsn: commit_start, time };
-        Transaction {
-            commit,
-            touches_tables: false,
-            gaps: Vec::new(),
-            changes: buffer,
-            spool: None,
-        }
+        Transaction { commit, gaps: Vec::new(), changes: buffer, spool: None }
     }
 
     /// A transaction is logged under its last definition, by which subsets pick their columns.

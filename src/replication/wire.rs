@@ -181,8 +181,7 @@ impl Connection {
     /// Streams from wherever the slot was last confirmed.
     pub async fn start(&mut self, slot: &str) -> Result<()> {
         let command = format!(
-            "START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 \
-             (proto_version '1', publication_names 'pgwake', messages 'true')"
+            "START_REPLICATION SLOT \"{slot}\" LOGICAL 0/0 (proto_version '1', publication_names 'pgwake')"
         );
         self.sender.send(|out| frontend::query(&command, out)).await?;
         let receiver = &mut self.receiver;

@@ -14,7 +14,7 @@ use super::{adoption, restore, shift};
 use crate::access::{Identity, Selection};
 use crate::catalog::Reading;
 use crate::fanout::{Head, Listener};
-use crate::protocol::{Code, Lsn, Refusal, ResetReason, Response, Subscribe};
+use crate::protocol::{Code, Lsn, Refusal, ResetReason, Response, Resume, Subscribe};
 use crate::replication::Source;
 use serde_json::value::RawValue;
 use std::collections::HashMap;
@@ -48,7 +48,7 @@ struct Goal {
 }
 
 fn has_passed(head: &Head, reading: &Reading) -> bool {
-    head.lsn() >= reading.lsn && head.progress.reflected >= reading.catalog_lsn
+    head.lsn() >= reading.lsn && head.progress.reflected >= reading.announced
 }
 
 pub fn log_ended() -> Refusal {
@@ -150,6 +150,14 @@ impl Subscriber {
             }
             None => false,
         };
+        // Changes only start from the catalog at their position, which the log may have yet to reach.
+        let is_of_changes =
+            |from: &&Resume| from.handles.is_none() || request.snapshot == Some(false);
+        if let Some(from) = from.filter(is_of_changes).filter(|_| !is_undone) {
+            let reach =
+                async { Ok(self.source.fanout.reach(from.lsn).await.ok_or_else(log_ended)?) };
+            shared.unless_outage(reach).await?;
+        }
         let admission =
             Admission { source: &self.source, identity, reading: &reading, from, is_undone };
         let bare = from.filter(|from| from.handles.is_none());

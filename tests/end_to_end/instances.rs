@@ -39,8 +39,23 @@ async fn a_client_that_is_ahead_of_its_new_instance_waits_for_it() {
     client.reconnect().await;
     client.send("SUBSCRIBE", json!({"from": {"lsn": client.lsn, "handles": client.handles}})).await;
     client.send("PING", json!({})).await;
+    client.until("PONG").await;
     db.run("insert into note values (3)").await;
-    kill(sender, Signal::SIGCONT).unwrap();
+
+    // Nor does it know yet that this table was enabled before the position that is asked for.
+    db.run("create table later (id int primary key); select pgwake.enable('later')").await;
+    let request = json!({"subsets": [{"table": "later"}], "snapshot": false});
+    let mut changes = first.visitor().await.subscribed(request).await;
+    changes.turn_to(&second);
+    let resume = async {
+        changes.resume().await;
+        assert_eq!(changes.errors(), json!({}));
+    };
+    let release = async {
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        kill(sender, Signal::SIGCONT).unwrap();
+    };
+    tokio::join!(resume, release);
     client.until("READY").await;
     client.converge(&db, "note").await;
     assert_eq!((client.all("TXN").len(), client.resets()), (3, vec!["new".into()]));

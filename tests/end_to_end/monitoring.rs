@@ -126,7 +126,7 @@ async fn a_newer_schema_or_log_is_refused_and_an_older_schema_is_upgraded() {
     set_version(1).await;
     db.migrate(
         "drop table pgwake.eras, pgwake.partitions, pgwake.joins, pgwake.slots, pgwake.former_identities,
-                    pgwake.added_columns, pgwake.added_grants, pgwake.roles;
+                    pgwake.added_columns, pgwake.added_grants, pgwake.roles, pgwake.announcement;
          drop function pgwake.members, pgwake.publish",
     )
     .await;

@@ -153,6 +153,16 @@ async fn a_commit_that_is_streamed_before_queries_see_it_is_folded_in() {
 }
 
 #[tokio::test]
+async fn a_change_at_the_start_of_a_long_transaction_reaches_a_client_that_the_rest_passes_by() {
+    let (db, wake) =
+        read_only(&format!("{NOTE}; create table bulk (like note including all)")).await;
+    let mut client = wake.visitor().await.subscribed(json!({"subsets": [{"table": "note"}]})).await;
+    db.run("insert into note values (1); insert into bulk select g, repeat('x', 1000) from generate_series(1, 20000) g").await;
+    db.run("insert into note values (2)").await;
+    assert_eq!(client.until("TXN").await["changes"][0]["post"]["id"], 1);
+}
+
+#[tokio::test]
 async fn subsets_come_and_go_while_the_others_go_on() {
     let (db, wake) =
         read_only(&format!("{NOTE}; insert into note values (1, 'a'), (2, 'b')")).await;

@@ -280,9 +280,10 @@ impl Stream {
         Ok(Broadcasts(self.client.subscribe(self.subject("live.*")).await?))
     }
 
-    pub async fn has_a_publisher(&self) -> Result<bool> {
-        let heard = self.listen().await?.next(MISSED).await?;
-        Ok(matches!(heard, Some(Broadcast::Message(_) | Broadcast::Note(_))))
+    /// Another database's log gets longer, since its instances may be in the middle of a take-over.
+    pub async fn has_a_publisher(&self, is_foreign: bool) -> Result<bool> {
+        let patience = if is_foreign { 10 * MISSED } else { MISSED };
+        Ok(self.listen().await?.next(patience).await?.is_some())
     }
 }
 

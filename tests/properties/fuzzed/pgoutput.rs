@@ -34,10 +34,6 @@ pub fn check(input: &[u8]) {
             (tables.len() as u32).to_be_bytes().to_vec(),
             tables.iter().flat_map(|table| table.0.to_be_bytes()).collect(),
         ),
-        Message::Logical { lsn, prefix, content, .. } => {
-            let length = (content.len() as u32).to_be_bytes();
-            (Vec::new(), [&lsn.0.to_be_bytes(), prefix, b"\0", &length, content].concat())
-        }
         Message::Unneeded => return,
     };
     assert!(input[1..].starts_with(&start) && input.ends_with(&end));
