@@ -3,7 +3,7 @@
 use super::short_digest_of;
 use crate::catalog::{CURRENT_VERSION, Catalog, Column, Library, PREVIOUS_VERSION, Table};
 use crate::filter::{Condition, Rule};
-use crate::protocol::{Code, Refusal, Subset, TableName};
+use crate::protocol::{Code, ForeignKey, Refusal, Subset, TableName};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -187,6 +187,28 @@ impl View {
     pub fn is_under_policies(&self) -> bool {
         self.tables()
             .any(|table| table.grants.get(&self.role).is_some_and(|it| !it.policies.is_empty()))
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.table.writable && self.table.grants[&self.role].may_write
+    }
+
+    /// Those of which the role can see both ends.
+    pub fn foreign_keys(&self) -> impl Iterator<Item = ForeignKey> {
+        self.table.foreign_keys.iter().filter_map(|key| {
+            let table = self.catalog.get(key.table)?.name();
+            let grant = &enabled_table(&self.catalog, &table, &self.role).ok()?.grants[&self.role];
+            let is_shown = |name: &String| self.columns().any(|column| column.name == *name);
+            let is_visible = key.columns.iter().all(is_shown)
+                && key.references.iter().all(|it| grant.may_read(it));
+            is_visible.then(|| ForeignKey {
+                columns: key.columns.clone(),
+                table,
+                references: key.references.clone(),
+                on_update: key.on_update,
+                on_delete: key.on_delete,
+            })
+        })
     }
 
     pub fn has_whole_rows(&self) -> bool {

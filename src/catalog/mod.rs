@@ -16,7 +16,7 @@ pub use read::{describe_columns, read_once};
 pub use watcher::{Reading, Watcher};
 
 use crate::postgres::value::{Encoding, RowEncoder};
-use crate::protocol::{Code, Refusal, TableName};
+use crate::protocol::{Action, Code, Refusal, TableName};
 use postgres_protocol::escape::escape_identifier;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
@@ -56,6 +56,8 @@ pub struct Table {
     pub key_constraints: Vec<String>,
     /// Tables whose updates can change a row's key here, through foreign keys.
     pub key_follows: Vec<TableOid>,
+    #[serde(default)]
+    pub foreign_keys: Vec<ForeignKey>,
     pub partitioned: bool,
     pub partitions: Vec<Partition>,
     /// False while a partition still lacks its replica identity.
@@ -75,6 +77,15 @@ pub struct Table {
     pub rules: Rules,
     /// For each of the library's roles.
     pub grants: BTreeMap<String, Grant>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ForeignKey {
+    pub columns: Vec<String>,
+    pub table: TableOid,
+    pub references: Vec<String>,
+    pub on_update: Action,
+    pub on_delete: Action,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -99,6 +110,9 @@ pub struct Column {
     pub type_oid: u32,
     pub type_modifier: i32,
     pub type_name: String,
+    /// For a domain, the name of the type that its values have.
+    #[serde(default)]
+    pub base_type: Option<String>,
     pub encoding: Encoding,
     /// Zero for a type without one.
     pub collation: u32,
@@ -132,6 +146,9 @@ pub struct Grant {
     pub readable: Option<Vec<String>>,
     /// A column that the role may set to itself, which gives a row a new version.
     pub touchable: Option<String>,
+    /// It may insert, update or delete.
+    #[serde(default)]
+    pub may_write: bool,
     /// The role may read more by now, but perhaps not yet at this point of the stream.
     #[serde(default)]
     pub is_provisional: bool,

@@ -153,6 +153,7 @@ impl Reader {
             for column in &mut table.columns {
                 let column = Arc::make_mut(column);
                 column.encoding = types.encoding(column.type_oid);
+                column.base_type = types.base_type(column.type_oid);
                 column.is_composite = types.is_composite(column.type_oid);
                 types.push_revision(column.type_oid, &mut column.revision);
             }
@@ -199,6 +200,7 @@ pub async fn describe_columns(
             type_oid: *oid,
             type_modifier: *modifier,
             type_name,
+            base_type: types.base_type(*oid),
             encoding: types.encoding(*oid),
             collation: 0,
             is_composite: types.is_composite(*oid),
@@ -218,6 +220,7 @@ struct Types(HashMap<u32, TypeEntry>);
 #[derive(Deserialize)]
 struct TypeEntry {
     base: Option<u32>,
+    base_name: Option<String>,
     element: Option<u32>,
     delimiter: u8,
     /// A composite's attribute types, or a range's subtype.
@@ -243,6 +246,11 @@ impl Types {
                 _ => Encoding::Text,
             },
         }
+    }
+
+    fn base_type(&self, oid: u32) -> Option<String> {
+        let entry = self.0.get(&oid)?;
+        self.base_type(entry.base?).or_else(|| entry.base_name.clone())
     }
 
     fn is_composite(&self, oid: u32) -> bool {

@@ -28,6 +28,18 @@ from (
                   select confrelid from parent join pg_constraint f
                       on f.conrelid = parent.oid and f.confupdtype in ('c', 'n', 'd'))
               select oid::bigint from parent order by 1) as key_follows,
+        array(select json_build_object(
+                  'columns', names.own, 'table', confrelid::bigint, 'references', names.referenced,
+                  'on_update', actions ->> confupdtype::text, 'on_delete', actions ->> confdeltype::text)
+              from pg_constraint f
+              cross join json_object('{a, no_action, r, restrict, c, cascade, n, set_null, d, set_default}') actions
+              cross join lateral (
+                  select array_agg(own.attname order by place), array_agg(referenced.attname order by place)
+                  from unnest(conkey, confkey) with ordinality pair (own, referenced, place)
+                  join pg_attribute own on (own.attrelid, own.attnum) = (conrelid, pair.own)
+                  join pg_attribute referenced on (referenced.attrelid, referenced.attnum) = (confrelid, pair.referenced)
+              ) names (own, referenced)
+              where conrelid = c.oid and contype = 'f' and conparentid = 0 order by conname) as foreign_keys,
         c.relkind = 'p' as partitioned,
         coalesce(parts.partitions, '[]') as partitions,
         parts.whole_priors,
@@ -76,6 +88,8 @@ from (
                 select attname from pg_attribute
                 where attrelid = c.oid and attnum > 0 and has_column_privilege(r.oid, c.oid, attnum, 'select')
                 order by attnum) end,
+            'may_write', has_any_column_privilege(r.oid, c.oid, 'insert, update')
+                         or has_table_privilege(r.oid, c.oid, 'delete'),
             'touchable', (
                 select attname from pg_attribute
                 where attrelid = c.oid and attnum > 0 and attgenerated = '' and attidentity <> 'a'

@@ -14,6 +14,7 @@ with recursive used (oid) as (
 )
 select coalesce(json_object_agg(t.oid, json_build_object(
     'base', nullif(t.typbasetype, 0)::bigint,
+    'base_name', format_type(nullif(t.typbasetype, 0), t.typtypmod),
     'element', case when t.typoutput = 'array_out'::regproc then t.typelem::bigint end,
     'is_composite', t.typtype = 'c',
     'delimiter', ascii(t.typdelim::text),

@@ -15,8 +15,8 @@ pub use request::{
     Write,
 };
 pub use response::{
-    Accepted, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, Ready, Refusal, Rejected,
-    Reset, ResetReason, Response, Snapshot, Txn,
+    Accepted, Action, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, ForeignKey, Ready,
+    Refusal, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
 };
 
 use serde::{Deserialize, Serialize};

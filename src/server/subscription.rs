@@ -192,7 +192,9 @@ impl Subscription {
         let columns = self.view.columns().map(|column| ColumnInfo {
             name: column.name.clone(),
             type_name: column.type_name.clone(),
+            base_type: column.base_type.clone(),
             nullable: column.nullable,
+            generated: column.generated,
             default: column.default.as_ref().map(described),
         });
         let table = &self.view.table;
@@ -202,6 +204,8 @@ impl Subscription {
             key: table.key.clone(),
             columns: columns.collect(),
             reason,
+            writable: self.view.is_writable(),
+            foreign_keys: self.view.foreign_keys().collect(),
         })
     }
 }

@@ -59,13 +59,17 @@ export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<
 
 export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, prior?: Row, post?: Row };
 
-export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason };
+export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey> };
 
-export type ColumnInfo = { name: string, type: string, nullable: boolean, default?: ColumnDefault };
+export type ColumnInfo = { name: string, type: string, baseType?: string, nullable: boolean, generated?: boolean, default?: ColumnDefault };
 
 export type ColumnDefault = { "kind": "uuid" } | { "kind": "now" } | { "kind": "constant", "value": unknown } | { "kind": "other" };
 
 export type ResetReason = "new" | "expired" | "schema" | "access" | "history";
+
+export type ForeignKey = { columns: Array<string>, table: TableName, references: Array<string>, onUpdate: Action, onDelete: Action };
+
+export type Action = "no_action" | "restrict" | "cascade" | "set_null" | "set_default";
 
 export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[] };
 
