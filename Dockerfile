@@ -3,12 +3,13 @@ WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 # Not built, but Cargo.toml names them.
 COPY benches benches
+COPY connectors connectors
 COPY sql sql
 COPY web-client/demo/generated web-client/demo/generated
 COPY src src
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --release --locked --bin pgwake && cp target/release/pgwake /pgwake
+    cargo build --release --locked --package pgwake && cp target/release/pgwake /pgwake
 
 FROM debian:bookworm-slim
 # The certificates are for --jwks-url and sslmode=verify-full, and curl is for health checks.

@@ -18,6 +18,7 @@ mod resume;
 mod server;
 mod shared;
 mod snapshot;
+mod sqlite;
 mod subscriber;
 mod takeover;
 mod users;
@@ -44,7 +45,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 13] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 14] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -60,6 +61,7 @@ async fn main() {
                 .boxed_local(),
         ),
         ("jetstream", shared::run().boxed_local()),
+        ("sqlite", sqlite::run().boxed_local()),
         ("takeover", takeover::run().boxed_local()),
         ("connections", connections::run().boxed_local()),
     ];

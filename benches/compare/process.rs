@@ -26,7 +26,8 @@ pub fn peak_megabytes(process: u32) -> f64 {
 
 fn megabytes(process: u32, name: &str) -> f64 {
     let kibibytes = field(&format!("/proc/{process}/status"), name);
-    kibibytes.trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0 / 1e6
+    // A process that has just ended has none.
+    kibibytes.trim_end_matches(" kB").parse::<f64>().unwrap_or(0.0) * 1024.0 / 1e6
 }
 
 /// What it printed. It must succeed.

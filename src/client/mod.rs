@@ -3,14 +3,15 @@
 mod bookmark;
 
 pub use bookmark::Bookmark;
+pub use tokio_tungstenite::tungstenite::Utf8Bytes as Frame;
 
 use crate::protocol::{Auth, Request, Response};
 use anyhow::{Context, Result, bail};
 use futures::{SinkExt, StreamExt};
 use std::time::Duration;
 use tokio::net::TcpStream;
+use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
-use tokio_tungstenite::tungstenite::{Message, Utf8Bytes};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,7 +44,7 @@ impl Client {
     }
 
     /// The next message of a type that this version knows, with its frame. Safe to cancel.
-    pub async fn receive(&mut self) -> Result<(Response, Utf8Bytes)> {
+    pub async fn receive(&mut self) -> Result<(Response, Frame)> {
         loop {
             let frame = self.receive_frame().await?;
             if let Some(response) = Response::parse(&frame)? {
@@ -52,7 +53,7 @@ impl Client {
         }
     }
 
-    pub async fn receive_frame(&mut self) -> Result<Utf8Bytes> {
+    pub async fn receive_frame(&mut self) -> Result<Frame> {
         loop {
             match self.socket.next().await.transpose()? {
                 Some(Message::Text(frame)) => return Ok(frame),

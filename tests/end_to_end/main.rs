@@ -21,6 +21,7 @@ mod proxy;
 mod resuming;
 mod shared_log;
 mod slow_clients;
+mod sqlite;
 mod stream;
 mod subsets;
 mod support;

@@ -163,6 +163,35 @@ async fn a_change_at_the_start_of_a_long_transaction_reaches_a_client_that_the_r
 }
 
 #[tokio::test]
+async fn a_reset_says_what_a_replica_must_know_and_nothing_of_tables_that_the_role_cannot_read() {
+    let (db, wake) = writable(
+        "create domain cents as bigint; create domain price as cents;
+         create table shop (region int, id int, primary key (id, region)); create table vault (id int primary key);
+         create table item (id int generated always as identity primary key, cost price, a int, b int, secret int references vault,
+                            foreign key (b, a) references shop (id, region) on update cascade on delete set null);
+         revoke all on vault from web; revoke insert, update, delete on shop from web",
+    )
+    .await;
+    let reset_of = async |subset: Value| {
+        wake.visitor().await.subscribed(json!({"subsets": [subset]})).await.all("RESET").remove(0)
+    };
+    let item = reset_of(json!({"table": "item"})).await;
+    let key = json!({"columns": ["b", "a"], "table": "shop", "references": ["id", "region"], "onUpdate": "cascade", "onDelete": "set_null"});
+    assert_eq!((&item["writable"], &item["foreignKeys"]), (&json!(true), &json!([key])));
+    assert_eq!(
+        (&item["columns"][0]["generated"], &item["columns"][1]["baseType"]),
+        (&json!(true), &json!("bigint"))
+    );
+    assert_eq!(
+        reset_of(json!({"table": "item", "columns": ["a"]})).await["foreignKeys"],
+        json!([])
+    );
+    assert_eq!(reset_of(json!({"table": "shop"})).await["writable"], false);
+    db.run("select pgwake.enable('item')").await;
+    assert_eq!(reset_of(json!({"table": "item"})).await["writable"], false);
+}
+
+#[tokio::test]
 async fn subsets_come_and_go_while_the_others_go_on() {
     let (db, wake) =
         read_only(&format!("{NOTE}; insert into note values (1, 'a'), (2, 'b')")).await;

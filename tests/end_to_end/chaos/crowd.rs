@@ -3,7 +3,6 @@
 use super::client::{Actor, Cue, Journal};
 use super::model::USERS;
 use super::oracle::flushed;
-use super::proxy::Proxy;
 use super::traffic::{self, Seats};
 use crate::support::*;
 use fastrand::Rng;

@@ -1,10 +1,10 @@
 //! Several instances behind HAProxy, under writes. Nothing that is done to them may reload a client.
 
+use super::Audit;
 use super::crowd::Crowd;
 use super::model::{TABLES, schema};
 use super::oracle::Oracle;
 use super::traffic::{LARGE_TRANSACTION, Seats};
-use super::{Audit, setting};
 use crate::support::*;
 use fastrand::Rng;
 use nix::sys::signal::Signal;

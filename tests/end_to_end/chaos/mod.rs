@@ -12,13 +12,12 @@ mod fleet;
 mod model;
 mod oracle;
 mod positions;
-mod proxy;
 mod resets;
 mod rig;
 mod traffic;
 mod writes;
 
-use crate::support::Postgres;
+use crate::support::{Postgres, setting};
 use crowd::Crowd;
 use faults::DECK;
 use oracle::{Oracle, flushed};
@@ -79,10 +78,6 @@ impl Audit {
         self.figures.add("transactions", "committed", self.oracle.commits.len());
         self.figures
     }
-}
-
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().expect(name))
 }
 
 // The failpoints are in debug builds only.

@@ -3,7 +3,6 @@
 use super::crowd::Crowd;
 use super::model::{TABLES, schema};
 use super::oracle::{Oracle, flushed};
-use super::proxy::Proxy;
 use super::resets::Loss;
 use super::traffic::Seats;
 use crate::support::*;

@@ -25,10 +25,6 @@ const SUBSETS_PER_USER: [usize; 8] = [1, 1, 1, 1, 1, 2, 5, 8];
 const CASES_PER_ROUND: usize = 20;
 const ROLES: [&str; 8] = ["member", "member", "member", "staff", "guest", "web", "app", "auditor"];
 
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|number| number.parse().expect(name))
-}
-
 struct Bench {
     wake: Sidecar,
     session: Session,

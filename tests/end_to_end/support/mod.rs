@@ -1,15 +1,19 @@
+mod device;
 mod log;
 mod nats;
 mod postgres;
+mod proxy;
 mod replica;
 mod servers;
 mod sidecar;
 #[cfg(target_os = "linux")]
 mod tls;
 
+pub use device::*;
 pub use log::*;
 pub use nats::*;
 pub use postgres::*;
+pub use proxy::*;
 pub use replica::*;
 pub use serde_json::{Value, json};
 pub use servers::*;
@@ -70,6 +74,10 @@ impl Sidecar {
         self.start().await;
         self
     }
+}
+
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect(name))
 }
 
 #[track_caller]

@@ -37,9 +37,14 @@ impl Proxy {
 
     /// For the last moments requests still arrive, but their senders never learn of it.
     pub async fn cut_after_losing_replies(&self, period: Duration) {
-        self.state.send_modify(|state| state.loses_replies = true);
+        self.lose_replies();
         tokio::time::sleep(period).await;
         self.cut(false);
+    }
+
+    /// Until the next cut.
+    pub fn lose_replies(&self) {
+        self.state.send_modify(|state| state.loses_replies = true);
     }
 
     pub fn cut(&self, stays_closed: bool) {

@@ -1,0 +1,151 @@
+//! Writes the server's rows and changes into one table. Those at claimed keys are held aside.
+
+use super::claims::{Claims, Edit};
+use super::sql::{Names, equal, list, numbered};
+use super::table::Table;
+use super::value::{Fields, Row};
+use anyhow::Result;
+use pgwake::protocol::ChangeKind;
+use rusqlite::{CachedStatement, Connection, params_from_iter};
+
+pub struct Applier<'a> {
+    db: &'a Connection,
+    table: &'a Table,
+    claims: Option<Claims<'a>>,
+    /// For the table, and for what is held aside.
+    upserts: [CachedStatement<'a>; 2],
+    deletes: [CachedStatement<'a>; 2],
+    /// During a reload over earlier rows, it notes the keys that came.
+    notes_key: Option<CachedStatement<'a>>,
+}
+
+impl<'a> Applier<'a> {
+    pub fn new(db: &'a Connection, table: &'a Table) -> Result<Applier<'a>> {
+        let (Names { rows, held, .. }, claims) = (Names::of(&table.name), Claims::of(db, table));
+        let delete = |from: &str| {
+            db.prepare_cached(&format!("DELETE FROM {from} WHERE {}", table.key_is("", "?")))
+        };
+        Ok(Applier {
+            db,
+            table,
+            claims: (!claims.is_empty()?).then_some(claims),
+            upserts: [
+                db.prepare_cached(&table.upsert(&rows))?,
+                db.prepare_cached(&table.upsert(&held))?,
+            ],
+            deletes: [delete(&rows)?, delete(&held)?],
+            notes_key: None,
+        })
+    }
+
+    fn is_claimed(&self, key: &Row) -> Result<bool> {
+        Ok(self.claims.as_ref().map(|claims| claims.find(key)).transpose()?.flatten().is_some())
+    }
+
+    pub fn put(&mut self, row: &Fields<'_>) -> Result<()> {
+        let mut is_claimed = false;
+        if self.claims.is_some() || self.notes_key.is_some() {
+            let key = self.table.decode_key(row)?;
+            is_claimed = self.is_claimed(&key)?;
+            self.notes_key.as_mut().map(|it| it.execute(params_from_iter(&key))).transpose()?;
+        }
+        let upsert = &mut self.upserts[usize::from(is_claimed)];
+        for place in 0..self.table.columns.len() {
+            upsert.raw_bind_parameter(place + 1, self.table.decode(row, place)?)?;
+        }
+        Ok(upsert.raw_execute().map(drop)?)
+    }
+
+    pub fn remove(&mut self, row: &Fields<'_>) -> Result<()> {
+        let key = self.table.decode_key(row)?;
+        let is_claimed = self.is_claimed(&key)?;
+        Ok(self.deletes[usize::from(is_claimed)].execute(params_from_iter(key)).map(drop)?)
+    }
+
+    /// `is_own` says that one of this file's writes made it.
+    pub fn change(
+        &mut self,
+        kind: ChangeKind,
+        prior: Option<&Fields<'_>>,
+        post: Option<&Fields<'_>>,
+        is_own: bool,
+    ) -> Result<()> {
+        if kind == ChangeKind::Truncate {
+            return self.remove_all_but(None);
+        }
+        if let Some(prior) = prior {
+            if is_own {
+                self.follow(prior, post)?;
+            }
+            if post.map(|post| self.table.decode_key(post)).transpose()?
+                != Some(self.table.decode_key(prior)?)
+            {
+                self.remove(prior)?;
+            }
+        }
+        post.map_or(Ok(()), |post| self.put(post))
+    }
+
+    /// What our own write's cascades and triggers did to a row is no conflict with our next edit of it.
+    fn follow(&self, prior: &Fields<'_>, post: Option<&Fields<'_>>) -> Result<()> {
+        let (table, Some(claims)) = (self.table, &self.claims) else { return Ok(()) };
+        let (prior, post) =
+            (table.decode_row(prior)?, post.map(|it| table.decode_row(it)).transpose()?);
+        let Some(anchor) = claims.find(&table.key_of(&prior))? else { return Ok(()) };
+        let Edit { base, local, .. } = claims.edit(anchor)?;
+        match (base.filter(|base| table.version_of(base) == table.version_of(&prior)), post) {
+            (Some(base), Some(post)) => claims.rebase(
+                anchor,
+                &table.key_of(&post),
+                &table.with_version(base, table.version_of(&post)),
+            ),
+            (Some(_), None) if local.is_none() => claims.set_base(anchor, None),
+            _ => Ok(()),
+        }
+    }
+
+    /// Rows that are the same afterwards are not touched, so a program's triggers see only changes.
+    pub fn begin_reload(&mut self) -> Result<()> {
+        let count = self.table.key.len();
+        let typed = numbered("k", count)
+            .zip(&self.table.key)
+            .map(|(name, it)| format!("{name} {}", self.table.columns[*it].form.affinity()));
+        let (keys, parameters) = (list(numbered("k", count)), list(numbered("?", count)));
+        self.db.execute_batch(&format!(
+            "CREATE TEMP TABLE pgwake_loaded ({}, PRIMARY KEY ({keys})) WITHOUT ROWID",
+            list(typed)
+        ))?;
+        self.notes_key = Some(self.db.prepare_cached(&format!(
+            "INSERT OR IGNORE INTO pgwake_loaded VALUES ({parameters})"
+        ))?);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        if self.notes_key.take().is_some() {
+            self.remove_all_but(Some("pgwake_loaded"))?;
+            self.db.execute_batch("DROP TABLE pgwake_loaded")?;
+        }
+        Ok(())
+    }
+
+    /// `spared` is a table of keys.
+    pub fn remove_all_but(&self, spared: Option<&str>) -> Result<()> {
+        let Names { rows, claims, held } = Names::of(&self.table.name);
+        for (from, lists) in [(&rows, [Some(claims.as_str()), spared]), (&held, [None, spared])] {
+            let is_listed = equal(
+                numbered("c.k", self.table.key.len()),
+                self.table.key_columns(&format!("{from}.")),
+            );
+            let conditions = lists
+                .into_iter()
+                .flatten()
+                .map(|it| format!(" AND NOT EXISTS (SELECT 1 FROM {it} c WHERE {is_listed})"));
+            self.db.execute(
+                &format!("DELETE FROM {from} WHERE 1{}", String::from_iter(conditions)),
+                [],
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,263 @@
+//! The local edits of one table.
+//!
+//! A key is **claimed** from the first time that a program touches it until that edit is through.
+//! Meanwhile the table has the local row there, and the server's goes to the table `held`. A claim has
+//! the **base**: the row that the edit started from. Its `origin` says whose base the row that is now at
+//! this key came from: NULL for its own, and 0 for nobody's. An edit is the difference between a base
+//! and that row, however many statements made it, and is named by the base's claim, its **anchor**.
+
+use super::sql::{Names, equal, list, numbered};
+use super::table::Table;
+use super::value::{Row, Value};
+use anyhow::Result;
+use rusqlite::{Connection, OptionalExtension, Params, params_from_iter};
+use std::collections::{HashMap, HashSet};
+
+pub type ClaimId = i64;
+
+pub struct Claims<'a> {
+    db: &'a Connection,
+    pub table: &'a Table,
+    names: Names,
+    read_base: String,
+    read_local: String,
+}
+
+#[derive(Clone)]
+pub struct Edit {
+    pub anchor: ClaimId,
+    /// The claim of the key that the local row has.
+    pub place: Option<ClaimId>,
+    /// The base's, as the server has it. In the base itself it is as the program wrote it.
+    pub key: Row,
+    pub base: Option<Row>,
+    pub local: Option<Row>,
+}
+
+impl Edit {
+    pub fn is_due(&self, table: &Table) -> bool {
+        match (&self.base, &self.local) {
+            (Some(base), Some(local)) => !table.differences(base, local).is_empty(),
+            (base, local) => base.is_some() || local.is_some(),
+        }
+    }
+}
+
+fn values(row: &rusqlite::Row<'_>, first: usize, count: usize) -> rusqlite::Result<Row> {
+    (first..first + count).map(|column| row.get(column)).collect()
+}
+
+impl<'a> Claims<'a> {
+    pub fn of(db: &'a Connection, table: &'a Table) -> Claims<'a> {
+        let names @ Names { rows, claims, .. } = &Names::of(&table.name);
+        let (key, base) =
+            (list(numbered("k", table.key.len())), list(numbered("v", table.columns.len())));
+        let read_base = format!("SELECT has_base, {key}, {base} FROM {claims} WHERE id = ?");
+        // A row that was deleted and made again is taken for the same, as after a REPLACE.
+        let read_local = format!(
+            "SELECT c.id, r.* FROM {claims} c CROSS JOIN {rows} r ON {}
+             WHERE c.origin = ?1 OR (c.id = ?1 AND coalesce(c.origin, 0) = 0) ORDER BY c.origin IS ?1 DESC",
+            table.key_is("r.", "c.k")
+        );
+        Claims { db, table, names: names.clone(), read_base, read_local }
+    }
+
+    fn run(&self, sql: &str, parameters: impl Params) -> Result<()> {
+        Ok(self.db.prepare_cached(sql)?.execute(parameters).map(drop)?)
+    }
+
+    fn ids(&self, sql: &str) -> Result<Vec<ClaimId>> {
+        Ok(self
+            .db
+            .prepare_cached(sql)?
+            .query_map([], |row| row.get(0))?
+            .collect::<Result<_, _>>()?)
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(!self.db.prepare_cached(&format!("SELECT 1 FROM {}", self.names.claims))?.exists([])?)
+    }
+
+    pub fn find(&self, key: &Row) -> Result<Option<ClaimId>> {
+        let at_key = equal(numbered("k", key.len()), numbered("?", key.len()));
+        let mut statement = self
+            .db
+            .prepare_cached(&format!("SELECT id FROM {} WHERE {at_key}", self.names.claims))?;
+        Ok(statement.query_row(params_from_iter(key), |row| row.get(0)).optional()?)
+    }
+
+    pub fn claim(&self, key: &Row) -> Result<ClaimId> {
+        if let Some(id) = self.find(key)? {
+            return Ok(id);
+        }
+        for sql in self.table.claiming(&Vec::from_iter(numbered("?", key.len()))) {
+            self.run(&sql, params_from_iter(key))?;
+        }
+        Ok(self.db.last_insert_rowid())
+    }
+
+    pub fn edit(&self, anchor: ClaimId) -> Result<Edit> {
+        let (keys, columns) = (self.table.key.len(), self.table.columns.len());
+        let based = self.db.prepare_cached(&self.read_base)?.query_row([anchor], |row| {
+            Ok((
+                values(row, 1, keys)?,
+                row.get::<_, bool>(0)?.then(|| values(row, 1 + keys, columns)).transpose()?,
+            ))
+        });
+        let local = self
+            .db
+            .prepare_cached(&self.read_local)?
+            .query_row([anchor], |row| Ok((row.get(0)?, values(row, 1, columns)?)));
+        let ((key, base), (place, local)) =
+            (based.optional()?.unwrap_or_default(), local.optional()?.unzip());
+        Ok(Edit { anchor, place, key, base, local })
+    }
+
+    /// Every edit, also those that come to nothing, in the order in which they began.
+    pub fn edits(&self) -> Result<impl Iterator<Item = Result<Edit>>> {
+        let Names { rows, claims, .. } = &self.names;
+        // New rows at keys whose own base has gone elsewhere.
+        let strangers = format!(
+            "SELECT c.id FROM {claims} c CROSS JOIN {rows} r ON {}
+             WHERE c.origin = 0 AND EXISTS (SELECT 1 FROM {claims} other WHERE other.origin = c.id)",
+            self.table.key_is("r.", "c.k")
+        );
+        self.ids(&strangers)?.into_iter().try_for_each(|place| self.make_new(place))?;
+        Ok(self
+            .ids(&format!("SELECT id FROM {claims} ORDER BY id"))?
+            .into_iter()
+            .map(|id| self.edit(id)))
+    }
+
+    /// Gives the row at this place an anchor that has neither key nor base.
+    pub fn make_new(&self, place: ClaimId) -> Result<()> {
+        self.run(&format!("INSERT INTO {} (has_base) VALUES (0)", self.names.claims), [])?;
+        self.set_origin(place, self.db.last_insert_rowid())
+    }
+
+    pub fn set_origin(&self, place: ClaimId, origin: ClaimId) -> Result<()> {
+        self.run(
+            &format!("UPDATE {} SET origin = nullif(?2, ?1) WHERE id = ?1", self.names.claims),
+            [place, origin],
+        )
+    }
+
+    pub fn set_base(&self, anchor: ClaimId, base: Option<&Row>) -> Result<()> {
+        let count = self.table.columns.len();
+        let sql = format!(
+            "UPDATE {} SET ({}, has_base) = ({}) WHERE id = ?{}",
+            self.names.claims,
+            list(numbered("v", count)),
+            list(numbered("?", count + 1)),
+            count + 2
+        );
+        let (nothing, more) = (
+            vec![Value::Null; count],
+            [Value::Integer(base.is_some().into()), Value::Integer(anchor)],
+        );
+        self.run(&sql, params_from_iter(base.unwrap_or(&nothing).iter().chain(&more)))
+    }
+
+    /// The edit now starts from this row, which the server has under this key.
+    pub fn rebase(&self, anchor: ClaimId, key: &Row, base: &Row) -> Result<()> {
+        let (place, target) = (self.edit(anchor)?.place, self.claim(key)?);
+        if target != anchor {
+            self.set_base(anchor, None)?;
+            if let Some(other) = self.edit(target)?.place.filter(|other| Some(*other) != place) {
+                self.make_new(other)?;
+            }
+        }
+        place.into_iter().try_for_each(|place| self.set_origin(place, target))?;
+        self.set_base(target, Some(base))
+    }
+
+    /// Rows that have taken each other's keys cannot move in any order. Each key keeps its row
+    /// instead, and gets the other values.
+    pub fn untangle(&self) -> Result<()> {
+        let sql = format!("SELECT id, origin FROM {} WHERE origin > 0", self.names.claims);
+        let mut statement = self.db.prepare_cached(&sql)?;
+        let origins: HashMap<ClaimId, ClaimId> =
+            statement.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+        let mut seen = HashSet::new();
+        for first in origins.keys() {
+            let path = std::iter::successors(Some(*first), |id| origins.get(id).copied());
+            let path = Vec::from_iter(path.take_while(|id| seen.insert(*id)));
+            if path.last().and_then(|last| origins.get(last)) == Some(first) {
+                path.into_iter().try_for_each(|id| self.set_origin(id, id))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn put(&self, row: &Row) -> Result<()> {
+        self.run(&self.table.upsert(&self.names.rows), params_from_iter(row))
+    }
+
+    pub fn vacate(&self, place: ClaimId) -> Result<()> {
+        self.run(
+            &format!("DELETE FROM {} WHERE {}", self.names.rows, self.is_at_claim()),
+            [place],
+        )?;
+        self.set_origin(place, 0)
+    }
+
+    fn is_at_claim(&self) -> String {
+        let (columns, key) =
+            (list(self.table.key_columns("")), list(numbered("k", self.table.key.len())));
+        format!("({columns}) = (SELECT {key} FROM {} WHERE id = ?)", self.names.claims)
+    }
+
+    /// The edit whose row is at this claim's key, once the claim's own row has been taken away.
+    pub fn occupant(&self, place: ClaimId) -> Result<Option<Edit>> {
+        if self.edit(place)?.place == Some(place) {
+            self.make_new(place)?;
+        }
+        let sql = format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.claims);
+        let origin =
+            self.db.prepare_cached(&sql)?.query_row([place], |row| row.get(0)).optional()?;
+        origin.map(|anchor| self.edit(anchor)).transpose()
+    }
+
+    /// The server's row at this claim's key.
+    pub fn held(&self, claim: ClaimId) -> Result<Option<Row>> {
+        let mut statement = self.db.prepare_cached(&format!(
+            "SELECT * FROM {} WHERE {}",
+            self.names.held,
+            self.is_at_claim()
+        ))?;
+        Ok(statement
+            .query_row([claim], |row| values(row, 0, self.table.columns.len()))
+            .optional()?)
+    }
+
+    /// Gives the server's rows back every key that no edit needs any more. Call once the position has
+    /// passed all accepted writes. Returns how many edits are still due.
+    pub fn release(&self) -> Result<usize> {
+        let (mut all, mut needed, mut partners) =
+            (Vec::new(), Vec::new(), HashMap::<ClaimId, Vec<ClaimId>>::new());
+        for edit in self.edits()? {
+            let edit = edit?;
+            all.push(edit.anchor);
+            needed.extend(edit.is_due(self.table).then_some(edit.anchor));
+            if let Some(place) = edit.place.filter(|place| *place != edit.anchor) {
+                partners.entry(place).or_default().push(edit.anchor);
+                partners.entry(edit.anchor).or_default().push(place);
+            }
+        }
+        let (due, mut kept) = (needed.len(), HashSet::new());
+        while let Some(id) = needed.pop() {
+            kept.insert(id);
+            needed.extend(partners.remove(&id).unwrap_or_default());
+        }
+        let Names { claims, held, .. } = &self.names;
+        for id in all.into_iter().filter(|id| !kept.contains(id)) {
+            match self.held(id)? {
+                Some(row) => self.put(&row)?,
+                None => self.vacate(id)?,
+            }
+            self.run(&format!("DELETE FROM {held} WHERE {}", self.is_at_claim()), [id])?;
+            self.run(&format!("DELETE FROM {claims} WHERE id = ?"), [id])?;
+        }
+        Ok(due)
+    }
+}

@@ -1,0 +1,195 @@
+//! An order for edits that foreign keys and keys accept. No I/O.
+
+use super::claims::{ClaimId, Edit};
+use super::file::Tables;
+use super::table::Table;
+use super::value::{Row, Value};
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::EdgeRef;
+use pgwake::protocol::{Action, ForeignKey, TableName};
+use std::collections::HashMap;
+
+#[derive(Clone)]
+pub struct Step {
+    pub table: TableName,
+    pub anchor: ClaimId,
+    /// Columns that are NULL at first, since rows refer to each other in a circle.
+    pub blanks: Vec<usize>,
+}
+
+/// Edits that must go in one write; nearly always one.
+pub struct Group {
+    pub steps: Vec<Step>,
+    /// It needs only groups of lower levels.
+    pub level: usize,
+    /// The places of the groups that need it.
+    pub dependents: Vec<usize>,
+}
+
+/// A row that can be referred to: its table, the columns and their values.
+type Target<'a> = (&'a TableName, &'a [String], Row);
+
+/// A row's reference to `old` has become one to `new`.
+struct Link<'a> {
+    node: NodeIndex,
+    foreign_key: &'a ForeignKey,
+    old: Option<Row>,
+    new: Option<Row>,
+    /// Setting these to NULL lifts it.
+    nullable: Vec<usize>,
+}
+
+/// The edge's source must be sent first, unless the step that has the reference leaves it blank.
+#[derive(Clone, Default)]
+struct Need {
+    blanks: Option<(NodeIndex, Vec<usize>)>,
+}
+
+pub struct Planner<'a> {
+    referenced: HashMap<&'a TableName, Vec<&'a [String]>>,
+    graph: DiGraph<Step, Need>,
+    is_provisional: Vec<bool>,
+    anchors: HashMap<(&'a TableName, ClaimId), NodeIndex>,
+    /// Edits whose row is at another claim's key.
+    arrivals: Vec<(&'a TableName, ClaimId, NodeIndex)>,
+    provided: HashMap<Target<'a>, NodeIndex>,
+    /// Each with what it has become.
+    removed: HashMap<Target<'a>, (NodeIndex, Option<Row>)>,
+    links: Vec<Link<'a>>,
+}
+
+/// `None` also if any is NULL, which refers to nothing.
+fn picked(row: &Option<Row>, places: &[usize]) -> Option<Row> {
+    places
+        .iter()
+        .map(|place| Some(row.as_ref()?[*place].clone()).filter(|it| *it != Value::Null))
+        .collect()
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(tables: &'a Tables) -> Planner<'a> {
+        let mut referenced: HashMap<_, Vec<&[String]>> = HashMap::new();
+        for key in tables.values().flat_map(|table| &table.foreign_keys) {
+            let known = referenced.entry(&key.table).or_default();
+            known.extend((!known.contains(&&key.references[..])).then_some(&key.references[..]));
+        }
+        let (graph, is_provisional, anchors, arrivals, provided, removed, links) =
+            Default::default();
+        Planner { referenced, graph, is_provisional, anchors, arrivals, provided, removed, links }
+    }
+
+    pub fn add(&mut self, table: &'a Table, edit: &Edit) {
+        let (name, Edit { anchor, place, base, local, .. }) = (&table.name, edit);
+        let node =
+            self.graph.add_node(Step { table: name.clone(), anchor: *anchor, blanks: Vec::new() });
+        self.is_provisional
+            .push(base.is_none() && local.as_ref().is_some_and(|it| table.is_provisional(it)));
+        self.anchors.insert((name, *anchor), node);
+        self.arrivals
+            .extend(place.filter(|place| place != anchor).map(|place| (name, place, node)));
+        let change = |names: &[String]| {
+            let places = table.places(names)?;
+            let (old, new) = (picked(base, &places), picked(local, &places));
+            (old != new).then_some((places, old, new))
+        };
+        for names in self.referenced.get(name).into_iter().flatten() {
+            let Some((_, old, new)) = change(names) else { continue };
+            self.provided.extend(new.clone().map(|new| ((name, *names, new), node)));
+            self.removed.extend(old.map(|old| ((name, *names, old), (node, new))));
+        }
+        for foreign_key in &table.foreign_keys {
+            let Some((mut nullable, old, new)) = change(&foreign_key.columns) else { continue };
+            nullable.retain(|place| table.columns[*place].nullable);
+            self.links.push(Link { node, foreign_key, old, new, nullable });
+        }
+    }
+
+    /// Groups come after those that they need.
+    pub fn finish(mut self) -> Vec<Group> {
+        self.add_edges();
+        let mut graph = self.graph;
+        let (circles, circle_of) = components(&graph);
+        let awaits_a_key = Vec::from_iter(
+            circles.iter().map(|all| all.iter().any(|it| self.is_provisional[it.index()])),
+        );
+        let mut is_lifted = vec![false; graph.edge_count()];
+        for edge in graph.edge_indices() {
+            let circles = graph
+                .edge_endpoints(edge)
+                .map(|(one, other)| (circle_of[one.index()], circle_of[other.index()]));
+            if let Some((node, blanks)) =
+                graph[edge].blanks.clone().filter(|_| circles.is_some_and(|it| it.0 == it.1))
+            {
+                graph[node].blanks.extend(blanks);
+                is_lifted[edge.index()] = true;
+            }
+        }
+        let without = |is_dropped: &dyn Fn(usize, NodeIndex) -> bool| {
+            let kept = |edge: petgraph::graph::EdgeIndex, _: &Need| {
+                (!is_dropped(edge.index(), graph.edge_endpoints(edge)?.0)).then_some(())
+            };
+            graph.filter_map(|_, _| Some(()), kept)
+        };
+        let (_, rank) = components(&without(&|edge, _| is_lifted[edge]));
+        // Where the server has yet to make a key, the blanks are filled in by a later write.
+        let needs =
+            without(&|edge, source| is_lifted[edge] && awaits_a_key[circle_of[source.index()]]);
+        let (members, group_of) = components(&needs);
+
+        let (mut groups, mut levels) = (Vec::new(), vec![0; members.len()]);
+        for (place, mut nodes) in members.into_iter().enumerate() {
+            nodes.sort_by_key(|node| rank[node.index()]);
+            let targets = nodes
+                .iter()
+                .flat_map(|node| needs.edges(*node))
+                .map(|edge| group_of[edge.target().index()]);
+            let (dependents, level) =
+                (Vec::from_iter(targets.filter(|group| *group != place)), levels[place]);
+            dependents.iter().for_each(|group| levels[*group] = levels[*group].max(level + 1));
+            groups.push(Group {
+                steps: nodes.iter().map(|node| graph[*node].clone()).collect(),
+                level,
+                dependents,
+            });
+        }
+        groups
+    }
+
+    fn add_edges(&mut self) {
+        for (table, place, node) in &self.arrivals {
+            if let Some(leaving) = self.anchors.get(&(*table, *place)) {
+                self.graph.add_edge(*leaving, *node, Need::default());
+            }
+        }
+        for Link { node, foreign_key, old, new, nullable } in std::mem::take(&mut self.links) {
+            let target = |row: &Option<Row>| {
+                Some((&foreign_key.table, &foreign_key.references[..], row.clone()?))
+            };
+            let need = Need { blanks: (!nullable.is_empty()).then_some((node, nullable)) };
+            let parent = target(&new).and_then(|it| self.provided.get(&it));
+            if let Some(parent) =
+                parent.filter(|it| **it != node || self.is_provisional[node.index()])
+            {
+                self.graph.add_edge(*parent, node, need.clone());
+            }
+            if let Some((parent, became)) = target(&old).and_then(|it| self.removed.get(&it)) {
+                let follows =
+                    foreign_key.on_update == Action::Cascade && new.is_some() && *became == new;
+                if !follows && *parent != node {
+                    self.graph.add_edge(node, *parent, need);
+                }
+            }
+        }
+    }
+}
+
+/// The sets of nodes that need each other, in order, and for each node the place of its set.
+fn components<N, E>(graph: &DiGraph<N, E>) -> (Vec<Vec<NodeIndex>>, Vec<usize>) {
+    let (mut components, mut places) = (kosaraju_scc(graph), vec![0; graph.node_count()]);
+    components.reverse();
+    for (place, nodes) in components.iter().enumerate() {
+        nodes.iter().for_each(|node| places[node.index()] = place);
+    }
+    (components, places)
+}

@@ -1,0 +1,96 @@
+//! Asks the server which tables there are, and how they are now. No rows travel for that.
+
+use super::options::Settings;
+use super::table::Table;
+use crate::link::Link;
+use anyhow::Result;
+use pgwake::protocol::{
+    Code, ForeignKey, Lsn, Refusal, Request, Response, Subscribe, Subset, TableName,
+};
+use serde_json::value::to_raw_value;
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+pub struct Selection {
+    pub subsets: BTreeMap<TableName, (Subset, Table)>,
+    pub refused: BTreeMap<TableName, Refusal>,
+    /// The server's position.
+    pub lsn: Lsn,
+}
+
+pub fn subscription<'a>(subsets: impl Iterator<Item = &'a Subset>) -> Result<Subscribe> {
+    Ok(Subscribe {
+        subsets: Some(subsets.map(to_raw_value).collect::<Result<_, _>>()?),
+        ..Subscribe::default()
+    })
+}
+
+impl Selection {
+    /// `known` are the tables that the file has.
+    pub async fn ask<'a>(
+        link: &mut Link,
+        settings: &Settings,
+        known: impl Iterator<Item = &'a TableName>,
+    ) -> Result<Selection> {
+        let mut wanted = settings.subsets.clone();
+        if settings.takes_all {
+            let all = Selection::describe(link, Subscribe::default()).await?;
+            for name in known.cloned().chain(all.subsets.into_keys()).chain(all.refused.into_keys())
+            {
+                wanted.entry(name).or_insert_with_key(|name| Subset::whole(name.clone()));
+            }
+        }
+        let mut selection = Selection::describe(link, subscription(wanted.values())?).await?;
+        selection.subsets.iter_mut().for_each(|(name, (subset, _))| {
+            wanted.remove(name).into_iter().for_each(|it| *subset = it)
+        });
+        Ok(selection)
+    }
+
+    async fn describe(link: &mut Link, request: Subscribe) -> Result<Selection> {
+        let (mut selection, reference) = (Selection::default(), Some(to_raw_value(&0)?));
+        link.send(&Request::Subscribe(Subscribe {
+            snapshot: Some(false),
+            reference: reference.clone(),
+            ..request
+        }))
+        .await?;
+        // At once, since this connection is to hear no changes.
+        link.send(&Request::Subscribe(Subscribe { reference, ..subscription([].iter())? })).await?;
+        let mut answers_due = 2;
+        while answers_due > 0 {
+            match link.next().await? {
+                Response::Reset(reset) => {
+                    match (TableName(reset.subset.0.clone()), Table::described_by(&reset)) {
+                        (name, Ok(table)) => drop(
+                            selection.subsets.insert(name.clone(), (Subset::whole(name), table)),
+                        ),
+                        (name, Err(error)) => {
+                            selection.refuse(name, Code::Unsupported.because(error.to_string()))
+                        }
+                    }
+                }
+                Response::Error(report) => report.subset.into_iter().for_each(|it| {
+                    selection.refuse(TableName(it.0), report.code.because(&report.message))
+                }),
+                Response::Ready(ready) if ready.reference.is_some() => {
+                    (answers_due, selection.lsn) = (answers_due - 1, ready.lsn)
+                }
+                _ => {}
+            }
+        }
+        Ok(selection)
+    }
+
+    pub fn refuse(&mut self, name: TableName, refusal: Refusal) {
+        self.subsets.remove(&name);
+        self.refused.insert(name, refusal);
+    }
+
+    /// Whether SQLite can check this key: all that it may refer to is in the file, by its primary key.
+    pub fn has_target_of(&self, key: &ForeignKey) -> bool {
+        self.subsets.get(&key.table).is_some_and(|(subset, table)| {
+            subset.condition.is_none() && table.key_names() == key.references
+        })
+    }
+}

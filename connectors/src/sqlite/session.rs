@@ -1,0 +1,213 @@
+//! The syncs of one connection. It has two sockets, and reads the stream only while no write awaits
+//! its answer, so a write's changes never come before it is known to be ours.
+
+use super::apply::Applier;
+use super::claims::Claims;
+use super::file::{self, Applying, File};
+use super::load::forget_handle;
+use super::options::{Settings, Winner};
+use super::pull::Stream;
+use super::selection::Selection;
+use super::table::Table;
+use crate::link::{Link, Login};
+use anyhow::Result;
+use pgwake::protocol::Code;
+use std::convert::Infallible;
+use std::fmt;
+use std::time::Duration;
+use tokio::time::{Instant, MissedTickBehavior};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// New tables, grants to write and foreign keys cause no `RESET`.
+const DESCRIBE_INTERVAL: Duration = Duration::from_secs(30);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default, PartialEq)]
+pub struct Tally {
+    pub sent: usize,
+    pub received: usize,
+    pub conflicts: usize,
+    pub overwritten: usize,
+}
+
+pub struct Session<'a> {
+    pub file: &'a mut File,
+    pub tally: &'a mut Tally,
+    pub winner: Winner,
+    pub login: Login,
+    pub writer: Link,
+    pub stream: Option<Stream>,
+    pub selection: Selection,
+    settings: &'a Settings,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Tally) {
+        self.sent += other.sent;
+        self.received += other.received;
+        self.conflicts += other.conflicts;
+        self.overwritten += other.overwritten;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Tally { sent, received, conflicts, overwritten } = self;
+        write!(
+            out,
+            "{sent} sent, {received} received, {conflicts} conflict{}",
+            if *conflicts == 1 { "" } else { "s" }
+        )?;
+        if *conflicts > 0 {
+            write!(out, " (see the table pgwake_conflicts)")?;
+        }
+        if *overwritten > 0 {
+            write!(out, ", {overwritten} of the server's rows overwritten")
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl<'a> Session<'a> {
+    pub async fn open(
+        file: &'a mut File,
+        settings: &'a Settings,
+        login: Login,
+        tally: &'a mut Tally,
+    ) -> Result<Session<'a>> {
+        file.check_schema()?;
+        file.require_owner(login.subject()?)?;
+        let (writer, selection) = (Link::open(&login).await?, Selection::default());
+        let mut session = Session {
+            file,
+            tally,
+            winner: settings.winner,
+            login,
+            writer,
+            stream: None,
+            selection,
+            settings,
+        };
+        session.finish_earlier_write().await?;
+        session.describe().await?;
+        Ok(session)
+    }
+
+    /// Returns how many edits were made meanwhile, or are in tables that this sync leaves out.
+    pub async fn sync(&mut self) -> Result<usize> {
+        // Edits must fit the columns that the server has now.
+        let is_outdated = |(name, (_, now)): (_, &(_, Table))| {
+            self.file
+                .tables
+                .get(name)
+                .is_some_and(|known| (&known.columns, &known.key) != (&now.columns, &now.key))
+        };
+        if self.selection.subsets.iter().any(is_outdated) {
+            self.catch_up().await?;
+        }
+        self.push().await?;
+        self.catch_up().await?;
+        let applying = Applying::begin(&self.file.db)?;
+        let mut unsent = 0;
+        for table in self.file.tables.values() {
+            let claims = Claims::of(&self.file.db, table);
+            unsent += match self.selection.subsets.contains_key(&table.name) {
+                true => claims.release()?,
+                false => claims
+                    .edits()?
+                    .filter(|it| it.as_ref().is_ok_and(|edit| edit.is_due(table)))
+                    .count(),
+            };
+        }
+        applying.commit()?;
+        self.file.use_a_write_ahead_log();
+        Ok(unsent)
+    }
+
+    pub async fn follow(&mut self, report: impl Fn(&mut Tally)) -> Result<Infallible> {
+        let (mut polls, mut seen) = (tokio::time::interval(POLL_INTERVAL), None);
+        polls.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut described, mut reported) = (Instant::now(), Instant::now());
+        loop {
+            tokio::select! {
+                biased;
+                _ = polls.tick() => {}
+                frame = self.stream()?.frame() => {
+                    self.receive_all(&frame?)?;
+                    continue;
+                }
+            }
+            if described.elapsed() > DESCRIBE_INTERVAL {
+                self.file.check_schema()?;
+                self.describe().await?;
+                described = Instant::now();
+            }
+            let version = Some(self.file.version("data_version")?);
+            if (std::mem::replace(&mut seen, version) != version && self.has_claims()?)
+                || self.stream.is_none()
+            {
+                self.sync().await?;
+            }
+            if reported.elapsed() > REPORT_INTERVAL {
+                report(self.tally);
+                reported = Instant::now();
+            }
+        }
+    }
+
+    fn has_claims(&self) -> Result<bool> {
+        let mut selected = self
+            .file
+            .tables
+            .values()
+            .filter(|table| self.selection.subsets.contains_key(&table.name));
+        selected
+            .try_fold(false, |any, table| Ok(any || !Claims::of(&self.file.db, table).is_empty()?))
+    }
+
+    async fn describe(&mut self) -> Result<()> {
+        let selection =
+            Selection::ask(&mut self.writer, self.settings, self.file.tables.keys()).await?;
+        let is_loaded = selection.subsets.keys().all(|name| self.file.tables.contains_key(name));
+        if !is_loaded || !selection.subsets.keys().eq(self.selection.subsets.keys()) {
+            self.stream = None;
+        }
+        let earlier = std::mem::replace(&mut self.selection, selection);
+        for (name, refusal) in
+            self.selection.refused.iter().filter(|(name, _)| !earlier.refused.contains_key(name))
+        {
+            eprintln!("warning: table \"{name}\" is not synced: {refusal}");
+        }
+        let applying = Applying::begin(&self.file.db)?;
+        let mut tables = self.file.tables.clone();
+        for (known, (_, now)) in
+            tables.iter_mut().filter_map(|(name, it)| Some((it, self.selection.subsets.get(name)?)))
+        {
+            if (known.writable, &known.foreign_keys) != (now.writable, &now.foreign_keys) {
+                (known.writable, known.foreign_keys) = (now.writable, now.foreign_keys.clone());
+                file::describe(&self.file.db, known)?;
+            }
+        }
+        applying.commit()?;
+        self.file.tables = tables;
+        self.drop_forbidden_rows()
+    }
+
+    /// Edits stay, and are sent if the user gets the table back.
+    pub fn drop_forbidden_rows(&self) -> Result<()> {
+        let (db, applying) = (&self.file.db, Applying::begin(&self.file.db)?);
+        let forbidden =
+            self.selection.refused.iter().filter(|(_, refusal)| refusal.code == Code::Forbidden);
+        for table in forbidden.filter_map(|(name, _)| self.file.tables.get(name)) {
+            Applier::new(db, table)?.remove_all_but(None)?;
+            Claims::of(db, table).release()?;
+            db.execute(
+                "UPDATE pgwake_tables SET parked_at = NULL WHERE name = ?",
+                [&table.name.0],
+            )?;
+            forget_handle(db, &table.name)?;
+        }
+        applying.commit()
+    }
+}

@@ -1,0 +1,229 @@
+//! The SQL that makes a table, its two companions and its triggers. No I/O.
+//!
+//! The triggers must run in any program's SQLite, so they use nothing recent and no function of ours.
+//! They avoid conflict clauses, which the program's own `OR REPLACE` or `OR IGNORE` would override.
+
+use super::table::{Column, DefaultValue, Table};
+use super::value::{Form, Value};
+use pgwake::protocol::{Action, ForeignKey, TableName};
+
+const UUID: &str = "(lower(hex(randomblob(4)) || '-' || hex(randomblob(2)) || '-4' || substr(hex(randomblob(2)), 2) || '-' \
+    || substr('89ab', 1 + (random() & 3), 1) || substr(hex(randomblob(2)), 2) || '-' || hex(randomblob(6))))";
+const NOT_APPLYING: &str = "NOT (SELECT applying FROM pgwake_state)";
+
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+fn text(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+pub fn list(items: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(items).join(", ")
+}
+
+/// Each of `left` equals its fellow in `right`.
+pub fn equal(left: impl Iterator<Item = String>, right: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(left.zip(right).map(|(left, right)| format!("{left} = {right}"))).join(" AND ")
+}
+
+pub fn numbered(prefix: &str, count: usize) -> impl Iterator<Item = String> {
+    (1..=count).map(move |number| format!("{prefix}{number}"))
+}
+
+/// The names of what goes with a table, quoted.
+#[derive(Clone)]
+pub struct Names {
+    pub rows: String,
+    pub claims: String,
+    pub held: String,
+}
+
+impl Names {
+    pub fn of(TableName(name): &TableName) -> Names {
+        Names {
+            rows: quoted(name),
+            claims: quoted(&format!("pgwake_claims_{name}")),
+            held: quoted(&format!("pgwake_held_{name}")),
+        }
+    }
+}
+
+impl Table {
+    pub fn column_names(&self, prefix: &str) -> impl Iterator<Item = String> {
+        self.columns.iter().map(move |column| format!("{prefix}{}", quoted(&column.name)))
+    }
+
+    pub fn key_columns(&self, prefix: &str) -> impl Iterator<Item = String> {
+        self.key.iter().map(move |place| format!("{prefix}{}", quoted(&self.columns[*place].name)))
+    }
+
+    /// `prefix` is `k`, perhaps qualified, for a claim's key, or `?` for parameters.
+    pub fn key_is(&self, qualifier: &str, prefix: &str) -> String {
+        equal(self.key_columns(qualifier), numbered(prefix, self.key.len()))
+    }
+
+    /// `is_whole` says whether the file has all of a table's rows that the user may read, by that key.
+    pub fn definition(&self, is_whole: impl Fn(&ForeignKey) -> bool) -> String {
+        let is_rowid = matches!(self.key[..], [place] if self.columns[place].form == Form::Integer);
+        let columns = self.columns.iter().enumerate().map(|(place, column)| {
+            let rule = match (self.key.contains(&place), is_rowid) {
+                (true, true) if self.provisional_from.is_some() => " PRIMARY KEY AUTOINCREMENT",
+                (true, true) => " PRIMARY KEY",
+                (is_key, _) if is_key || column.is_required() => " NOT NULL",
+                _ => "",
+            };
+            let default = default_of(column).map_or(String::new(), |it| format!(" DEFAULT {it}"));
+            format!("{} {}{rule}{default}", quoted(&column.name), column.form.affinity())
+        });
+        let key = (!is_rowid).then(|| format!("PRIMARY KEY ({})", list(self.key_columns(""))));
+        let foreign_keys = self.foreign_keys.iter().filter(|it| is_whole(it)).map(reference);
+        let lines = Vec::from_iter(columns.chain(key).chain(foreign_keys));
+        format!("CREATE TABLE {} (\n  {}\n)", quoted(&self.name.0), lines.join(",\n  "))
+    }
+
+    pub fn companions(&self) -> String {
+        let Names { claims, held, .. } = Names::of(&self.name);
+        let typed =
+            |(name, column): (String, &Column)| format!("{name} {}", column.form.affinity());
+        let key = list(
+            numbered("k", self.key.len())
+                .zip(self.key.iter().map(|it| &self.columns[*it]))
+                .map(typed),
+        );
+        let base = list(numbered("v", self.columns.len()).zip(&self.columns).map(typed));
+        format!(
+            "CREATE TABLE {claims} (id INTEGER PRIMARY KEY, origin INTEGER, has_base INTEGER NOT NULL, {key}, {base}, UNIQUE ({}));
+             CREATE INDEX {} ON {claims} (origin);
+             CREATE TABLE {held} ({}, PRIMARY KEY ({}))",
+            list(numbered("k", self.key.len())),
+            quoted(&format!("pgwake_origins_{}", self.name)),
+            list(self.column_names("").zip(&self.columns).map(typed)),
+            list(self.key_columns("")),
+        )
+    }
+
+    /// Two statements that claim a key if a row has it, and a third that claims it anyway.
+    pub fn claiming(&self, key: &[String]) -> [String; 3] {
+        let Names { rows, claims, held } = Names::of(&self.name);
+        let (keys, bases) =
+            (list(numbered("k", key.len())), list(numbered("v", self.columns.len())));
+        let is_free = format!(
+            "NOT EXISTS (SELECT 1 FROM {claims} c WHERE {})",
+            equal(numbered("c.k", key.len()), key.iter().cloned())
+        );
+        let row = format!(
+            "FROM {rows} r WHERE {} AND {is_free}",
+            equal(self.key_columns("r."), key.iter().cloned())
+        );
+        [
+            format!("INSERT INTO {held} SELECT * {row}"),
+            format!(
+                "INSERT INTO {claims} (has_base, {keys}, {bases}) SELECT 1, {}, * {row}",
+                list(self.key_columns(""))
+            ),
+            format!(
+                "INSERT INTO {claims} (has_base, {keys}) SELECT 0, {} WHERE {is_free}",
+                key.join(", ")
+            ),
+        ]
+    }
+
+    /// Each with its name.
+    pub fn triggers(&self) -> Vec<(String, String)> {
+        let Names { rows, claims, .. } = Names::of(&self.name);
+        let trigger = |(event, statements): (&str, Vec<String>)| {
+            let name = format!("pgwake_{}_{}", event.to_lowercase().replace(' ', "_"), self.name);
+            let body = String::from_iter(statements.iter().map(|it| format!("  {it};\n")));
+            let sql = format!(
+                "CREATE TRIGGER {} {event} ON {rows} WHEN {NOT_APPLYING} BEGIN\n{body}END",
+                quoted(&name)
+            );
+            (name, sql)
+        };
+        let abort = |message: String| format!("SELECT RAISE(ABORT, {})", text(&message));
+        if !self.writable {
+            let refusal = abort(format!("table \"{}\" is not writable on the server", self.name));
+            return Vec::from(
+                ["BEFORE INSERT", "BEFORE UPDATE", "BEFORE DELETE"]
+                    .map(|it| trigger((it, vec![refusal.clone()]))),
+            );
+        }
+        let [old, new] = ["OLD.", "NEW."].map(|it| Vec::from_iter(self.key_columns(it)));
+        let [at_old, at_new] =
+            [&old, &new].map(|key| equal(numbered("k", key.len()), key.iter().cloned()));
+        let has_moved = format!("NOT ({})", equal(old.iter().cloned(), new.iter().cloned()));
+        let ([hold_old, claim_old, _], [hold_new, claim_new, claim_free]) =
+            (self.claiming(&old), self.claiming(&new));
+        let guards =
+            self.columns.iter().filter(|column| column.generated).map(|Column { name, .. }| {
+                let refusal = abort(format!("the server generates column \"{name}\""));
+                format!("{refusal} WHERE NEW.{0} IS NOT OLD.{0}", quoted(name))
+            });
+        // A REPLACE removes the row in its way without firing a trigger, so that row is claimed first.
+        let claim_both = [hold_old.clone(), claim_old.clone(), hold_new.clone(), claim_new.clone()];
+        let carry = format!(
+            "UPDATE {claims} SET origin = (SELECT coalesce(origin, id) FROM {claims} WHERE {at_old}) WHERE {at_new} AND {has_moved}"
+        );
+        let vacate = format!("UPDATE {claims} SET origin = 0 WHERE {at_old}");
+        Vec::from(
+            [
+                ("BEFORE INSERT", vec![hold_new, claim_new]),
+                ("AFTER INSERT", vec![claim_free.clone()]),
+                ("BEFORE UPDATE", guards.chain(claim_both).collect()),
+                ("AFTER UPDATE", vec![claim_free, carry, format!("{vacate} AND {has_moved}")]),
+                ("BEFORE DELETE", vec![hold_old, claim_old]),
+                ("AFTER DELETE", vec![vacate]),
+            ]
+            .map(trigger),
+        )
+    }
+
+    /// Takes a row's values. One that is there already and equal is left alone.
+    pub fn upsert(&self, into: &str) -> String {
+        let (old, new) = (list(self.column_names("")), list(self.column_names("excluded.")));
+        format!(
+            "INSERT INTO {into} VALUES ({}) ON CONFLICT ({}) DO UPDATE SET ({old}) = ({new}) WHERE ({}) IS NOT ({new})",
+            list(numbered("?", self.columns.len())),
+            list(self.key_columns("")),
+            list(self.column_names(&format!("{into}."))),
+        )
+    }
+}
+
+fn default_of(column: &Column) -> Option<String> {
+    Some(match column.default.as_ref()? {
+        DefaultValue::Uuid => UUID.into(),
+        DefaultValue::Now { has_zone } => {
+            format!(
+                "(strftime('%Y-%m-%dT%H:%M:%f{}', 'now'))",
+                if *has_zone { "+00:00" } else { "" }
+            )
+        }
+        DefaultValue::Constant(Value::Text(constant)) => text(constant),
+        DefaultValue::Constant(Value::Blob(bytes)) => format!("X'{}'", hex::encode(bytes)),
+        DefaultValue::Constant(number) => {
+            number.to_json().as_str().map_or_else(|| number.to_json().to_string(), text)
+        }
+        DefaultValue::Server => return None,
+    })
+}
+
+fn reference(key: &ForeignKey) -> String {
+    let names = |names: &[String]| list(names.iter().map(|name| quoted(name)));
+    let action = |event: &str, action: Action| match action {
+        Action::Cascade => format!(" ON {event} CASCADE"),
+        Action::SetNull => format!(" ON {event} SET NULL"),
+        Action::SetDefault => format!(" ON {event} SET DEFAULT"),
+        Action::NoAction | Action::Restrict => String::new(),
+    };
+    format!(
+        "FOREIGN KEY ({}) REFERENCES {} ({}){}{} DEFERRABLE INITIALLY DEFERRED",
+        names(&key.columns),
+        quoted(&key.table.0),
+        names(&key.references),
+        action("UPDATE", key.on_update),
+        action("DELETE", key.on_delete),
+    )
+}

@@ -1,0 +1,191 @@
+//! What the file knows of one of the server's tables. It is stored, as JSON. No I/O.
+
+use super::value::{Decoded, Fields, Form, Row, Value};
+use anyhow::{Context, Result, ensure};
+use pgwake::protocol::{ColumnDefault, ForeignKey, Reset, TableName};
+use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
+
+pub const VERSION: &str = "curTxnId";
+pub const PREVIOUS_VERSION: &str = "prvTxnId";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub name: TableName,
+    pub columns: Vec<Column>,
+    /// Places among the columns.
+    pub key: Vec<usize>,
+    pub writable: bool,
+    pub foreign_keys: Vec<ForeignKey>,
+    /// Where the server makes the key, SQLite numbers new rows from here until it has.
+    pub provisional_from: Option<i64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub form: Form,
+    pub nullable: bool,
+    pub generated: bool,
+    pub default: Option<DefaultValue>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DefaultValue {
+    Uuid,
+    Now {
+        has_zone: bool,
+    },
+    Constant(Value),
+    /// A new row has NULL until it has been sent.
+    Server,
+}
+
+impl Column {
+    /// Whether an edit of it is sent.
+    pub fn is_data(&self) -> bool {
+        !self.generated && ![VERSION, PREVIOUS_VERSION].contains(&self.name.as_str())
+    }
+
+    /// Whether SQLite refuses a NULL.
+    pub fn is_required(&self) -> bool {
+        !self.nullable && self.is_data() && self.default != Some(DefaultValue::Server)
+    }
+
+    /// Whether an insert leaves this value to the server.
+    pub fn is_left_out(&self, value: &Value) -> bool {
+        !self.is_data() || (self.default == Some(DefaultValue::Server) && *value == Value::Null)
+    }
+
+    pub fn decode<'a>(&self, json: &'a str) -> Result<Decoded<'a>> {
+        // The protocol has one null for SQL's and JSON's.
+        if self.form == Form::Json && !self.nullable {
+            return Ok(Decoded::Borrowed(json.into()));
+        }
+        self.form
+            .decode(json)
+            .with_context(|| format!("the server sent a bad value for \"{}\"", self.name))
+    }
+}
+
+impl Table {
+    pub fn described_by(reset: &Reset) -> Result<Table> {
+        let (name, mut columns, mut seen) = (reset.table.clone(), Vec::new(), HashSet::new());
+        let lowered = name.0.to_lowercase();
+        ensure!(
+            !lowered.starts_with("sqlite_") && !lowered.starts_with("pgwake_"),
+            "names like it are reserved"
+        );
+        for info in &reset.columns {
+            ensure!(
+                seen.insert(info.name.to_ascii_lowercase()),
+                "SQLite cannot tell its two columns \"{}\" apart by case",
+                info.name
+            );
+            let type_name = info.base_type.as_ref().unwrap_or(&info.type_name);
+            let form = Form::of(type_name);
+            let default = match &info.default {
+                Some(ColumnDefault::Uuid) => Some(DefaultValue::Uuid),
+                Some(ColumnDefault::Now) => {
+                    Some(DefaultValue::Now { has_zone: type_name.ends_with("with time zone") })
+                }
+                Some(ColumnDefault::Constant(json)) if json.get() != "null" => {
+                    Some(DefaultValue::Constant(form.decode(json.get())?.into()))
+                }
+                Some(_) => Some(DefaultValue::Server),
+                None => None,
+            };
+            columns.push(Column {
+                name: info.name.clone(),
+                form,
+                nullable: info.nullable,
+                generated: info.generated,
+                default,
+            });
+        }
+        let (writable, foreign_keys) = (reset.writable, reset.foreign_keys.clone());
+        let mut table = Table {
+            name,
+            columns,
+            key: Vec::new(),
+            writable,
+            foreign_keys,
+            provisional_from: None,
+        };
+        table.key = table
+            .places(&reset.key)
+            .context("the server sent a key that is not among its columns")?;
+        if let [place] = table.key[..]
+            && table.columns[place].default == Some(DefaultValue::Server)
+        {
+            // Each fits the type, and a JavaScript number.
+            table.provisional_from = match reset.columns[place]
+                .base_type
+                .as_ref()
+                .unwrap_or(&reset.columns[place].type_name)
+                .as_str()
+            {
+                "smallint" => Some(30_000),
+                "integer" => Some(2_000_000_000),
+                "bigint" => Some(9_000_000_000_000_000),
+                _ => None,
+            };
+        }
+        Ok(table)
+    }
+
+    pub fn place(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub fn places(&self, names: &[String]) -> Option<Vec<usize>> {
+        names.iter().map(|name| self.place(name)).collect()
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.key.iter().map(|place| self.columns[*place].name.clone()).collect()
+    }
+
+    pub fn key_of(&self, row: &Row) -> Row {
+        self.key.iter().map(|place| row[*place].clone()).collect()
+    }
+
+    pub fn version_of(&self, row: &Row) -> Value {
+        self.place(VERSION).map_or(Value::Null, |place| row[place].clone())
+    }
+
+    pub fn with_version(&self, mut row: Row, version: Value) -> Row {
+        self.place(VERSION).into_iter().for_each(|place| row[place] = version.clone());
+        row
+    }
+
+    /// Whether SQLite numbered this new row. It goes on from a larger key of the server's, if there is one.
+    pub fn is_provisional(&self, row: &Row) -> bool {
+        let Value::Integer(key) = row[self.key[0]] else { return false };
+        self.provisional_from.is_some_and(|first| (first..first + (1 << 40)).contains(&key))
+    }
+
+    /// The places of the data that differ.
+    pub fn differences(&self, one: &Row, other: &Row) -> Vec<usize> {
+        (0..self.columns.len())
+            .filter(|it| self.columns[*it].is_data() && one[*it] != other[*it])
+            .collect()
+    }
+
+    pub fn decode<'a>(&self, fields: &Fields<'a>, place: usize) -> Result<Decoded<'a>> {
+        let column = &self.columns[place];
+        let json = fields.get(&column.name, place);
+        column.decode(json.with_context(|| {
+            format!("the server sent a row of \"{}\" without \"{}\"", self.name, column.name)
+        })?)
+    }
+
+    pub fn decode_row(&self, fields: &Fields<'_>) -> Result<Row> {
+        (0..self.columns.len()).map(|place| Ok(self.decode(fields, place)?.into())).collect()
+    }
+
+    pub fn decode_key(&self, fields: &Fields<'_>) -> Result<Row> {
+        self.key.iter().map(|place| Ok(self.decode(fields, *place)?.into())).collect()
+    }
+}

@@ -1,0 +1,55 @@
+//! What becomes of an edit that the server reports as a conflict. No I/O.
+
+use super::claims::Edit;
+use super::options::Winner;
+use super::table::Table;
+use super::value::{Row, Value};
+
+pub enum Verdict {
+    /// The server has what the edit wanted. This is the new base.
+    Agreed(Option<Row>),
+    /// The row is as the edit expected, and something else in its write got in the way.
+    Unchanged,
+    /// The edit starts from this base instead, and is sent again.
+    Overwrite(Option<Row>),
+    Refused,
+}
+
+/// `current` is the server's row, if there is one that the user may read.
+pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) -> Verdict {
+    let (Some(current), base, local) = (current, &edit.base, &edit.local) else {
+        return match (&edit.base, &edit.local) {
+            (None, None) => Verdict::Agreed(None),
+            // A delete too, since the row may only have got another key, or gone out of sight.
+            _ if winner == Winner::Server => Verdict::Refused,
+            (_, None) => Verdict::Agreed(None),
+            (Some(_), Some(_)) => Verdict::Overwrite(None),
+            _ => Verdict::Refused,
+        };
+    };
+    if base.as_ref().is_some_and(|base| table.version_of(base) == table.version_of(current)) {
+        return Verdict::Unchanged;
+    }
+    let mut theirs = current.clone();
+    if let Some(local) = local {
+        let is_written = |place: &usize| match base {
+            Some(base) => base[*place] != local[*place],
+            None => !table.columns[*place].is_left_out(&local[*place]),
+        };
+        let differences = table.differences(local, current);
+        // With `local`, the columns that it did not edit must be written too.
+        if !differences
+            .iter()
+            .any(|place| is_written(place) || (base.is_some() && winner == Winner::Local))
+        {
+            return Verdict::Agreed(Some(
+                table.with_version(local.clone(), table.version_of(current)),
+            ));
+        }
+        differences
+            .iter()
+            .filter(|place| base.is_none() && !is_written(place))
+            .for_each(|place| theirs[*place] = Value::Null);
+    }
+    if winner == Winner::Local { Verdict::Overwrite(Some(theirs)) } else { Verdict::Refused }
+}

@@ -1,0 +1,90 @@
+use crate::support::*;
+
+const SCHEMA: &str = "
+    create table note (id int primary key, body text check (body <> 'bad'), other text);
+    create table reply (id int primary key, note int references note on delete cascade, body text);
+    insert into note select g, 'x' from generate_series(1, 9) g; insert into reply values (1, 9, 'x')";
+
+async fn contested() -> (Postgres, Sidecar, Device) {
+    let (db, wake) = writable(SCHEMA).await;
+    let device = Device::synced(wake.port).await;
+    db.run(
+        "update note set body = 'theirs', other = 'theirs' where id in (1, 3); delete from note where id in (2, 4);
+         update note set body = 'same' where id = 5; insert into note values (20, 'theirs'); update reply set body = 'theirs'",
+    )
+    .await;
+    device.run(
+        "update note set body = 'mine' where id in (1, 2, 7); delete from note where id in (3, 4, 9); update note set body = 'same' where id = 5;
+         update note set body = 'bad' where id = 6; insert into note (id, body) values (20, 'mine'); insert into reply (id, note) values (2, 20)",
+    );
+    (db, wake, device)
+}
+
+#[tokio::test]
+async fn the_servers_row_wins_and_the_local_one_is_kept_with_what_built_on_it() {
+    let (db, _wake, device) = contested().await;
+    assert_mentions(&device.sync().await, "9 conflicts (see the table pgwake_conflicts)");
+    assert_eq!(
+        device.conflicts(),
+        [
+            "note delete conflict",
+            "note delete conflict",
+            "note delete dependent",
+            "note insert conflict",
+            "note update conflict",
+            "note update conflict",
+            "note update constraint",
+            "reply delete conflict",
+            "reply insert dependent"
+        ]
+    );
+    let kept = "select local_row ->> 'body', base_row ->> 'body', reason from pgwake_conflicts where code = 'constraint'";
+    assert_eq!(
+        device.query(kept),
+        [json!([
+            "bad",
+            "x",
+            "new row for relation \"note\" violates check constraint \"note_body_check\""
+        ])]
+    );
+    let bodies = json!({"1": "theirs", "3": "theirs", "5": "same", "6": "x", "7": "mine", "8": "x", "9": "x", "20": "theirs"});
+    assert_eq!(db.value("select json_object_agg(id, body) from note").await, bodies);
+    device.assert_equals(&db, "note reply").await;
+    assert_mentions(&device.sync().await, "0 sent, 0 received, 0 conflicts");
+}
+
+#[tokio::test]
+async fn on_request_the_local_row_is_written_over_the_servers() {
+    let (db, _wake, device) = contested().await;
+    assert_mentions(
+        &device.sync_with(&["--on-conflict", "local"]).await,
+        "5 of the server's rows overwritten",
+    );
+    assert_eq!(device.conflicts(), ["note update constraint"]);
+    let bodies = json!({"1": "mine", "2": "mine", "5": "same", "6": "x", "7": "mine", "8": "x", "20": "mine"});
+    assert_eq!(db.value("select json_object_agg(id, concat(body, other)) from note").await, bodies);
+    assert_eq!(db.value("select array_agg(id) from reply").await, json!([2]));
+    device.assert_equals(&db, "note reply").await;
+}
+
+#[tokio::test]
+async fn refused_rows_among_thousands_hold_back_no_other() {
+    let (db, wake) = writable(&format!(
+        "{SCHEMA}; alter table reply alter constraint reply_note_fkey deferrable initially deferred"
+    ))
+    .await;
+    let device = Device::synced(wake.port).await;
+    device.run(
+        "pragma foreign_keys = off;
+         with recursive n (i) as (select 100 union all select i + 1 from n where i < 2599)
+         insert into note (id, body) select i, iif(i % 500 = 0, 'bad', 'good') from n;
+         insert into reply (id, note) select id, iif(id = 110, -1, 1) from note where id between 100 and 119;
+         insert into note (id, body) values (50, hex(zeroblob(5000000)))",
+    );
+    assert_mentions(&device.sync().await, "2514 sent, 0 received, 7 conflicts");
+    assert_eq!(
+        device.conflicts()[4..],
+        ["note insert constraint", "note insert too_large", "reply insert constraint"]
+    );
+    device.assert_equals(&db, "note reply").await;
+}
