@@ -17,7 +17,13 @@ pub const DEFAULT_RETENTION: Retention =
 #[derive(clap::Args)]
 pub struct NatsOptions {
     /// Keep the log in NATS JetStream, for many instances on one slot: nats://HOST:4222, or several with commas
-    #[arg(long, value_name = "URL", env = "PGWAKE_LOG_URL", hide_env_values = true)]
+    #[arg(
+        long,
+        alias = "log-url",
+        value_name = "URL",
+        env = "PGWAKE_LOG_URL",
+        hide_env_values = true
+    )]
     log: Option<String>,
     /// A file that holds that URL, on one line
     #[arg(long, value_name = "FILE", env = "PGWAKE_LOG_URL_FILE", hide_env_values = true)]

@@ -79,11 +79,11 @@ impl Follower {
         let (mut recorder, mut has_started, served) = (None, false, self.following.subscribe());
         let (mut pause, mut reported) = (FIRST_RETRY, String::new());
         loop {
-            if let Some(presence) = &mut presence {
+            if let (Store::Shared(stream), Some(presence)) = (&self.store, &mut presence) {
                 self.watcher.set_retrying_chores(false);
                 let began = Instant::now();
                 stop.run_until_cancelled(standby::until_slot_is_free(
-                    &self.slot,
+                    stream,
                     &self.watcher,
                     presence,
                 ))
@@ -113,7 +113,10 @@ impl Follower {
             let message = redacted(&error);
             let has_lost_a_race = presence.is_some() && error.is::<Busy>();
             if message != reported && !has_lost_a_race {
-                let what = if presence.is_some() { "publishing" } else { "following Postgres" };
+                let what = match presence {
+                    Some(_) => "publishing, so the slot is another instance's to take",
+                    None => "following Postgres",
+                };
                 tracing::warn!("not {what}: {message}");
                 reported = message;
             }

@@ -115,7 +115,9 @@ impl Reader {
                         tracing::warn!("not following the log: the catalog cannot be read")
                     }
                     _ => {
-                        tracing::warn!("not following the log: no instance is heard to publish it")
+                        tracing::warn!(
+                            "not following the log: its publisher is not heard, so that or NATS is down"
+                        )
                     }
                 }
                 self.following.send_replace(is_current.then(|| source.clone()));

@@ -2,7 +2,7 @@
 
 use super::reader::MAX_SILENCE;
 use crate::catalog::Watcher;
-use crate::log::shared::Presence;
+use crate::log::shared::{Presence, Stream};
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
@@ -10,11 +10,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The catalog's reading tells each second. While the publisher is silent, Postgres is asked more often.
 pub async fn until_slot_is_free(
-    slot: &str,
+    stream: &Stream,
     watcher: &Watcher,
     presence: &mut watch::Receiver<Presence>,
 ) {
-    let (mut readings, mut present_at) = (watcher.readings(), Instant::now());
+    let (slot, mut readings, mut present_at) = (&stream.name, watcher.readings(), Instant::now());
     let mut has_warned = false;
     let _ = watcher.fresh().await;
     loop {
@@ -29,7 +29,10 @@ pub async fn until_slot_is_free(
             tokio::time::sleep(POLL_INTERVAL).await;
             let _ = watcher.fresh().await;
             continue;
-        } else if !watcher.is_failing() && !std::mem::replace(&mut has_warned, true) {
+        } else if !watcher.is_failing()
+            && !std::mem::replace(&mut has_warned, true)
+            && stream.info().await.is_ok()
+        {
             tracing::warn!(
                 "another process is reading the slot \"{slot}\", and is not heard in NATS; \
                  all instances on a slot need the same --log"

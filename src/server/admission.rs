@@ -115,7 +115,9 @@ impl Admission<'_> {
             },
             Err(reason) if selection.with_rows => (Phase::Stale(reason), None),
             Err(ResetReason::Expired) => {
-                return Err(unavailable(format!("the log no longer reaches back to LSN {lsn}")));
+                return Err(unavailable(format!(
+                    "this server's log does not reach back to LSN {lsn}"
+                )));
             }
             Err(ResetReason::History) => {
                 return Err(unavailable("the database has been restored or replaced"));

@@ -251,7 +251,8 @@ async fn it_logs_in_over_tls_and_names_what_is_wrong_without_the_password() {
     let nats = Nats::start_with(
         1,
         &format!(
-            "authorization {{ user: app, password: \"s3cret,@/\" }}\ntls {{ cert_file: {certificate:?}, key_file: {key:?} }}"
+            "authorization {{ users: [{{ user: app, password: \"s3cret,@/\" }},
+               {{ user: mute, password: s3cret, permissions: {{ publish: [\"$JS.API.>\"] }} }}] }}\ntls {{ cert_file: {certificate:?}, key_file: {key:?} }}"
         ),
     );
     let db = Postgres::start().await;
@@ -267,7 +268,9 @@ async fn it_logs_in_over_tls_and_names_what_is_wrong_without_the_password() {
 
     wake.variables.push(trust);
     for (flags, complaint) in [
-        (format!("--log tls://app:s3cret@{host}"), "USER:PASSWORD"),
+        (format!("--log tls://app:s3cret@{host}"), "refuses this login"),
+        (format!("--log tls://{host}"), "USER:PASSWORD"),
+        (format!("--log tls://mute:s3cret@{host}"), "pgwake.pgwake.>"),
         (format!("--log tls://app:s3cret,@/@{host}"), "percent-encode"),
         (format!("--log {host}"), "nats://HOST"),
         (format!("--log nats://app:s3cret@127.0.0.1:{}", free_port()), "cannot connect to NATS"),

@@ -17,7 +17,10 @@ pub async fn check(address: &Address, slot: &str, report: &Report) -> Result<()>
         report
             .note("check that NATS has `sync_interval: always`, or a power cut may reload clients");
     }
-    let Some(info) = stream.info().await? else { return Ok(()) };
+    let Some(info) = stream.info().await? else {
+        report.note(format_args!("NATS has no stream \"{slot}\" yet; `serve` makes it, if there is room for --retain-bytes"));
+        return Ok(());
+    };
     if info.config.num_replicas < 3 {
         report.warning(format_args!(
             "the stream \"{slot}\" has {} of 3 replicas, so every instance stops if a node of NATS does; \

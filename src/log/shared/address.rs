@@ -1,7 +1,7 @@
 //! Where NATS is, and logging in to it. No error repeats the address, which may hold a password.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr};
+use async_nats::{Client, ConnectErrorKind, ConnectOptions, Event, ServerAddr, ServerInfo};
 use percent_encoding::percent_decode_str;
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ impl Address {
         let servers = urls.map(server).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty());
         let servers = servers.context(
             "--log takes nats://HOST:4222 or tls://HOST:4222, or several of them with commas between; \
-             percent-encode any , / ? # or @ in a password",
+             percent-encode any , / ? # or @ in a password. (PGWAKE_LOG sets how much is logged.)",
         )?;
         Ok(Address { servers, credentials })
     }
@@ -44,27 +44,36 @@ impl Address {
             .reconnect_delay_callback(|tries| Duration::from_millis(50 * tries.min(20) as u64))
             .subscription_capacity(UNREAD_MESSAGES)
             .event_callback(async |event| match event {
-                Event::Disconnected => tracing::warn!("lost the connection to NATS"),
+                Event::Connected => tracing::info!("connected to NATS"),
+                Event::Disconnected => {
+                    tracing::warn!("lost the connection to NATS; trying each of its nodes")
+                }
                 Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
                 _ => {}
             });
         let client = options.connect(self.servers.as_slice()).await.map_err(|error| {
-            let hosts = self.servers.iter().map(|it| format!("{}:{}", it.host(), it.port()));
-            let advice = match error.kind() {
-                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                    "give nats://USER:PASSWORD@HOST, nats://TOKEN@HOST or --log-credentials"
+            let hosts = Vec::from_iter(self.servers.iter().map(|it| format!("{}:{}", it.host(), it.port())));
+            let has_login = self.credentials.is_some() || self.servers.iter().any(ServerAddr::has_user_pass);
+            let cause = match error.kind() {
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation if has_login => {
+                    "it refuses this login".into()
                 }
-                _ => "check --log",
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                    "it wants a login; give nats://USER:PASSWORD@HOST, nats://TOKEN@HOST or --log-credentials".into()
+                }
+                _ => format!("{error}; check --log, which starts with tls:// only for a server that has TLS"),
             };
-            anyhow!(
-                "cannot connect to NATS at {}: {error}; {advice}",
-                Vec::from_iter(hosts).join(", ")
-            )
+            anyhow!("cannot connect to NATS at {}: {cause}", hosts.join(", "))
         })?;
-        let version = client.server_info().version;
+        let ServerInfo { version, jetstream, cluster, .. } = client.server_info();
         ensure!(
             client.is_server_compatible(2, 9, 0),
             "this is NATS {version}; pgwake needs 2.9 or later"
+        );
+        // In a cluster, other nodes may have it.
+        ensure!(
+            jetstream || cluster.is_some(),
+            "this NATS has no JetStream; start it with --jetstream"
         );
         Ok(client)
     }

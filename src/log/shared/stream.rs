@@ -32,7 +32,7 @@ const RUN_MESSAGES: usize = 512;
 const MAX_REQUESTS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
-#[error("JetStream does not answer ({0}); it must be enabled, and most of its nodes up")]
+#[error("JetStream does not answer; it must be enabled, with most of its nodes up ({0})")]
 pub struct Unanswered(String);
 
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +94,23 @@ impl Stream {
         let mut context = jetstream::new(client.clone());
         context.set_timeout(REQUEST_TIMEOUT);
         let handle = context.get_stream_no_info(slot).await?;
-        Ok(Arc::new(Stream { name: slot.into(), retention, replicas, client, context, handle }))
+        let stream = Stream { name: slot.into(), retention, replicas, client, context, handle };
+        stream.check_permissions().await?;
+        Ok(Arc::new(stream))
+    }
+
+    /// NATS answers a forbidden subject with silence.
+    async fn check_permissions(&self) -> Result<()> {
+        let mut echoes = self.client.subscribe(self.subject("check")).await?;
+        self.client.publish(self.subject("check"), Bytes::new()).await?;
+        ensure!(
+            tokio::time::timeout(5 * REQUEST_TIMEOUT, echoes.next())
+                .await
+                .is_ok_and(|echo| echo.is_some()),
+            "the NATS user must be allowed to publish and subscribe to {}, $JS.API.> and _INBOX.>",
+            self.subject(">")
+        );
+        Ok(())
     }
 
     fn subject(&self, ending: &str) -> String {
@@ -187,13 +203,12 @@ impl Stream {
         }
         let verb = if existing.is_some() { "UPDATE" } else { "CREATE" };
         self.ask(verb, &wanted).await?.map(drop).map_err(|error| {
-            anyhow!(
-                "NATS refuses the stream \"{}\", with {} replicas of {} each: {error}; \
-                 see --log-replicas and --retain-bytes",
-                self.name,
-                wanted.num_replicas,
-                bytesize::ByteSize(wanted.max_bytes.cast_unsigned())
-            )
+            let (room, count) = (bytesize::ByteSize(wanted.max_bytes.cast_unsigned()), wanted.num_replicas);
+            let advice = match error.error_code() {
+                ErrorCode::STORAGE_RESOURCES_EXCEEDED => "raise its max_file_store, or lower --retain-bytes",
+                _ => "it needs that many nodes with that much room; see --log-replicas and --retain-bytes",
+            };
+            anyhow!("NATS refuses the stream \"{}\" of {room}, with replicas: {count}, saying \"{error}\"; {advice}", self.name)
         })
     }
 
