@@ -1,5 +1,6 @@
 //! A connection to pgwake.
 
+use crate::text_file;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -48,18 +49,14 @@ impl TokenOptions {
             url.starts_with("ws://") || url.starts_with("wss://"),
             "the URL must be like ws://127.0.0.1:7070/sync"
         );
-        let tidied = |text: &str| text.trim_start_matches('\u{feff}').trim().to_owned();
-        let token =
-            match (self.token.as_deref().map(tidied).filter(|it| !it.is_empty()), &self.token_file)
-            {
-                (Some(_), Some(_)) => bail!(
-                    "both --token and --token-file are set, as flags or as variables; keep one"
-                ),
-                (token, None) => token,
-                (None, Some(file)) => Some(tidied(
-                    &std::fs::read_to_string(file).context("cannot read --token-file")?,
-                )),
-            };
+        let given = self.token.as_deref().map(str::trim).filter(|it| !it.is_empty());
+        let token = match (given, &self.token_file) {
+            (Some(_), Some(_)) => {
+                bail!("both --token and --token-file are set, as flags or as variables; keep one")
+            }
+            (token, None) => token.map(|it| it.trim_start_matches('\u{feff}').to_owned()),
+            (None, Some(file)) => Some(text_file::secret(file)?),
+        };
         Ok(Login { url: url.into(), token, is_renewed: self.token_file.is_some() })
     }
 }
@@ -72,7 +69,7 @@ impl Login {
         let claims =
             claims.and_then(|json| serde_json::from_slice::<serde_json::Value>(&json).ok());
         let subject = claims
-            .context("the token is not a JWT; give it bare, with no quotes or `Bearer`")?
+            .context("the token is not a JWT; give it bare, with no quotes or `Bearer`, or name its file with --token-file")?
             .get("sub")
             .cloned();
         Ok(subject.map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned)))
@@ -89,7 +86,11 @@ pub struct Link {
 impl Link {
     pub async fn open(Login { url, token, is_renewed }: &Login) -> Result<Link> {
         let client = Client::connect(url, token.as_deref()).await.map_err(|error| {
-            let hint = if url.ends_with("/sync") { "" } else { "; the URL normally ends in /sync" };
+            let hint = match error.to_string().contains("InvalidContentType") {
+                true => "; it does not speak TLS there, so try ws://",
+                false if url.ends_with("/sync") => "",
+                false => "; the URL normally ends in /sync",
+            };
             interrupted(format!("cannot connect to {url}: {error}{hint}"))
         })?;
         Ok(Link {
@@ -146,7 +147,7 @@ impl Link {
     ) -> anyhow::Error {
         match code {
             Code::Unauthorized if !self.has_token => {
-                anyhow!("this server needs a token; give --token")
+                anyhow!("this server needs a token; give --token or --token-file")
             }
             Code::Unauthorized if self.is_renewed => interrupted(message),
             Code::Unavailable => Interrupted {

@@ -1,6 +1,7 @@
 //! Writes the server's rows and changes into one table. Those at claimed keys are held aside.
 
 use super::claims::{Claims, Edit};
+use super::guard::{delete, require_obeyed};
 use super::sql::{Names, equal, list, numbered};
 use super::table::Table;
 use super::value::{Fields, Row};
@@ -14,7 +15,7 @@ pub struct Applier<'a> {
     claims: Option<Claims<'a>>,
     /// For the table, and for what is held aside.
     upserts: [CachedStatement<'a>; 2],
-    deletes: [CachedStatement<'a>; 2],
+    finds_row: CachedStatement<'a>,
     /// During a reload over earlier rows, it notes the keys that came.
     notes_key: Option<CachedStatement<'a>>,
 }
@@ -22,9 +23,6 @@ pub struct Applier<'a> {
 impl<'a> Applier<'a> {
     pub fn new(db: &'a Connection, table: &'a Table) -> Result<Applier<'a>> {
         let (Names { rows, held, .. }, claims) = (Names::of(&table.name), Claims::of(db, table));
-        let delete = |from: &str| {
-            db.prepare_cached(&format!("DELETE FROM {from} WHERE {}", table.key_is("", "?")))
-        };
         Ok(Applier {
             db,
             table,
@@ -33,7 +31,7 @@ impl<'a> Applier<'a> {
                 db.prepare_cached(&table.upsert(&rows))?,
                 db.prepare_cached(&table.upsert(&held))?,
             ],
-            deletes: [delete(&rows)?, delete(&held)?],
+            finds_row: db.prepare_cached(&table.finding(&rows))?,
             notes_key: None,
         })
     }
@@ -49,17 +47,26 @@ impl<'a> Applier<'a> {
             is_claimed = self.is_claimed(&key)?;
             self.notes_key.as_mut().map(|it| it.execute(params_from_iter(&key))).transpose()?;
         }
+        let table = self.table;
+        let bind = |statement: &mut CachedStatement<'_>| {
+            (0..table.columns.len()).try_for_each(|place| {
+                anyhow::Ok(statement.raw_bind_parameter(place + 1, table.decode(row, place)?)?)
+            })
+        };
         let upsert = &mut self.upserts[usize::from(is_claimed)];
-        for place in 0..self.table.columns.len() {
-            upsert.raw_bind_parameter(place + 1, self.table.decode(row, place)?)?;
+        bind(upsert)?;
+        if upsert.raw_execute()? == 0 && !is_claimed {
+            bind(&mut self.finds_row)?;
+            require_obeyed(table, self.finds_row.raw_query().next()?.is_some())?;
         }
-        Ok(upsert.raw_execute().map(drop)?)
+        Ok(())
     }
 
     pub fn remove(&mut self, row: &Fields<'_>) -> Result<()> {
-        let key = self.table.decode_key(row)?;
-        let is_claimed = self.is_claimed(&key)?;
-        Ok(self.deletes[usize::from(is_claimed)].execute(params_from_iter(key)).map(drop)?)
+        let (key, names) = (self.table.decode_key(row)?, Names::of(&self.table.name));
+        let from = if self.is_claimed(&key)? { names.held } else { names.rows };
+        let rows = format!("{from} WHERE {}", self.table.key_is("", "?"));
+        delete(self.db, self.table, &rows, params_from_iter(&key))
     }
 
     /// `is_own` says that one of this file's writes made it.
@@ -133,18 +140,14 @@ impl<'a> Applier<'a> {
     pub fn remove_all_but(&self, spared: Option<&str>) -> Result<()> {
         let Names { rows, claims, held } = Names::of(&self.table.name);
         for (from, lists) in [(&rows, [Some(claims.as_str()), spared]), (&held, [None, spared])] {
-            let is_listed = equal(
-                numbered("c.k", self.table.key.len()),
-                self.table.key_columns(&format!("{from}.")),
-            );
+            let is_listed =
+                equal(numbered("c.k", self.table.key.len()), self.table.key_columns("r."));
             let conditions = lists
                 .into_iter()
                 .flatten()
                 .map(|it| format!(" AND NOT EXISTS (SELECT 1 FROM {it} c WHERE {is_listed})"));
-            self.db.execute(
-                &format!("DELETE FROM {from} WHERE 1{}", String::from_iter(conditions)),
-                [],
-            )?;
+            let rows = format!("{from} AS r WHERE 1{}", String::from_iter(conditions));
+            delete(self.db, self.table, &rows, ())?;
         }
         Ok(())
     }

@@ -31,7 +31,8 @@ CREATE TABLE pgwake_accepted (id TEXT PRIMARY KEY);
 CREATE TABLE pgwake_keys (
   table_name TEXT NOT NULL,
   provisional INTEGER NOT NULL,
-  assigned INTEGER NOT NULL,
+  -- NULL until the row is accepted, for a key that is not in the usual range.
+  assigned INTEGER,
   PRIMARY KEY (table_name, provisional)
 );
 

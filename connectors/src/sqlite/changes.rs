@@ -1,14 +1,13 @@
 //! Turns edits into the changes of a write.
 
-use super::claims::{ClaimId, Claims};
+use super::claims::{ClaimId, Claims, Edit};
 use super::conflicts::Reason;
-use super::file::Tables;
+use super::keys::{Keys, Meaning};
 use super::order::Step;
 use super::table::{PREVIOUS_VERSION, Table, VERSION};
 use super::value::{Form, Row, Value};
 use anyhow::Result;
 use pgwake::protocol::{self, ChangeKind, ChangeRequest, TableName};
-use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -18,6 +17,7 @@ pub struct Sent {
     pub table: TableName,
     pub anchor: ClaimId,
     pub row: Option<Row>,
+    pub is_provisional: bool,
     /// The place of the change whose key is the row's.
     pub change: usize,
 }
@@ -34,8 +34,7 @@ pub struct Changes {
 pub type Unsendable = (usize, Reason);
 
 pub struct Encoder<'a> {
-    pub db: &'a Connection,
-    pub tables: &'a Tables,
+    pub keys: Keys<'a>,
 }
 
 struct Move<'a> {
@@ -45,6 +44,7 @@ struct Move<'a> {
     key: Row,
     from: Option<Row>,
     to: Option<Row>,
+    is_provisional: bool,
 }
 
 impl Encoder<'_> {
@@ -53,8 +53,8 @@ impl Encoder<'_> {
         let (mut lifts, mut mains, mut fills, mut sent) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for (step, Step { table: name, anchor, blanks }) in steps.iter().enumerate() {
-            let Some(table) = self.tables.get(name) else { continue };
-            let edit = Claims::of(self.db, table).edit(*anchor)?;
+            let Some(table) = self.keys.tables.get(name) else { continue };
+            let edit = Claims::of(self.keys.db, table).edit(*anchor)?;
             if !edit.is_due(table) {
                 continue;
             }
@@ -70,20 +70,31 @@ impl Encoder<'_> {
                 key: key.clone(),
                 from: from.clone(),
                 to: to.clone(),
+                is_provisional: edit.is_provisional,
             };
             lifts.extend((from != edit.base).then(|| moving(&edit.key, &edit.base, &from)));
             let mut row = to.clone();
             if let Some(local) = edit.local.as_ref().filter(|_| steps.len() > 1 && to != edit.local)
             {
                 row = Some(local.clone());
-                fills.push(moving(&table.key_of(local), &to, &row));
+                fills.push(moving(&table.key_of(&self.keys.translated(table, local)?), &to, &row));
             }
-            sent.push(Sent { table: name.clone(), anchor: *anchor, row, change: mains.len() });
+            let Edit { anchor, is_provisional, .. } = edit;
+            sent.push(Sent {
+                table: name.clone(),
+                anchor,
+                row,
+                is_provisional,
+                change: mains.len(),
+            });
             mains.push(moving(&edit.key, &from, &to));
         }
         sent.iter_mut().for_each(|sent| sent.change += lifts.len());
         let mut changes = Changes { sent, ..Changes::default() };
         for next in lifts.iter().chain(&mains).chain(&fills) {
+            if self.must_wait(next, steps)? {
+                return Ok(Ok(Changes::default()));
+            }
             match self.change(next) {
                 Ok(change) => changes.json.push(to_raw_value(&change)?),
                 Err(error) if error.is::<rusqlite::Error>() => return Err(error),
@@ -97,22 +108,26 @@ impl Encoder<'_> {
     }
 
     /// Only the columns that differ, so that the role needs no right to the others.
-    fn change(&self, Move { table, key, from, to, .. }: &Move<'_>) -> Result<ChangeRequest> {
+    fn change(
+        &self,
+        Move { table, key, from, to, is_provisional, .. }: &Move<'_>,
+    ) -> Result<ChangeRequest> {
         let version =
             from.as_ref().map(|from| Form::Text.encode(&table.version_of(from))).transpose()?;
         let mut prior = self.fields(table, table.key.iter().copied().zip(key))?;
         prior.extend(version.clone().map(|version| (VERSION.into(), version)));
         let (kind, places) = match (from, to) {
-            (Some(from), Some(to)) => (ChangeKind::Update, table.differences(from, to)),
+            (Some(from), Some(to)) => (ChangeKind::Update, table.edited(from, to)),
             (None, Some(to)) => {
                 let is_sent = |place: &usize| match table.key.contains(place) {
-                    true => !table.is_provisional(to),
+                    true => !is_provisional,
                     false => !table.columns[*place].is_left_out(&to[*place]),
                 };
                 (ChangeKind::Insert, (0..to.len()).filter(is_sent).collect())
             }
             (_, None) => (ChangeKind::Delete, Vec::new()),
         };
+        let to = to.as_ref().map(|to| self.keys.translated(table, to)).transpose()?;
         let mut post = to
             .as_ref()
             .map(|to| self.fields(table, places.iter().map(|it| (*it, &to[*it]))))
@@ -135,8 +150,7 @@ impl Encoder<'_> {
     ) -> Result<protocol::Row> {
         let field = |(place, value): (usize, &Value)| {
             let column = &table.columns[place];
-            let assigned = self.assigned(table, &column.name, value)?;
-            let json = column.form.encode(assigned.as_ref().unwrap_or(value));
+            let json = column.form.encode(value);
             Ok((
                 column.name.clone(),
                 json.map_err(|error| error.context(format!("column \"{}\"", column.name)))?,
@@ -145,34 +159,15 @@ impl Encoder<'_> {
         values.map(field).collect()
     }
 
-    /// The key that the server made, if this column holds or refers to a provisional one.
-    fn assigned(&self, table: &Table, column: &str, value: &Value) -> Result<Option<Value>> {
-        let (mut due, mut seen) = (vec![(table, column)], Vec::new());
-        while let (Some((table, column)), Value::Integer(number)) = (due.pop(), value) {
-            if seen.contains(&(&table.name, column)) {
-                continue;
-            }
-            seen.push((&table.name, column));
-            if table.provisional_from.is_some_and(|first| *number >= first)
-                && table.key_names() == [column]
+    /// Whether it refers to a new row that other steps have yet to get a key for.
+    fn must_wait(&self, Move { table, to, .. }: &Move<'_>, steps: &[Step]) -> Result<bool> {
+        for (place, value) in to.iter().flatten().enumerate() {
+            if let Meaning::Awaited(name, anchor) = self.keys.meaning(table, place, value)?
+                && !steps.iter().any(|step| (&step.table, step.anchor) == (name, anchor))
             {
-                let sql =
-                    "SELECT assigned FROM pgwake_keys WHERE table_name = ? AND provisional = ?";
-                return Ok(self
-                    .db
-                    .prepare_cached(sql)?
-                    .query_row((&table.name.0, number), |row| row.get(0))
-                    .optional()?);
-            }
-            for key in &table.foreign_keys {
-                let referenced = key
-                    .columns
-                    .iter()
-                    .position(|it| it == column)
-                    .map(|it| key.references[it].as_str());
-                due.extend(self.tables.get(&key.table).zip(referenced));
+                return Ok(true);
             }
         }
-        Ok(None)
+        Ok(false)
     }
 }

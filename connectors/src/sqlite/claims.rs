@@ -6,6 +6,7 @@
 //! this key came from: NULL for its own, and 0 for nobody's. An edit is the difference between a base
 //! and that row, however many statements made it, and is named by the base's claim, its **anchor**.
 
+use super::guard::{delete, require_obeyed};
 use super::sql::{Names, equal, list, numbered};
 use super::table::Table;
 use super::value::{Row, Value};
@@ -32,12 +33,14 @@ pub struct Edit {
     pub key: Row,
     pub base: Option<Row>,
     pub local: Option<Row>,
+    /// It makes a row whose key the server is to choose.
+    pub is_provisional: bool,
 }
 
 impl Edit {
     pub fn is_due(&self, table: &Table) -> bool {
         match (&self.base, &self.local) {
-            (Some(base), Some(local)) => !table.differences(base, local).is_empty(),
+            (Some(base), Some(local)) => !table.edited(base, local).is_empty(),
             (base, local) => base.is_some() || local.is_some(),
         }
     }
@@ -110,7 +113,42 @@ impl<'a> Claims<'a> {
             .query_row([anchor], |row| Ok((row.get(0)?, values(row, 1, columns)?)));
         let ((key, base), (place, local)) =
             (based.optional()?.unwrap_or_default(), local.optional()?.unzip());
-        Ok(Edit { anchor, place, key, base, local })
+        let is_provisional = match (&base, &local) {
+            (None, Some(local)) => self.is_numbered_here(local)?,
+            _ => false,
+        };
+        Ok(Edit { anchor, place, key, base, local, is_provisional })
+    }
+
+    fn is_numbered_here(&self, row: &Row) -> Result<bool> {
+        let (Value::Integer(key), Some(usual)) =
+            (&row[self.table.key[0]], self.table.provisional_keys())
+        else {
+            return Ok(false);
+        };
+        let sql = "SELECT 1 FROM pgwake_keys WHERE table_name = ? AND provisional = ?";
+        Ok(usual.contains(key) || self.db.prepare_cached(sql)?.exists((&self.table.name.0, key))?)
+    }
+
+    /// The edit whose row has this key now.
+    pub fn edit_at(&self, key: &Row) -> Result<Option<Edit>> {
+        let Some(place) = self.find(key)? else { return Ok(None) };
+        let edit = self.edit(self.origin(place)?.unwrap_or(place))?;
+        Ok(Some(edit).filter(|edit| edit.place == Some(place)))
+    }
+
+    /// Whether a row has this key, in the file or as far as it knows on the server.
+    pub fn is_taken(&self, key: &Row) -> Result<bool> {
+        let (Names { rows, held, .. }, at_key) = (&self.names, self.table.key_is("", "?"));
+        let sql = format!(
+            "SELECT 1 FROM {rows} WHERE {at_key} UNION ALL SELECT 1 FROM {held} WHERE {at_key}"
+        );
+        Ok(self.db.prepare_cached(&sql)?.exists(params_from_iter(key))?)
+    }
+
+    fn origin(&self, place: ClaimId) -> Result<Option<ClaimId>> {
+        let sql = format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.claims);
+        Ok(self.db.prepare_cached(&sql)?.query_row([place], |row| row.get(0)).optional()?)
     }
 
     /// Every edit, also those that come to nothing, in the order in which they began.
@@ -122,17 +160,21 @@ impl<'a> Claims<'a> {
              WHERE c.origin = 0 AND EXISTS (SELECT 1 FROM {claims} other WHERE other.origin = c.id)",
             self.table.key_is("r.", "c.k")
         );
-        self.ids(&strangers)?.into_iter().try_for_each(|place| self.make_new(place))?;
+        self.ids(&strangers)?
+            .into_iter()
+            .try_for_each(|place| self.make_new(Some(place)).map(drop))?;
         Ok(self
             .ids(&format!("SELECT id FROM {claims} ORDER BY id"))?
             .into_iter()
             .map(|id| self.edit(id)))
     }
 
-    /// Gives the row at this place an anchor that has neither key nor base.
-    pub fn make_new(&self, place: ClaimId) -> Result<()> {
+    /// Gives the row at this place, if any, an anchor that has neither key nor base.
+    pub fn make_new(&self, place: Option<ClaimId>) -> Result<ClaimId> {
         self.run(&format!("INSERT INTO {} (has_base) VALUES (0)", self.names.claims), [])?;
-        self.set_origin(place, self.db.last_insert_rowid())
+        let anchor = self.db.last_insert_rowid();
+        place.into_iter().try_for_each(|place| self.set_origin(place, anchor))?;
+        Ok(anchor)
     }
 
     pub fn set_origin(&self, place: ClaimId, origin: ClaimId) -> Result<()> {
@@ -164,7 +206,7 @@ impl<'a> Claims<'a> {
         if target != anchor {
             self.set_base(anchor, None)?;
             if let Some(other) = self.edit(target)?.place.filter(|other| Some(*other) != place) {
-                self.make_new(other)?;
+                self.make_new(Some(other))?;
             }
         }
         place.into_iter().try_for_each(|place| self.set_origin(place, target))?;
@@ -190,14 +232,17 @@ impl<'a> Claims<'a> {
     }
 
     pub fn put(&self, row: &Row) -> Result<()> {
-        self.run(&self.table.upsert(&self.names.rows), params_from_iter(row))
+        let (table, rows) = (self.table, &self.names.rows);
+        if self.db.prepare_cached(&table.upsert(rows))?.execute(params_from_iter(row))? == 0 {
+            let mut finding = self.db.prepare_cached(&table.finding(rows))?;
+            require_obeyed(table, finding.exists(params_from_iter(row))?)?;
+        }
+        Ok(())
     }
 
     pub fn vacate(&self, place: ClaimId) -> Result<()> {
-        self.run(
-            &format!("DELETE FROM {} WHERE {}", self.names.rows, self.is_at_claim()),
-            [place],
-        )?;
+        let rows = format!("{} WHERE {}", self.names.rows, self.is_at_claim());
+        delete(self.db, self.table, &rows, [place])?;
         self.set_origin(place, 0)
     }
 
@@ -210,12 +255,9 @@ impl<'a> Claims<'a> {
     /// The edit whose row is at this claim's key, once the claim's own row has been taken away.
     pub fn occupant(&self, place: ClaimId) -> Result<Option<Edit>> {
         if self.edit(place)?.place == Some(place) {
-            self.make_new(place)?;
+            self.make_new(Some(place))?;
         }
-        let sql = format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.claims);
-        let origin =
-            self.db.prepare_cached(&sql)?.query_row([place], |row| row.get(0)).optional()?;
-        origin.map(|anchor| self.edit(anchor)).transpose()
+        self.origin(place)?.map(|anchor| self.edit(anchor)).transpose()
     }
 
     /// The server's row at this claim's key.
@@ -230,9 +272,13 @@ impl<'a> Claims<'a> {
             .optional()?)
     }
 
+    pub fn count_due(&self) -> Result<usize> {
+        self.edits()?.map(|edit| Ok(usize::from(edit?.is_due(self.table)))).sum()
+    }
+
     /// Gives the server's rows back every key that no edit needs any more. Call once the position has
-    /// passed all accepted writes. Returns how many edits are still due.
-    pub fn release(&self) -> Result<usize> {
+    /// passed all accepted writes.
+    pub fn release(&self) -> Result<()> {
         let (mut all, mut needed, mut partners) =
             (Vec::new(), Vec::new(), HashMap::<ClaimId, Vec<ClaimId>>::new());
         for edit in self.edits()? {
@@ -244,7 +290,7 @@ impl<'a> Claims<'a> {
                 partners.entry(edit.anchor).or_default().push(place);
             }
         }
-        let (due, mut kept) = (needed.len(), HashSet::new());
+        let mut kept = HashSet::new();
         while let Some(id) = needed.pop() {
             kept.insert(id);
             needed.extend(partners.remove(&id).unwrap_or_default());
@@ -258,6 +304,6 @@ impl<'a> Claims<'a> {
             self.run(&format!("DELETE FROM {held} WHERE {}", self.is_at_claim()), [id])?;
             self.run(&format!("DELETE FROM {claims} WHERE id = ?"), [id])?;
         }
-        Ok(due)
+        Ok(())
     }
 }

@@ -50,6 +50,7 @@ impl File {
 
     fn try_to_open(path: &Path) -> Result<File> {
         let path = std::path::absolute(path)?;
+        ensure!(path.parent().is_some_and(Path::is_dir), "its folder does not exist");
         let mut db =
             Connection::open_with_flags(&path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI)?;
         db.busy_timeout(BUSY_TIMEOUT)?;
@@ -106,6 +107,13 @@ impl File {
     /// Forgets the tables that were dropped, and fails if edits to another could go unrecorded.
     pub fn check_schema(&mut self) -> Result<()> {
         let applying = Applying::begin(&self.db)?;
+        let sql = "SELECT t.name, tbl_name FROM pgwake_tables t JOIN sqlite_master m ON m.name = 'pgwake_before_insert_' || t.name
+                   WHERE tbl_name <> t.name";
+        let renamed: Option<(String, String)> =
+            self.db.query_row(sql, [], |row| row.try_into()).optional()?;
+        if let Some((name, now)) = renamed {
+            bail!("table \"{name}\" was renamed to \"{now}\" in the file; rename it back");
+        }
         let mut kept = Tables::new();
         for (name, table) in &self.tables {
             let Some(definition) = definition_of(&self.db, name)? else {

@@ -12,10 +12,12 @@ mod claims;
 mod conflicts;
 mod file;
 mod guard;
+mod keys;
 mod load;
 mod options;
 mod order;
 mod outbox;
+mod pass;
 mod pull;
 mod push;
 mod reshape;
@@ -60,7 +62,7 @@ pub async fn run(options: Options) -> Result<()> {
             return Err(if is_locked {
                 error.context("another program keeps the file locked")
             } else {
-                error
+                file.guard.blame(&file.db, error)
             });
         };
         if began.elapsed() > LAST_RETRY {

@@ -1,6 +1,7 @@
 //! What to sync, from flags and from a TOML file.
 
 use crate::link::TokenOptions;
+use crate::text_file;
 use anyhow::{Context, Result, ensure};
 use pgwake::protocol::{Subset, TableName};
 use serde::Deserialize;
@@ -76,13 +77,16 @@ pub struct Settings {
     pub file: PathBuf,
     pub winner: Winner,
     pub subsets: BTreeMap<TableName, Subset>,
+    /// Each flag that has a table before its `=`, with that table.
+    pub narrowed: Vec<(&'static str, TableName)>,
     /// Also every other table that the user may read.
     pub takes_all: bool,
 }
 
 impl Options {
     pub fn settings(&self) -> Result<Settings> {
-        let config = self.config.as_deref().map(read).transpose()?.unwrap_or_default();
+        let config: Config =
+            self.config.as_deref().map(text_file::toml).transpose()?.unwrap_or_default();
         let (mut subsets, takes_all) =
             (BTreeMap::new(), self.tables.is_empty() && config.subset.is_empty());
         for Entry { table, condition, params, columns } in config.subset {
@@ -95,6 +99,9 @@ impl Options {
                 "--config has two subsets of table \"{table}\"; join their conditions with OR"
             );
         }
+        let named = Vec::from_iter(self.tables.iter().map(|table| name(table)));
+        subsets.retain(|table, _| named.is_empty() || named.contains(table));
+        let mut narrowed = Vec::new();
         for table in &self.tables {
             subsets.entry(name(table)).or_insert_with_key(|name| Subset::whole(name.clone()));
         }
@@ -109,6 +116,7 @@ impl Options {
                     "{flag} is given twice for table \"{table}\""
                 );
                 seen.push(name(table));
+                narrowed.push((flag, name(table)));
                 let subset = subsets
                     .entry(name(table))
                     .or_insert_with_key(|name| Subset::whole(name.clone()));
@@ -134,14 +142,10 @@ impl Options {
                 .context("give --file, such as app.db")?,
             winner: self.on_conflict.or(config.on_conflict).unwrap_or_default(),
             subsets,
+            narrowed,
             takes_all,
         })
     }
-}
-
-fn read(path: &Path) -> Result<Config> {
-    let parse = || anyhow::Ok(toml::from_str(&std::fs::read_to_string(path)?)?);
-    parse().with_context(|| format!("cannot use {}", path.display()))
 }
 
 /// As the server names it.

@@ -23,6 +23,8 @@ pub struct Group {
     pub steps: Vec<Step>,
     /// It needs only groups of lower levels.
     pub level: usize,
+    /// Within a level, lower ones had better go first.
+    pub turn: usize,
     /// The places of the groups that need it.
     pub dependents: Vec<usize>,
 }
@@ -46,6 +48,7 @@ struct Need {
     blanks: Option<(NodeIndex, Vec<usize>)>,
 }
 
+#[derive(Default)]
 pub struct Planner<'a> {
     referenced: HashMap<&'a TableName, Vec<&'a [String]>>,
     graph: DiGraph<Step, Need>,
@@ -57,6 +60,10 @@ pub struct Planner<'a> {
     /// Each with what it has become.
     removed: HashMap<Target<'a>, (NodeIndex, Option<Row>)>,
     links: Vec<Link<'a>>,
+    /// Edits that the server has refused, and values, each after the edits that give it up and before those
+    /// that take it. The file does not know the unique indexes, but this order suits them.
+    handovers: DiGraph<Option<NodeIndex>, ()>,
+    values: HashMap<(&'a TableName, usize, Value), NodeIndex>,
 }
 
 /// `None` also if any is NULL, which refers to nothing.
@@ -74,17 +81,17 @@ impl<'a> Planner<'a> {
             let known = referenced.entry(&key.table).or_default();
             known.extend((!known.contains(&&key.references[..])).then_some(&key.references[..]));
         }
-        let (graph, is_provisional, anchors, arrivals, provided, removed, links) =
-            Default::default();
-        Planner { referenced, graph, is_provisional, anchors, arrivals, provided, removed, links }
+        Planner { referenced, ..Planner::default() }
     }
 
-    pub fn add(&mut self, table: &'a Table, edit: &Edit) {
+    pub fn add(&mut self, table: &'a Table, edit: &Edit, has_failed: bool) {
         let (name, Edit { anchor, place, base, local, .. }) = (&table.name, edit);
         let node =
             self.graph.add_node(Step { table: name.clone(), anchor: *anchor, blanks: Vec::new() });
-        self.is_provisional
-            .push(base.is_none() && local.as_ref().is_some_and(|it| table.is_provisional(it)));
+        self.is_provisional.push(edit.is_provisional);
+        if let Some((base, local)) = base.as_ref().zip(local.as_ref()).filter(|_| has_failed) {
+            self.add_handovers(table, node, base, local);
+        }
         self.anchors.insert((name, *anchor), node);
         self.arrivals
             .extend(place.filter(|place| place != anchor).map(|place| (name, place, node)));
@@ -102,6 +109,17 @@ impl<'a> Planner<'a> {
             let Some((mut nullable, old, new)) = change(&foreign_key.columns) else { continue };
             nullable.retain(|place| table.columns[*place].nullable);
             self.links.push(Link { node, foreign_key, old, new, nullable });
+        }
+    }
+
+    fn add_handovers(&mut self, table: &'a Table, node: NodeIndex, base: &Row, local: &Row) {
+        let edit = self.handovers.add_node(Some(node));
+        for place in table.edited(base, local) {
+            let [given, taken] = [base, local].map(|row| {
+                let value = self.values.entry((&table.name, place, row[place].clone()));
+                *value.or_insert_with(|| self.handovers.add_node(None))
+            });
+            self.handovers.extend_with_edges([(edit, given), (taken, edit)]);
         }
     }
 
@@ -137,6 +155,11 @@ impl<'a> Planner<'a> {
             without(&|edge, source| is_lifted[edge] && awaits_a_key[circle_of[source.index()]]);
         let (members, group_of) = components(&needs);
 
+        let mut turns = vec![0; graph.node_count()];
+        for (edit, turn) in self.handovers.node_weights().zip(components(&self.handovers).1) {
+            edit.iter().for_each(|node| turns[node.index()] = turn);
+        }
+
         let (mut groups, mut levels) = (Vec::new(), vec![0; members.len()]);
         for (place, mut nodes) in members.into_iter().enumerate() {
             nodes.sort_by_key(|node| rank[node.index()]);
@@ -150,6 +173,7 @@ impl<'a> Planner<'a> {
             groups.push(Group {
                 steps: nodes.iter().map(|node| graph[*node].clone()).collect(),
                 level,
+                turn: turns[nodes[0].index()],
                 dependents,
             });
         }

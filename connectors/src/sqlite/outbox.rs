@@ -39,11 +39,22 @@ impl Outbox {
 /// What was sent is now the base. Whatever a program has changed since is the next edit.
 pub fn accept(db: &Connection, tables: &Tables, sent: &[Sent], accepted: &Accepted) -> Result<()> {
     let id = accepted.id.to_string();
-    for Sent { table, anchor, row, change } in sent {
-        let Some(table) = tables.get(table) else { continue };
-        let claims = Claims::of(db, table);
+    let mut known = Vec::new();
+    for sent in sent {
+        let Some(claims) = tables.get(&sent.table).map(|table| Claims::of(db, table)) else {
+            continue;
+        };
+        // First of all, since the server may give a row the key that another of these has here.
+        let anchor = match sent.is_provisional {
+            true => claims.make_new(claims.edit(sent.anchor)?.place)?,
+            false => sent.anchor,
+        };
+        known.push((claims, anchor, sent));
+    }
+    for (claims, anchor, Sent { row, is_provisional, change, .. }) in known {
+        let table = claims.table;
         let Some(row) = row else {
-            claims.set_base(*anchor, None)?;
+            claims.set_base(anchor, None)?;
             continue;
         };
         let key = serde_json::from_str(
@@ -52,11 +63,11 @@ pub fn accept(db: &Connection, tables: &Tables, sent: &[Sent], accepted: &Accept
         // A policy can hide a new row from its own writer, who then does not learn its key.
         let key = Some(table.decode_key(&key)?).filter(|key| !key.contains(&Value::Null));
         let (key, local_key) = (key.unwrap_or_else(|| table.key_of(row)), table.key_of(row));
-        if table.is_provisional(row) && key != local_key {
-            let sql = "INSERT OR IGNORE INTO pgwake_keys VALUES (?, ?, ?)";
+        if *is_provisional && key != local_key {
+            let sql = "INSERT OR REPLACE INTO pgwake_keys VALUES (?, ?, ?)";
             db.prepare_cached(sql)?.execute((&table.name.0, &local_key[0], &key[0]))?;
         }
-        claims.rebase(*anchor, &key, &table.with_version(row.clone(), Value::Text(id.clone())))?;
+        claims.rebase(anchor, &key, &table.with_version(row.clone(), Value::Text(id.clone())))?;
     }
     Ok(db.execute("INSERT OR IGNORE INTO pgwake_accepted VALUES (?)", [id]).map(drop)?)
 }

@@ -1,73 +1,34 @@
 //! Sends the local edits, in batches, and deals with each answer.
 
 use super::changes::{Changes, Encoder};
-use super::claims::{ClaimId, Claims};
+use super::claims::Claims;
 use super::conflicts::{self, Reason};
 use super::file::Applying;
+use super::keys::Keys;
 use super::order::{Group, Planner, Step};
 use super::outbox::{self, Outbox};
+use super::pass::{Failures, MAX_GROUPS, Pass};
 use super::session::Session;
 use super::verdict::{Verdict, judge};
 use crate::progress::Progress;
 use anyhow::Result;
-use pgwake::protocol::{
-    Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TableName, TxnId, Write,
-};
+use pgwake::protocol::{Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TxnId, Write};
 use serde_json::value::to_raw_value;
-use std::collections::{HashMap, HashSet, VecDeque};
 
-const MAX_GROUPS: usize = 1_000;
 const BATCH_BYTES: usize = 1 << 20;
 const MAX_WRITE_BYTES: usize = DEFAULT_MESSAGE_BYTES - 1_000;
 /// For a row that the server keeps changing.
 const MAX_ATTEMPTS: usize = 5;
 /// A program that keeps writing must not keep the server's changes out.
 const MAX_CLEAN_PASSES: usize = 3;
-
-/// One time through all edits that are due.
-#[derive(Default)]
-struct Pass {
-    groups: Vec<Group>,
-    queue: VecDeque<usize>,
-    /// Halved at each rejection, so that many of those do not send the rest many times.
-    batch_size: usize,
-    attempts: HashMap<usize, usize>,
-    /// Groups and steps that the server refused, and may take once other edits are in.
-    failed: Vec<(usize, usize, Reason)>,
-    /// Groups that wait for one of those, or were refused with one.
-    blocked: HashSet<usize>,
-    has_advanced: bool,
-}
+/// For edits that the server takes only in an order that cannot be guessed.
+const MAX_PASSES: usize = 20;
 
 struct Batch {
     groups: Vec<usize>,
     /// For each change, its group and step.
     authors: Vec<(usize, usize)>,
     outbox: Outbox,
-}
-
-impl Pass {
-    /// Returns those that were not blocked before, the group itself among them.
-    fn block(&mut self, group: usize) -> Vec<usize> {
-        let (mut due, mut blocked) = (vec![group], Vec::new());
-        while let Some(group) = due.pop() {
-            if self.blocked.insert(group) {
-                blocked.push(group);
-                due.extend(&self.groups[group].dependents);
-            }
-        }
-        blocked
-    }
-
-    fn postpone(&mut self, group: usize, step: usize, reason: Reason) {
-        self.failed.push((group, step, reason));
-        self.block(group);
-    }
-
-    fn failures(&self) -> HashSet<(TableName, ClaimId)> {
-        let steps = self.failed.iter().map(|(group, step, _)| &self.groups[*group].steps[*step]);
-        steps.map(|step| (step.table.clone(), step.anchor)).collect()
-    }
 }
 
 impl Session<'_> {
@@ -81,35 +42,41 @@ impl Session<'_> {
         Ok(())
     }
 
-    pub async fn push(&mut self) -> Result<()> {
-        let (mut failed_before, mut progress) = (None::<HashSet<_>>, Progress::default());
-        for number in 0.. {
-            let mut pass = self.plan(number % 2 == 1)?;
+    /// `may_catch_up` is false where that would drop columns that have edits.
+    pub async fn push(&mut self, may_catch_up: bool) -> Result<()> {
+        let (mut failed_before, mut progress) = (Failures::new(), Progress::default());
+        for number in 1.. {
+            let mut pass = Pass::new(self.plan(&failed_before)?, number % 2 == 0);
+            // What one write's cascades do to a later one's rows shows in a transaction, but not in a reload.
+            if may_catch_up && self.stream.is_none() && pass.needs_several_writes() {
+                self.catch_up().await?;
+                pass = Pass::new(self.plan(&failed_before)?, false);
+            }
             while let Some(batch) = self.next_batch(&mut pass)? {
+                let (done, total) = (pass.groups.len() - pass.queue.len(), pass.groups.len());
+                progress.show(format_args!("sending edit {done} of {total}"));
                 self.send(batch, &mut pass).await?;
-                progress.show(format_args!("sending: {} edits to go", pass.queue.len()));
             }
             let failed = pass.failures();
             let is_stuck = !pass.has_advanced
-                || failed_before.is_some_and(|it| !it.is_empty() && it.is_subset(&failed));
+                || number == MAX_PASSES
+                || (!failed_before.is_empty() && failed_before.is_subset(&failed));
             if is_stuck && !failed.is_empty() {
                 let applying = Applying::begin(&self.file.db)?;
-                pass.blocked.clear();
                 for (group, step, reason) in std::mem::take(&mut pass.failed) {
                     self.tally.conflicts += self.refuse(&mut pass, group, step, &reason)?;
                 }
                 applying.commit()?;
             }
-            if is_stuck || (failed.is_empty() && number + 1 >= MAX_CLEAN_PASSES) {
+            if is_stuck || (failed.is_empty() && number >= MAX_CLEAN_PASSES) {
                 break;
             }
-            failed_before = Some(failed);
+            failed_before = failed;
         }
         Ok(())
     }
 
-    /// Backwards, edits that a unique index refused in their own order may go through.
-    fn plan(&self, is_backwards: bool) -> Result<Pass> {
+    fn plan(&self, failed: &Failures) -> Result<Vec<Group>> {
         let (applying, mut planner) =
             (Applying::begin(&self.file.db)?, Planner::new(&self.file.tables));
         for table in self
@@ -121,20 +88,14 @@ impl Session<'_> {
             let claims = Claims::of(&self.file.db, table);
             claims.untangle()?;
             for edit in claims.edits()? {
-                Some(edit?)
-                    .filter(|edit| edit.is_due(table))
-                    .iter()
-                    .for_each(|edit| planner.add(table, edit));
+                let edit = edit?;
+                if edit.is_due(table) {
+                    planner.add(table, &edit, failed.contains(&(table.name.clone(), edit.anchor)));
+                }
             }
         }
         applying.commit()?;
-        let groups = planner.finish();
-        let mut queue = Vec::from_iter(0..groups.len());
-        queue.sort_by_key(|place| {
-            let Group { level, steps, .. } = &groups[*place];
-            (*level, &steps[0].table, if is_backwards { -steps[0].anchor } else { steps[0].anchor })
-        });
-        Ok(Pass { queue: queue.into(), groups, batch_size: MAX_GROUPS, ..Pass::default() })
+        Ok(planner.finish())
     }
 
     /// Stores it in the outbox. A batch has one level, since later ones may need the keys that it gets.
@@ -143,7 +104,7 @@ impl Session<'_> {
             return Ok(None);
         }
         let (db, tables) = (&self.file.db, &self.file.tables);
-        let (applying, encoder) = (Applying::begin(db)?, Encoder { db, tables });
+        let (applying, encoder) = (Applying::begin(db)?, Encoder { keys: Keys { db, tables } });
         let (mut all, mut groups, mut authors, mut bytes) =
             (Changes::default(), Vec::<usize>::new(), Vec::new(), 0);
         while let Some(group) = pass.queue.pop_front_if(|next| {
@@ -152,7 +113,7 @@ impl Session<'_> {
                 .is_none_or(|first| pass.groups[*first].level == pass.groups[*next].level);
             is_in_level && groups.len() < pass.batch_size && bytes < BATCH_BYTES
         }) {
-            if pass.blocked.contains(&group) {
+            if pass.is_blocked(group) {
                 continue;
             }
             let mut changes = encoder.changes(&pass.groups[group].steps)?;
@@ -201,6 +162,8 @@ impl Session<'_> {
     ) -> Result<()> {
         let Some(rejected) = self.exchange(outbox).await? else {
             (pass.has_advanced, pass.batch_size) = (true, MAX_GROUPS.min(2 * pass.batch_size));
+            let overwritten = groups.iter().filter_map(|group| pass.overwriting.get(group));
+            self.tally.overwritten += overwritten.flatten().count();
             return Ok(());
         };
         Outbox::clear(&self.file.db)?;
@@ -219,7 +182,7 @@ impl Session<'_> {
                     self.catch_up().await?;
                     pass.has_advanced = true;
                     if self.file.version("schema_version")? != schema {
-                        *pass = Pass { has_advanced: true, ..Pass::default() };
+                        *pass = Pass::void();
                         return Ok(());
                     }
                     false
@@ -296,8 +259,9 @@ impl Session<'_> {
         }
         applying.commit()?;
         pass.has_advanced |= !matches!(verdict, Verdict::Unchanged);
-        self.tally.overwritten +=
-            usize::from(matches!(verdict, Verdict::Overwrite(_)) && attempts == 1);
+        if matches!(verdict, Verdict::Overwrite(_)) {
+            pass.overwriting.entry(group).or_default().insert(step);
+        }
         Ok(matches!(verdict, Verdict::Refused))
     }
 
@@ -309,7 +273,7 @@ impl Session<'_> {
         let Some(table) = tables.get(&first.table) else { return Ok(0) };
         let (mut count, following) =
             (conflicts::refuse(db, table, first.anchor, reason)?, Reason::following(table));
-        for group in pass.block(group) {
+        for group in pass.refuse(group) {
             for Step { table, anchor, .. } in &pass.groups[group].steps {
                 count += tables
                     .get(table)

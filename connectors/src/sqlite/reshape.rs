@@ -40,9 +40,9 @@ pub fn create_table(
     former: Option<&Former>,
 ) -> Result<()> {
     db.execute_batch(&format!("{definition}; {}", table.companions()))?;
-    if let Some(first) = table.provisional_from {
-        let sql = "INSERT INTO sqlite_sequence SELECT ?1, coalesce(max(provisional), ?2 - 1) FROM pgwake_keys WHERE table_name = ?1 AND provisional - ?2 BETWEEN 0 AND 1 << 40";
-        db.execute(sql, (&table.name.0, first))?;
+    if let Some(usual) = table.provisional_keys() {
+        let sql = "INSERT INTO sqlite_sequence SELECT ?1, coalesce(max(provisional), ?2 - 1) FROM pgwake_keys WHERE table_name = ?1 AND provisional BETWEEN ?2 AND ?3";
+        db.execute(sql, (&table.name.0, usual.start, usual.end))?;
     }
     let rows = Names::of(&table.name).rows;
     let trials = [table.upsert(&rows), format!("DELETE FROM {rows} WHERE 0")];
@@ -64,6 +64,13 @@ pub fn create_table(
     Ok(())
 }
 
+fn is_whole_number(value: &Value) -> bool {
+    match value {
+        Value::Text(text) => text.parse::<i64>().is_ok(),
+        other => matches!(other, Value::Integer(_)),
+    }
+}
+
 impl Former {
     /// Call once the new table has the server's rows. Returns how many conflicts it recorded.
     pub fn restore_edits(self, db: &Connection, table: &Table) -> Result<usize> {
@@ -80,6 +87,14 @@ impl Former {
                 record(edit, "the table's key has changed".into())?;
                 continue;
             }
+            let keys = [
+                edit.base.as_ref().map(|_| edit.key.clone()),
+                edit.local.as_ref().map(|it| self.table.key_of(it)),
+            ];
+            if table.has_a_rowid_key() && !keys.iter().flatten().flatten().all(is_whole_number) {
+                record(edit, "the table's key is now a whole number".into())?;
+                continue;
+            }
             let anchor = edit.base.as_ref().map(|_| claims.claim(&edit.key)).transpose()?;
             let server = anchor.map(|anchor| claims.held(anchor)).transpose()?.flatten();
             let (base, local) = match self.converted(edit, table, server.as_ref()) {
@@ -92,7 +107,9 @@ impl Former {
             if let Some(column) = self.lost_column(edit, table) {
                 record(
                     edit,
-                    format!("column \"{column}\" is gone; the rest of the edit still stands"),
+                    format!(
+                        "column \"{column}\" is gone or no longer synced; the rest of the edit still stands"
+                    ),
                 )?;
             }
             if let Some(anchor) = anchor {

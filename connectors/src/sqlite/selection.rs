@@ -1,5 +1,6 @@
 //! Asks the server which tables there are, and how they are now. No rows travel for that.
 
+use super::file::Tables;
 use super::options::Settings;
 use super::table::Table;
 use crate::link::Link;
@@ -16,6 +17,15 @@ pub struct Selection {
     pub refused: BTreeMap<TableName, Refusal>,
     /// The server's position.
     pub lsn: Lsn,
+}
+
+/// How the file's tables differ from those that are selected.
+#[derive(PartialEq)]
+pub enum Fit {
+    Same,
+    /// Other columns are asked for, but the server still has the file's.
+    Reselected,
+    Migrated,
 }
 
 pub fn subscription<'a>(subsets: impl Iterator<Item = &'a Subset>) -> Result<Subscribe> {
@@ -80,6 +90,28 @@ impl Selection {
             }
         }
         Ok(selection)
+    }
+
+    pub async fn fit(&self, link: &mut Link, tables: &Tables) -> Result<Fit> {
+        let fits = |selection: &Selection, known: &Table| {
+            let now = selection.subsets.get(&known.name);
+            now.is_some_and(|(_, now)| (&known.columns, &known.key) == (&now.columns, &now.key))
+        };
+        let differing = Vec::from_iter(
+            tables.values().filter(|it| self.subsets.contains_key(&it.name) && !fits(self, it)),
+        );
+        if differing.is_empty() {
+            return Ok(Fit::Same);
+        }
+        if differing.iter().any(|it| self.subsets[&it.name].0.columns.is_none()) {
+            return Ok(Fit::Migrated);
+        }
+        let as_known = Vec::from_iter(differing.iter().map(|table| Subset {
+            columns: Some(table.columns.iter().map(|it| it.name.clone()).collect()),
+            ..Subset::whole(table.name.clone())
+        }));
+        let now = Selection::describe(link, subscription(as_known.iter())?).await?;
+        Ok(if differing.iter().all(|it| fits(&now, it)) { Fit::Reselected } else { Fit::Migrated })
     }
 
     pub fn refuse(&mut self, name: TableName, refusal: Refusal) {

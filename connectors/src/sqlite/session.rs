@@ -4,13 +4,13 @@
 use super::apply::Applier;
 use super::claims::Claims;
 use super::file::{self, Applying, File};
+use super::keys::Keys;
 use super::load::forget_handle;
 use super::options::{Settings, Winner};
 use super::pull::Stream;
-use super::selection::Selection;
-use super::table::Table;
+use super::selection::{Fit, Selection};
 use crate::link::{Link, Login};
-use anyhow::Result;
+use anyhow::{Result, bail};
 use pgwake::protocol::Code;
 use std::convert::Infallible;
 use std::fmt;
@@ -96,29 +96,22 @@ impl<'a> Session<'a> {
 
     /// Returns how many edits were made meanwhile, or are in tables that this sync leaves out.
     pub async fn sync(&mut self) -> Result<usize> {
+        let fit = self.selection.fit(&mut self.writer, &self.file.tables).await?;
         // Edits must fit the columns that the server has now.
-        let is_outdated = |(name, (_, now)): (_, &(_, Table))| {
-            self.file
-                .tables
-                .get(name)
-                .is_some_and(|known| (&known.columns, &known.key) != (&now.columns, &now.key))
-        };
-        if self.selection.subsets.iter().any(is_outdated) {
+        if fit == Fit::Migrated {
             self.catch_up().await?;
         }
-        self.push().await?;
+        self.push(fit == Fit::Same).await?;
         self.catch_up().await?;
-        let applying = Applying::begin(&self.file.db)?;
-        let mut unsent = 0;
-        for table in self.file.tables.values() {
-            let claims = Claims::of(&self.file.db, table);
-            unsent += match self.selection.subsets.contains_key(&table.name) {
-                true => claims.release()?,
-                false => claims
-                    .edits()?
-                    .filter(|it| it.as_ref().is_ok_and(|edit| edit.is_due(table)))
-                    .count(),
-            };
+        let (db, tables) = (&self.file.db, &self.file.tables);
+        let (applying, mut unsent) = (Applying::begin(db)?, 0);
+        let is_renumbered = Keys { db, tables }.renumber()?;
+        for table in tables.values() {
+            let claims = Claims::of(db, table);
+            if is_renumbered && self.selection.subsets.contains_key(&table.name) {
+                claims.release()?;
+            }
+            unsent += claims.count_due()?;
         }
         applying.commit()?;
         self.file.use_a_write_ahead_log();
@@ -169,6 +162,13 @@ impl<'a> Session<'a> {
     async fn describe(&mut self) -> Result<()> {
         let selection =
             Selection::ask(&mut self.writer, self.settings, self.file.tables.keys()).await?;
+        for (flag, name) in &self.settings.narrowed {
+            if let Some(refusal) = selection.refused.get(name)
+                && !self.file.tables.contains_key(name)
+            {
+                bail!("{flag} takes TABLE=…, and table \"{name}\" cannot be synced: {refusal}");
+            }
+        }
         let is_loaded = selection.subsets.keys().all(|name| self.file.tables.contains_key(name));
         if !is_loaded || !selection.subsets.keys().eq(self.selection.subsets.keys()) {
             self.stream = None;
@@ -177,7 +177,9 @@ impl<'a> Session<'a> {
         for (name, refusal) in
             self.selection.refused.iter().filter(|(name, _)| !earlier.refused.contains_key(name))
         {
-            eprintln!("warning: table \"{name}\" is not synced: {refusal}");
+            let is_left = refusal.code == Code::Forbidden && self.file.tables.contains_key(name);
+            let advice = if is_left { "; if that is for good, drop it from the file" } else { "" };
+            eprintln!("warning: table \"{name}\" is not synced: {refusal}{advice}");
         }
         let applying = Applying::begin(&self.file.db)?;
         let mut tables = self.file.tables.clone();

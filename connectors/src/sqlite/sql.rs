@@ -4,8 +4,9 @@
 //! They avoid conflict clauses, which the program's own `OR REPLACE` or `OR IGNORE` would override.
 
 use super::table::{Column, DefaultValue, Table};
-use super::value::{Form, Value};
+use super::value::Value;
 use pgwake::protocol::{Action, ForeignKey, TableName};
+use std::ops::Range;
 
 const UUID: &str = "(lower(hex(randomblob(4)) || '-' || hex(randomblob(2)) || '-4' || substr(hex(randomblob(2)), 2) || '-' \
     || substr('89ab', 1 + (random() & 3), 1) || substr(hex(randomblob(2)), 2) || '-' || hex(randomblob(6))))";
@@ -66,7 +67,7 @@ impl Table {
 
     /// `is_whole` says whether the file has all of a table's rows that the user may read, by that key.
     pub fn definition(&self, is_whole: impl Fn(&ForeignKey) -> bool) -> String {
-        let is_rowid = matches!(self.key[..], [place] if self.columns[place].form == Form::Integer);
+        let is_rowid = self.has_a_rowid_key();
         let columns = self.columns.iter().enumerate().map(|(place, column)| {
             let rule = match (self.key.contains(&place), is_rowid) {
                 (true, true) if self.provisional_from.is_some() => " PRIMARY KEY AUTOINCREMENT",
@@ -161,18 +162,20 @@ impl Table {
                 let refusal = abort(format!("the server generates column \"{name}\""));
                 format!("{refusal} WHERE NEW.{0} IS NOT OLD.{0}", quoted(name))
             });
-        // A REPLACE removes the row in its way without firing a trigger, so that row is claimed first.
-        let claim_both = [hold_old.clone(), claim_old.clone(), hold_new.clone(), claim_new.clone()];
+        // Keys are claimed before the change. A REPLACE removes the row in its way without firing a
+        // trigger, and a program's AFTER trigger may run before ours and change the new row.
+        let claim_new = vec![hold_new, claim_new, claim_free.clone()];
+        let claim_both = [hold_old.clone(), claim_old.clone()].into_iter().chain(claim_new.clone());
         let carry = format!(
             "UPDATE {claims} SET origin = (SELECT coalesce(origin, id) FROM {claims} WHERE {at_old}) WHERE {at_new} AND {has_moved}"
         );
         let vacate = format!("UPDATE {claims} SET origin = 0 WHERE {at_old}");
         Vec::from(
             [
-                ("BEFORE INSERT", vec![hold_new, claim_new]),
-                ("AFTER INSERT", vec![claim_free.clone()]),
+                ("BEFORE INSERT", [claim_new, self.claiming_the_next_number()].concat()),
+                ("AFTER INSERT", vec![claim_free]),
                 ("BEFORE UPDATE", guards.chain(claim_both).collect()),
-                ("AFTER UPDATE", vec![claim_free, carry, format!("{vacate} AND {has_moved}")]),
+                ("AFTER UPDATE", vec![carry, format!("{vacate} AND {has_moved}")]),
                 ("BEFORE DELETE", vec![hold_old, claim_old]),
                 ("AFTER DELETE", vec![vacate]),
             ]
@@ -180,14 +183,50 @@ impl Table {
         )
     }
 
+    /// A BEFORE trigger sees -1 for a key that SQLite has yet to choose.
+    fn claiming_the_next_number(&self) -> Vec<String> {
+        if !self.has_a_rowid_key() {
+            return Vec::new();
+        }
+        let (rows, name) = (quoted(&self.name.0), text(&self.name.0));
+        let [key, new] = ["", "NEW."].map(|it| list(self.key_columns(it)));
+        let mut last = format!("coalesce((SELECT max({key}) FROM {rows}), 0)");
+        if self.provisional_from.is_some() {
+            last = format!(
+                "max({last}, coalesce((SELECT seq FROM sqlite_sequence WHERE name = {name}), 0))"
+            );
+        }
+        let next = format!("(1 + {last})");
+        let [.., claim] = self.claiming(std::slice::from_ref(&next));
+        // SQLite goes on from the server's largest key, which may be beyond the provisional ones.
+        let note = self.provisional_keys().map(|Range { end, .. }| {
+            format!(
+                "INSERT INTO pgwake_keys SELECT {name}, {next}, NULL WHERE {next} >= {end}
+    AND NOT EXISTS (SELECT 1 FROM pgwake_keys WHERE table_name = {name} AND provisional = {next})"
+            )
+        });
+        [claim].into_iter().chain(note).map(|sql| format!("{sql} AND {new} = -1")).collect()
+    }
+
+    /// Takes a row's values, and finds that very row.
+    pub fn finding(&self, from: &str) -> String {
+        let key = self.key.iter().map(|place| format!("?{}", place + 1));
+        format!(
+            "SELECT 1 FROM {from} WHERE {} AND ({}) IS ({})",
+            equal(self.key_columns(""), key),
+            list(self.column_names("")),
+            list(numbered("?", self.columns.len())),
+        )
+    }
+
     /// Takes a row's values. One that is there already and equal is left alone.
     pub fn upsert(&self, into: &str) -> String {
         let (old, new) = (list(self.column_names("")), list(self.column_names("excluded.")));
         format!(
-            "INSERT INTO {into} VALUES ({}) ON CONFLICT ({}) DO UPDATE SET ({old}) = ({new}) WHERE ({}) IS NOT ({new})",
+            "INSERT INTO {into} AS r VALUES ({}) ON CONFLICT ({}) DO UPDATE SET ({old}) = ({new}) WHERE ({}) IS NOT ({new})",
             list(numbered("?", self.columns.len())),
             list(self.key_columns("")),
-            list(self.column_names(&format!("{into}."))),
+            list(self.column_names("r.")),
         )
     }
 }

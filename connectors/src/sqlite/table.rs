@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use pgwake::protocol::{ColumnDefault, ForeignKey, Reset, TableName};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
+use std::ops::Range;
 
 pub const VERSION: &str = "curTxnId";
 pub const PREVIOUS_VERSION: &str = "prvTxnId";
@@ -160,10 +161,20 @@ impl Table {
         row
     }
 
-    /// Whether SQLite numbered this new row. It goes on from a larger key of the server's, if there is one.
-    pub fn is_provisional(&self, row: &Row) -> bool {
-        let Value::Integer(key) = row[self.key[0]] else { return false };
-        self.provisional_from.is_some_and(|first| (first..first + (1 << 40)).contains(&key))
+    pub fn has_a_rowid_key(&self) -> bool {
+        matches!(self.key[..], [place] if self.columns[place].form == Form::Integer)
+    }
+
+    pub fn provisional_keys(&self) -> Option<Range<i64>> {
+        self.provisional_from.map(|first| first..first + (1 << 40))
+    }
+
+    /// The places that an update sends. A REPLACE leaves NULL where only the server knows the default.
+    pub fn edited(&self, base: &Row, local: &Row) -> Vec<usize> {
+        let mut places = self.differences(base, local);
+        places
+            .retain(|it| self.columns[*it].nullable || !self.columns[*it].is_left_out(&local[*it]));
+        places
     }
 
     /// The places of the data that differ.

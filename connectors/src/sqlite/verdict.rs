@@ -32,8 +32,9 @@ pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) 
     }
     let mut theirs = current.clone();
     if let Some(local) = local {
-        let is_written = |place: &usize| match base {
-            Some(base) => base[*place] != local[*place],
+        let edited = base.as_ref().map(|base| table.edited(base, local));
+        let is_written = |place: &usize| match &edited {
+            Some(edited) => edited.contains(place),
             None => !table.columns[*place].is_left_out(&local[*place]),
         };
         let differences = table.differences(local, current);

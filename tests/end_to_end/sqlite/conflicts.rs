@@ -88,3 +88,22 @@ async fn refused_rows_among_thousands_hold_back_no_other() {
     );
     device.assert_equals(&db, "note reply").await;
 }
+
+#[tokio::test]
+async fn a_row_that_builds_on_two_refused_edits_goes_with_either() {
+    let (db, wake) = writable(
+        "create table slot (id int primary key, rank int unique); create table tag (id int primary key, name text);
+         create table pair (id int primary key, slot int references slot, tag int references tag); insert into slot values (1, 1)",
+    )
+    .await;
+    let device = Device::synced(wake.port).await;
+    // The new slot is refused until the old one has moved, and someone else takes the tag's key.
+    device.run(
+        "insert into slot (id, rank) values (2, 1); update slot set rank = 5 where id = 1;
+         insert into tag (id, name) values (1, 'mine'); insert into pair (id, slot, tag) values (1, 2, 1)",
+    );
+    db.run("insert into tag values (1, 'theirs')").await;
+    device.sync().await;
+    assert_eq!(device.conflicts(), ["pair insert dependent", "tag insert conflict"]);
+    device.assert_equals(&db, "slot tag pair").await;
+}

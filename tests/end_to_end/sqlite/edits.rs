@@ -149,3 +149,29 @@ async fn following_syncs_both_ways_across_a_restart() {
     assert!(terminate(&mut follower).await.success());
     assert!(device.conflicts().is_empty());
 }
+
+#[tokio::test]
+async fn a_unique_column_is_shifted_whatever_the_order_of_its_rows() {
+    let (db, wake) = writable(
+        "create table card (id int primary key, board int, rank int, unique (board, rank));
+         insert into card select g, g % 2, row_number() over (partition by g % 2 order by md5(g::text)) from generate_series(1, 200) g",
+    )
+    .await;
+    let device = Device::synced(wake.port).await;
+    device.run("update card set rank = rank + 1");
+    assert_mentions(&device.sync().await, "200 sent, 0 received, 0 conflicts");
+    device.assert_equals(&db, "card").await;
+}
+
+#[tokio::test]
+async fn a_replace_keeps_a_required_value_that_the_server_made() {
+    let (db, wake) = writable(
+        "create table note (id int primary key, body text, owner text not null default 'a' || 'b'); insert into note values (1)",
+    )
+    .await;
+    let device = Device::synced(wake.port).await;
+    device.run("insert or replace into note (id, body) values (1, 'replaced')");
+    assert_mentions(&device.sync().await, "1 sent, 0 received, 0 conflicts");
+    assert_eq!(db.value("select body || owner from note").await, "replacedab");
+    device.assert_equals(&db, "note").await;
+}

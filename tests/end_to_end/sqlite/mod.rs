@@ -3,8 +3,10 @@
 mod conflicts;
 mod edits;
 mod faults;
+mod keys;
 mod model;
 mod reloads;
+mod triggers;
 mod values;
 
 use crate::support::*;

@@ -137,7 +137,10 @@ async fn subsets_come_from_flags_or_a_file_and_a_table_that_is_left_out_catches_
     .await;
     let device = Device::new(wake.port);
     device.sync_with(&["--where", "note=id >= 2", "--columns", "note=body"]).await;
-    assert_eq!(device.query("select id from note, other using (id)").len(), 0);
+    assert_eq!(
+        device.query("select note.id, other.id from note, other"),
+        [json!([2, 1]), json!([3, 1])]
+    );
     device.run("update note set id = 0, body = 'left' where id = 2");
     db.run("update note set old = 'hidden' where id = 3").await;
     device.sync_with(&["--where", "note=id >= 2", "--columns", "note=body"]).await;
@@ -164,4 +167,49 @@ async fn subsets_come_from_flags_or_a_file_and_a_table_that_is_left_out_catches_
     // Its own row comes back as part of the amendment.
     assert_mentions(&device.sync_with(&["other"]).await, "1 sent, 2 received");
     device.assert_equals(&db, "other").await;
+}
+
+#[tokio::test]
+async fn a_narrower_selection_first_sends_what_it_drops_and_a_renamed_table_is_refused() {
+    let (db, wake) =
+        writable(&format!("{THREE_NOTES}; create table other (id int primary key)")).await;
+    let device = Device::new(wake.port);
+    assert_mentions(&device.fails(&["--where", "body = 'x'"]).await, "--where takes TABLE=");
+    let config = device.path.with_file_name("sync.toml");
+    std::fs::write(&config, "[[subset]]\ntable = 'other'").unwrap();
+    device.sync_with(&["--config", config.to_str().unwrap(), "note"]).await;
+    assert_eq!(device.query("select name from pgwake_tables"), [json!(["note"])]);
+
+    device.run("update note set old = 'kept' where id = 1; alter table note rename to memo");
+    assert_mentions(&device.fails(&[]).await, "\"note\" was renamed to \"memo\"");
+    device.run("alter table memo rename to note");
+    assert_mentions(
+        &device.sync_with(&["--columns", "note=body"]).await,
+        "1 sent, 3 received, 0 conflicts",
+    );
+    assert_eq!(db.value("select old from note where id = 1").await, "kept");
+}
+
+#[tokio::test]
+async fn a_reload_takes_neither_its_own_cascade_for_a_conflict_nor_a_table_for_its_aliases() {
+    let (db, mut wake) = writable(
+        "create table excluded (id int primary key, code text unique);
+         create table c (id int primary key, code text references excluded (code) on update cascade, body text);
+         insert into excluded values (1, 'a'); insert into c values (1, 'a'), (2, null)",
+    )
+    .await;
+    let device = Device::synced(wake.port).await;
+    device
+        .run("update excluded set code = 'b'; update c set code = 'b', body = 'mine' where id = 1");
+    wake.stop().await;
+    db.until("select not active from pg_replication_slots").await;
+    db.run("update c set body = 'theirs' where id = 2; select pg_drop_replication_slot('pgwake')")
+        .await;
+    wake.start().await;
+    assert_mentions(&device.sync().await, "0 conflicts");
+    assert_eq!(
+        db.value("select json_agg(body order by id) from c").await,
+        json!(["mine", "theirs"])
+    );
+    device.assert_equals(&db, "excluded c").await;
 }

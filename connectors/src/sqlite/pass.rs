@@ -1,0 +1,81 @@
+//! One time through all edits that are due. No I/O.
+
+use super::claims::ClaimId;
+use super::conflicts::Reason;
+use super::order::Group;
+use pgwake::protocol::TableName;
+use std::collections::{HashMap, HashSet, VecDeque};
+
+pub const MAX_GROUPS: usize = 1_000;
+
+pub type Failures = HashSet<(TableName, ClaimId)>;
+
+#[derive(Default)]
+pub struct Pass {
+    pub groups: Vec<Group>,
+    pub queue: VecDeque<usize>,
+    /// Halved at each rejection, so that many of those do not send the rest many times.
+    pub batch_size: usize,
+    pub attempts: HashMap<usize, usize>,
+    /// For a group, those of its steps that write over a row of the server's.
+    pub overwriting: HashMap<usize, HashSet<usize>>,
+    /// Groups and steps that the server refused, and may take once other edits are in.
+    pub failed: Vec<(usize, usize, Reason)>,
+    /// Groups that are one of those, or wait for one.
+    waiting: HashSet<usize>,
+    refused: HashSet<usize>,
+    pub has_advanced: bool,
+}
+
+/// Adds the group and all that need it. Returns those that are new.
+fn spread(groups: &[Group], group: usize, set: &mut HashSet<usize>) -> Vec<usize> {
+    let (mut due, mut added) = (vec![group], Vec::new());
+    while let Some(group) = due.pop() {
+        if set.insert(group) {
+            added.push(group);
+            due.extend(&groups[group].dependents);
+        }
+    }
+    added
+}
+
+impl Pass {
+    /// Backwards, edits that a constraint refused in their own order may go through.
+    pub fn new(groups: Vec<Group>, is_backwards: bool) -> Pass {
+        let mut queue = Vec::from_iter(0..groups.len());
+        queue.sort_by_key(|place| {
+            let Group { level, turn, steps, .. } = &groups[*place];
+            let anchor = if is_backwards { -steps[0].anchor } else { steps[0].anchor };
+            (*level, *turn, &steps[0].table, anchor)
+        });
+        Pass { queue: queue.into(), groups, batch_size: MAX_GROUPS, ..Pass::default() }
+    }
+
+    /// In place of one whose plan no longer holds.
+    pub fn void() -> Pass {
+        Pass { has_advanced: true, ..Pass::default() }
+    }
+
+    pub fn needs_several_writes(&self) -> bool {
+        self.groups.len() > MAX_GROUPS || self.groups.iter().any(|group| group.level > 0)
+    }
+
+    pub fn is_blocked(&self, group: usize) -> bool {
+        self.waiting.contains(&group) || self.refused.contains(&group)
+    }
+
+    pub fn postpone(&mut self, group: usize, step: usize, reason: Reason) {
+        self.failed.push((group, step, reason));
+        spread(&self.groups, group, &mut self.waiting);
+    }
+
+    /// Returns the groups that this refuses, and that were not refused before.
+    pub fn refuse(&mut self, group: usize) -> Vec<usize> {
+        spread(&self.groups, group, &mut self.refused)
+    }
+
+    pub fn failures(&self) -> Failures {
+        let steps = self.failed.iter().map(|(group, step, _)| &self.groups[*group].steps[*step]);
+        steps.map(|step| (step.table.clone(), step.anchor)).collect()
+    }
+}
