@@ -76,7 +76,7 @@ async fn follow(client: &mut Client, options: &Options, bookmark: &mut Bookmark)
             .filter(|subsets| !subsets.is_empty()),
         from: bookmark.resume().or(options.from.map(|lsn| Resume { lsn, ..Resume::default() })),
         snapshot: Some(false),
-        reference: None,
+        ..Subscribe::default()
     };
     if let Err(error) = client.send(&Request::Subscribe(request)).await {
         return Ok(error.to_string());

@@ -34,6 +34,7 @@ impl Bookmark {
     /// The `from` of the next connection's first `SUBSCRIBE`.
     pub fn resume(&self) -> Option<Resume> {
         Some(Resume {
+            or_later: None,
             lsn: self.position?,
             handles: Some(self.handles.clone()),
             history: None,

@@ -39,6 +39,8 @@ pub struct Subscribe {
     pub subsets: Option<Vec<Box<RawValue>>>,
     pub from: Option<Resume>,
     pub snapshot: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numbered: Option<bool>,
     #[serde(rename = "ref")]
     #[cfg_attr(test, ts(optional, type = "unknown"))]
     pub reference: Option<Box<RawValue>>,
@@ -53,6 +55,8 @@ pub struct Resume {
     pub handles: Option<BTreeMap<SubsetId, Handle>>,
     pub history: Option<HistoryId>,
     pub last: Option<LastTxn>,
+    #[serde(rename = "orLater", skip_serializing_if = "Option::is_none")]
+    pub or_later: Option<bool>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

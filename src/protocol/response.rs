@@ -47,6 +47,8 @@ pub struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subset: Option<SubsetId>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub number: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional, type = "Row"))]
     pub prior: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -145,6 +147,9 @@ pub struct Ready {
     pub history: HistoryId,
     #[cfg_attr(test, ts(type = "Record<SubsetId, Handle>"))]
     pub handles: BTreeMap<SubsetId, Handle>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional))]
+    pub time: Option<String>,
     #[serde(rename = "ref", skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional, type = "unknown"))]
     pub reference: Option<Box<RawValue>>,

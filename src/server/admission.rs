@@ -35,16 +35,19 @@ impl Admission<'_> {
         names.into_iter().map(|name| (SubsetId(name.0.clone()), Ok(Subset::whole(name)))).collect()
     }
 
+    pub fn require_replay_role(&self, to: &str) -> Result<(), Refusal> {
+        let Identity { role, may_replay, .. } = self.identity;
+        may_replay.then_some(()).ok_or_else(|| {
+            Code::Forbidden.because(format!(
+                "role \"{role}\" may not {to}; start the server with --replay-role {role}"
+            ))
+        })
+    }
+
     /// The checks of a replay from a bare LSN, which concern the whole request.
-    pub fn catalog_of_replay(&self, from: &Resume) -> Result<Arc<Catalog>, Refusal> {
-        let Resume { lsn, history, .. } = from;
-        if !self.identity.may_replay {
-            let role = &self.identity.role;
-            return Err(Code::Forbidden.because(format!(
-                "role \"{role}\" may not replay from a bare LSN; start the server with --replay-role {role}"
-            )));
-        }
-        if *lsn > self.reading.lsn {
+    pub fn catalog_of_replay(&self, lsn: Lsn, from: &Resume) -> Result<Arc<Catalog>, Refusal> {
+        let history = from.history;
+        if lsn > self.reading.lsn {
             return Err(unavailable(format!(
                 "LSN {lsn} lies ahead of the database, which is at {}",
                 self.reading.lsn
@@ -56,7 +59,7 @@ impl Admission<'_> {
             )));
         }
         let log = &self.source.log;
-        log.catalog_at(*lsn).map_err(|_| {
+        log.catalog_at(lsn).map_err(|_| {
             unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
         })
     }
@@ -148,7 +151,11 @@ impl Admission<'_> {
     }
 
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
-    fn view_then(&self, selection: &Selection, catalog: &Arc<Catalog>) -> Result<View, Refusal> {
+    pub fn view_then(
+        &self,
+        selection: &Selection,
+        catalog: &Arc<Catalog>,
+    ) -> Result<View, Refusal> {
         let (role, table) = (&self.identity.role, &selection.table);
         let today = View::new(&self.reading.catalog, selection, role)?;
         let (now, policy) = (&today.table, today.policy);

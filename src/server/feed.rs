@@ -61,6 +61,8 @@ pub struct Feed {
     next_part: usize,
     /// In bytes, within that part.
     next_change: usize,
+    /// Of the transaction's changes to any table, those before that one.
+    changes_before: u32,
     /// Among `concerned`, the subsets that that change may concern.
     next_subset: usize,
     concerned: Vec<usize>,
@@ -90,6 +92,7 @@ impl Feed {
             blocks: VecDeque::new(),
             next_part: 0,
             next_change: 0,
+            changes_before: 0,
             next_subset: 0,
             concerned: Vec::new(),
             open: None,
@@ -220,6 +223,7 @@ impl Feed {
         }
         self.next_part += 1;
         let Some(mut open) = self.open.take_if(|_| !part.more) else { return true };
+        self.changes_before = 0;
         let next_pass = match pass {
             Pass::Screening => {
                 self.flush_amendment(out);
@@ -316,13 +320,16 @@ impl Feed {
                         amend(&mut self.amendment, subscription, &seen, out)
                     }
                     Ok(Some(seen)) => {
-                        self.txn.push(block.opening(part), subscription.shape(), &seen, out)
+                        let number =
+                            self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
+                        self.txn.push(block.opening(part), subscription.shape(), &seen, number, out)
                     }
                     Ok(None) => {}
                     Err(_) => self.screening.note_fault(place),
                 }
             }
             (self.next_change, self.next_subset) = (changes.len() - rest.len(), 0);
+            self.changes_before += 1;
         }
         self.next_change = 0;
         true

@@ -6,6 +6,7 @@ use crate::log::{Change, Row};
 use crate::postgres::value::push_json_string;
 use crate::protocol::{ChangeKind, MAX_FRAME_BYTES, SubsetId};
 use std::collections::HashSet;
+use std::io::Write;
 
 const TXN_END: &[u8] = b"]}}";
 const TXN_PART_END: &[u8] = br#"],"more":true}}"#;
@@ -83,7 +84,7 @@ impl Shape {
         }
     }
 
-    fn push_change(&self, change: &Change<'_>, out: &mut Vec<u8>) {
+    fn push_change(&self, change: &Change<'_>, number: Option<u32>, out: &mut Vec<u8>) {
         out.extend_from_slice(match change.kind {
             ChangeKind::Insert => br#"{"type":"INSERT""#,
             ChangeKind::Update => br#"{"type":"UPDATE""#,
@@ -91,6 +92,9 @@ impl Shape {
             ChangeKind::Truncate => br#"{"type":"TRUNCATE""#,
         });
         out.extend_from_slice(&self.address);
+        if let Some(number) = number {
+            let _ = write!(out, r#","number":{number}"#);
+        }
         for (label, row) in [(&br#","prior":"#[..], change.prior), (br#","post":"#, change.post)] {
             if let Some(row) = row {
                 out.extend_from_slice(label);
@@ -106,13 +110,20 @@ impl Shape {
 pub struct TxnFrame(Vec<u8>);
 
 impl TxnFrame {
-    pub fn push(&mut self, opening: &[u8], shape: &Shape, change: &Change<'_>, out: &mut Outbox) {
+    pub fn push(
+        &mut self,
+        opening: &[u8],
+        shape: &Shape,
+        change: &Change<'_>,
+        number: Option<u32>,
+        out: &mut Outbox,
+    ) {
         let (before, frame) = (self.0.len(), &mut self.0);
         let rows: usize =
             [change.prior, change.post].iter().flatten().map(|row| row.json.len()).sum();
         frame.reserve(opening.len() + shape.address.len() + rows + 64);
         frame.extend_from_slice(if before == 0 { opening } else { b"," });
-        shape.push_change(change, frame);
+        shape.push_change(change, number, frame);
         if before > 0 && frame.len() + TXN_PART_END.len() > MAX_FRAME_BYTES {
             out.push_text(&[&frame[..before], TXN_PART_END]);
             frame.drain(opening.len()..=before);

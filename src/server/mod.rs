@@ -11,6 +11,7 @@ mod connection;
 mod drain;
 mod feed;
 mod frames;
+mod horizon;
 mod http;
 mod inbound;
 mod loader;

@@ -10,7 +10,7 @@ use super::socket::{End, Socket};
 use super::subscription::Subscription;
 use super::subscriptions::{Occasion, Subscriptions};
 use super::window::Means;
-use super::{adoption, restore, shift};
+use super::{adoption, horizon, restore, shift};
 use crate::access::{Identity, Selection};
 use crate::catalog::Reading;
 use crate::fanout::{Head, Listener};
@@ -123,7 +123,7 @@ impl Subscriber {
     }
 
     pub fn set_identity(&mut self, identity: &Identity) {
-        self.feed.subscriptions.set_identity(&identity.role);
+        self.feed.subscriptions.set_identity(&identity.role, identity.may_replay);
     }
 
     pub async fn subscribe(
@@ -161,9 +161,23 @@ impl Subscriber {
         let admission =
             Admission { source: &self.source, identity, reading: &reading, from, is_undone };
         let bare = from.filter(|from| from.handles.is_none());
-        let replay = bare
-            .map(|from| admission.catalog_of_replay(from).map(|catalog| (from.lsn, catalog)))
-            .transpose()?;
+        let asked = asked.unwrap_or_else(|| admission.every_readable_table());
+        if request.numbered == Some(true) {
+            admission.require_replay_role("number changes")?;
+        }
+        self.feed.subscriptions.numbered_at =
+            (request.numbered == Some(true)).then_some(reading.time);
+        let replay = match bare {
+            Some(from) => Some(
+                Box::pin(shared.unless_outage(horizon::start(&admission, &asked, from))).await?,
+            ),
+            None if from.is_some_and(|from| from.or_later == Some(true)) => {
+                return Err(Code::Invalid
+                    .because("`orLater` is for a replay, without `handles`")
+                    .into());
+            }
+            None => None,
+        };
         let with_rows = replay.is_none() && request.snapshot != Some(false);
 
         let mut current: HashMap<_, _> = self
@@ -173,8 +187,9 @@ impl Subscriber {
             .into_iter()
             .map(|kept| (kept.id.clone(), kept))
             .collect();
-        let (mut subscriptions, mut starts) = (Vec::new(), Vec::from_iter(bare.map(|it| it.lsn)));
-        for (id, subset) in asked.unwrap_or_else(|| admission.every_readable_table()) {
+        let (mut subscriptions, mut starts) =
+            (Vec::new(), Vec::from_iter(replay.as_ref().map(|it| it.0)));
+        for (id, subset) in asked {
             // Binding a thousand long conditions takes a while.
             tokio::task::coop::consume_budget().await;
             let admitted = subset.and_then(|subset| {
@@ -206,7 +221,7 @@ impl Subscriber {
         if let Some(from) =
             from.filter(|_| replay.is_some() || subscriptions.iter().any(Subscription::is_live))
         {
-            self.feed.position = from.lsn;
+            self.feed.position = replay.as_ref().map_or(from.lsn, |it| it.0);
             let mut handles = from.handles.iter().flat_map(|handles| handles.values());
             self.has_old_handles = handles.any(|it| !self.source.signer.is_of_this_era(it));
         }

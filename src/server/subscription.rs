@@ -174,12 +174,7 @@ impl Subscription {
     }
 
     pub fn falls_into(&self, gap: &Gap) -> bool {
-        gap.table == self.view.table.oid
-            && match gap.kind {
-                GapKind::Missing => true,
-                GapKind::Reshaped => !self.view.has_whole_rows() || self.view.rule.is_some(),
-                GapKind::Departed => self.selection.with_rows,
-            }
+        falls_into(&self.view, self.selection.with_rows, gap)
     }
 
     pub fn handle(&self, signer: &Signer, role: &str) -> Option<Handle> {
@@ -208,6 +203,15 @@ impl Subscription {
             foreign_keys: self.view.foreign_keys().collect(),
         })
     }
+}
+
+pub fn falls_into(view: &View, with_rows: bool, gap: &Gap) -> bool {
+    gap.table == view.table.oid
+        && match gap.kind {
+            GapKind::Missing => true,
+            GapKind::Reshaped => !view.has_whole_rows() || view.rule.is_some(),
+            GapKind::Departed => with_rows,
+        }
 }
 
 fn described(default: &DefaultValue) -> ColumnDefault {

@@ -8,6 +8,7 @@ use crate::catalog::{Catalog, TableOid};
 use crate::filter::{Directory, Filter, Index, Interest};
 use crate::log::{Block, Change, Commit, Part};
 use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
+use jiff::tz::Offset;
 use serde_json::value::RawValue;
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -21,6 +22,8 @@ pub struct Subscriptions {
     /// Counts up.
     pub edits: u64,
     pub allowance: Allowance,
+    /// Postgres's time at the last `SUBSCRIBE`, if that asked for numbers.
+    pub numbered_at: Option<jiff::Timestamp>,
     role: String,
     all: Vec<Subscription>,
     /// Every subset's, with its place in `all`.
@@ -65,6 +68,7 @@ impl Subscriptions {
         Subscriptions {
             edits: 0,
             allowance,
+            numbered_at: None,
             role,
             all: Vec::new(),
             interests: Vec::new(),
@@ -78,8 +82,9 @@ impl Subscriptions {
         }
     }
 
-    pub fn set_identity(&mut self, role: &str) {
+    pub fn set_identity(&mut self, role: &str, may_replay: bool) {
         self.role = role.to_owned();
+        self.numbered_at.take_if(|_| !may_replay);
         self.edit(|all| {
             for subscription in all {
                 let reads_claims =
@@ -231,6 +236,7 @@ impl Subscriptions {
             lsn,
             history: signer.history,
             handles: handles.collect(),
+            time: self.numbered_at.map(|it| it.display_with_offset(Offset::UTC).to_string()),
             reference,
         })
     }

@@ -300,3 +300,29 @@ async fn filtered_clients_that_pass_over_most_of_a_backlog_miss_none_of_their_ow
         }
     }
 }
+
+#[tokio::test]
+async fn a_replay_role_gets_numbered_changes_from_as_far_back_as_each_table_reaches() {
+    let (db, wake) = read_only(NOTE).await;
+    db.run("insert into note values (0); create table late (id int primary key); insert into late values (0)").await;
+    db.run("select pgwake.enable('late')").await;
+    // In several parts.
+    db.run("insert into note select g, repeat('x', 1000) from generate_series(1, 2000) g; insert into late values (1); delete from note where id = 1").await;
+    for (table, expected) in
+        [("late", vec![2001]), ("note", [1].into_iter().chain(1..=2000).chain([2002]).collect())]
+    {
+        let request = json!({"subsets": [{"table": table}], "numbered": true, "from": {"lsn": 0, "orLater": true}});
+        let mut replay = wake.member("ann").await.subscribed(request).await;
+        replay.until_heard(&format!("\"number\":{}", expected.last().unwrap())).await;
+        let changes = replay
+            .all("TXN")
+            .into_iter()
+            .flat_map(|txn| txn["changes"].as_array().unwrap().clone());
+        assert_eq!(Value::from_iter(changes.map(|it| it["number"].clone())), json!(expected));
+        let time = replay.all("READY")[0]["time"].clone();
+        assert_eq!(db.value(&format!("now() - '{time}' between '0s' and '1h'")).await, true);
+    }
+    let mut visitor = wake.visitor().await;
+    visitor.send("SUBSCRIBE", json!({"numbered": true})).await;
+    assert_eq!(visitor.farewell().await["code"], "forbidden");
+}

@@ -26,9 +26,9 @@ export type Request =
 
 export type Auth = { token: string };
 
-export type Subscribe = { subsets?: Subset[], from?: Resume, snapshot?: boolean, ref?: unknown };
+export type Subscribe = { subsets?: Subset[], from?: Resume, snapshot?: boolean, numbered?: boolean, ref?: unknown };
 
-export type Resume = { lsn: Lsn, handles?: Record<SubsetId, Handle>, history?: HistoryId, last?: LastTxn };
+export type Resume = { lsn: Lsn, handles?: Record<SubsetId, Handle>, history?: HistoryId, last?: LastTxn, orLater?: boolean };
 
 export type LastTxn = { lsn: Lsn, time: string };
 
@@ -57,7 +57,7 @@ export type Response =
 
 export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<Change>, more?: boolean };
 
-export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, prior?: Row, post?: Row };
+export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row };
 
 export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey> };
 
@@ -73,7 +73,7 @@ export type Action = "no_action" | "restrict" | "cascade" | "set_null" | "set_de
 
 export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[] };
 
-export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, ref?: unknown };
+export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, time?: string, ref?: unknown };
 
 export type Accepted = { id: TxnId, xid: Xid, lsn: Lsn, keys: Row[] };
 
