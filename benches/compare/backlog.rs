@@ -20,7 +20,8 @@ pub struct Backlog {
 }
 
 pub const SMALL: Backlog = Backlog { rows: 100_000, rows_per_transaction: 1, is_update: false };
-const LARGE: Backlog = Backlog { rows: 1_000_000, rows_per_transaction: 1_000, is_update: false };
+pub const LARGE: Backlog =
+    Backlog { rows: 1_000_000, rows_per_transaction: 1_000, is_update: false };
 const UPDATES: Backlog = Backlog { rows: 300_000, is_update: true, ..LARGE };
 
 impl Backlog {

@@ -8,6 +8,7 @@ mod support;
 
 mod backlog;
 mod chart;
+mod clickhouse;
 mod connections;
 mod database;
 mod latency;
@@ -45,7 +46,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 14] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 15] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -62,6 +63,7 @@ async fn main() {
         ),
         ("jetstream", shared::run().boxed_local()),
         ("sqlite", sqlite::run().boxed_local()),
+        ("clickhouse", clickhouse::run().boxed_local()),
         ("takeover", takeover::run().boxed_local()),
         ("connections", connections::run().boxed_local()),
     ];

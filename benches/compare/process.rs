@@ -3,6 +3,7 @@
 use crate::support::pg_bin;
 use std::ffi::OsStr;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 fn field(file: &str, name: &str) -> String {
     let text = std::fs::read_to_string(file).unwrap();
@@ -13,7 +14,7 @@ fn field(file: &str, name: &str) -> String {
 /// In user and kernel mode, for all of its threads.
 pub fn cpu_seconds(process: u32) -> f64 {
     let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(process as i32));
-    std::time::Duration::from(clock.unwrap().now().unwrap()).as_secs_f64()
+    Duration::from(clock.unwrap().now().unwrap()).as_secs_f64()
 }
 
 pub fn resident_megabytes(process: u32) -> f64 {
@@ -35,6 +36,25 @@ pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}\n{command:?}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// The seconds and the peak megabytes of a process that has just begun. It must succeed.
+pub async fn timed(mut child: tokio::process::Child) -> (f64, f64) {
+    let (began, process, mut peak) = (Instant::now(), child.id().unwrap(), 0.0_f64);
+    loop {
+        peak = peak.max(peak_megabytes(process));
+        if let Ok(status) = tokio::time::timeout(Duration::from_millis(20), child.wait()).await {
+            assert!(status.unwrap().success());
+            return (began.elapsed().as_secs_f64(), peak);
+        }
+    }
+}
+
+/// `cargo bench` builds only this package's program. With the benchmarks, the features stay the same.
+pub fn build_the_connector() {
+    let mut build = Command::new(env!("CARGO"));
+    build.args(["build", "--release", "--workspace", "--bins", "--benches"]);
+    output(build.current_dir(env!("CARGO_MANIFEST_DIR")));
 }
 
 pub fn machine() -> String {

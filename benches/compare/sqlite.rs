@@ -1,23 +1,17 @@
 //! `pgwake-connect sqlite`: a first load beside the sqlite3 shell's `.import`, and a small sync.
 
 use crate::database::{self, ANY_KEY, EVENT, insert_rows, key, values};
-use crate::process::{output, peak_megabytes};
+use crate::process::{build_the_connector, output, timed};
 use crate::report::{Row, Target};
 use crate::server::start_pgwake;
 use crate::{rounds, support::*};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 const LARGE: usize = 1_000_000;
 
 pub async fn run() -> Vec<Row> {
-    // `cargo bench` builds only this package's program. With the benchmarks, the features stay the same.
-    let mut build = Command::new(env!("CARGO"));
-    output(
-        build
-            .args(["build", "--release", "--workspace", "--bins", "--benches"])
-            .current_dir(env!("CARGO_MANIFEST_DIR")),
-    );
+    build_the_connector();
     let db = database::start(&format!("{EVENT}; create table small (like event including all); create table scattered (like event including all)")).await;
     db.run(&insert_rows("1", &LARGE.to_string())).await;
     db.run(&format!("insert into small select * from event where n <= 1000; insert into scattered select {} from generate_series(1, {LARGE}) g", values(ANY_KEY, "g"))).await;
@@ -35,7 +29,7 @@ pub async fn run() -> Vec<Row> {
         );
         for _ in 0..rounds() {
             let device = Device::new(wake.port);
-            let (seconds, _) = timed(&device, &[table]).await;
+            let (seconds, _) = timed(device.spawn(&[table])).await;
             row.add(seconds, import(&device, table));
         }
         rows.push(row);
@@ -43,7 +37,10 @@ pub async fn run() -> Vec<Row> {
     let mut memory =
         Row::new("first load of 1,000,000 rows", "peak MB", "250,000", Target::AtMost(1.5));
     for _ in 0..rounds() {
-        let peak = async |flags: &[&str]| timed(&Device::new(wake.port), flags).await.1;
+        let peak = async |flags: &[&str]| {
+            let device = Device::new(wake.port);
+            timed(device.spawn(flags)).await.1
+        };
         memory.add(peak(&["event"]).await, peak(&["event", "--where", "event=n <= 250000"]).await);
     }
     let mut ten = Row::new(
@@ -63,19 +60,6 @@ pub async fn run() -> Vec<Row> {
         );
     }
     rows.into_iter().chain([memory, ten]).collect()
-}
-
-/// The seconds and the peak megabytes of a sync.
-async fn timed(device: &Device, flags: &[&str]) -> (f64, f64) {
-    let (began, mut sync, mut peak) = (Instant::now(), device.spawn(flags), 0.0_f64);
-    let process = sync.id().unwrap();
-    loop {
-        peak = peak.max(peak_megabytes(process));
-        if let Ok(status) = tokio::time::timeout(Duration::from_millis(20), sync.wait()).await {
-            assert!(status.unwrap().success());
-            return (began.elapsed().as_secs_f64(), peak);
-        }
-    }
 }
 
 /// The device's rows, in the order that they came, into the same definition.

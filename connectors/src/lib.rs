@@ -2,14 +2,19 @@
 //!
 //! | module | job |
 //! | --- | --- |
-//! | [`link`] | a connection to pgwake, and which failures pass |
-//! | [`spool`] | frames that wait on disk until what they belong to is whole |
-//! | [`progress`] | says how far a long job has come |
-//! | [`text_file`] | secrets and configuration that users write |
 //! | [`sqlite`] | a SQLite file that syncs both ways |
+//! | [`clickhouse`] | a history of changes, from pgwake or from MySQL |
+//! | [`link`], [`fields`] | a connection to pgwake, and its rows |
+//! | [`spool`] | frames that wait on disk until what they belong to is whole |
+//! | [`retry`], [`stop`], [`progress`] | the course of a long job |
+//! | [`text_file`] | secrets and configuration that users write |
 
+pub mod clickhouse;
+pub mod fields;
 pub mod link;
 pub mod progress;
+pub mod retry;
 pub mod spool;
 pub mod sqlite;
+pub mod stop;
 pub mod text_file;

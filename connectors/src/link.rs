@@ -1,5 +1,6 @@
 //! A connection to pgwake.
 
+use crate::retry::{Interrupted, interrupted};
 use crate::text_file;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
@@ -15,16 +16,12 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// For a write of a few megabytes on a slow link.
 const SEND_LIMIT: Duration = Duration::from_secs(600);
 
-/// Another connection may do better.
+/// The server has ended the connection, and would end another.
 #[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct Interrupted {
-    pub cause: String,
-    pub retry_after: Duration,
-}
-
-pub fn interrupted(cause: impl std::fmt::Display) -> anyhow::Error {
-    Interrupted { cause: cause.to_string(), retry_after: Duration::ZERO }.into()
+#[error("{message}")]
+pub struct Ended {
+    pub code: Code,
+    message: String,
 }
 
 #[derive(clap::Args)]
@@ -155,7 +152,7 @@ impl Link {
                 retry_after: Duration::from_millis(retry_after.unwrap_or(0)),
             }
             .into(),
-            _ => anyhow!(message),
+            _ => Ended { code, message }.into(),
         }
     }
 }

@@ -1,7 +1,6 @@
 use clap::{Parser, Subcommand};
-use pgwake_connect::sqlite;
+use pgwake_connect::{clickhouse, sqlite, stop};
 use std::process::ExitCode;
-use tokio::signal::unix::{SignalKind, signal};
 
 /// Connects other stores to pgwake, as one of its users.
 #[derive(Parser)]
@@ -15,6 +14,8 @@ struct Cli {
 enum Command {
     /// Keep a SQLite file and the server's tables equal, both ways
     Sqlite(sqlite::Options),
+    /// Keep every change of pgwake's or MySQL's tables in ClickHouse
+    Clickhouse(Box<clickhouse::Options>),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -29,16 +30,9 @@ async fn main() -> ExitCode {
 }
 
 async fn run(command: Command) -> anyhow::Result<()> {
-    let Command::Sqlite(options) = command;
-    if !options.follow {
-        return sqlite::run(options).await;
-    }
-    // Stopping anywhere loses nothing, and is how following ends.
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    tokio::select! {
-        outcome = sqlite::run(options) => outcome,
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+    match command {
+        Command::Sqlite(options) if options.follow => stop::at_a_signal(sqlite::run(options)).await,
+        Command::Sqlite(options) => sqlite::run(options).await,
+        Command::Clickhouse(options) => clickhouse::run(*options).await,
     }
 }

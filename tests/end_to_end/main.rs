@@ -2,6 +2,7 @@
 
 mod access;
 mod chaos;
+mod clickhouse;
 mod commands;
 mod connecting;
 mod defaults;

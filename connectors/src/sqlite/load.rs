@@ -7,13 +7,12 @@ use super::reshape;
 use super::selection::Selection;
 use super::session::{Session, Tally};
 use super::table::Table;
-use super::value::Fields;
+use crate::fields::{Change, Message, Snapshot, Txn};
 use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result, ensure};
-use pgwake::protocol::{ChangeKind, Lsn, Ready, Reset, ResetReason, SubsetId, TableName};
+use pgwake::protocol::{Lsn, Ready, Reset, ResetReason, SubsetId, TableName};
 use rusqlite::Connection;
-use serde::Deserialize;
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::Path;
 
@@ -22,36 +21,6 @@ pub struct Load {
     reset: Option<Reset>,
     pub frames: Spool,
     pub rows: usize,
-}
-
-#[derive(Deserialize)]
-struct Message<T> {
-    payload: T,
-}
-
-#[derive(Deserialize)]
-struct Snapshot<'a> {
-    #[serde(default, borrow)]
-    gone: Vec<Fields<'a>>,
-    rows: Vec<Fields<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Txn<'a> {
-    id: &'a str,
-    lsn: Lsn,
-    time: &'a str,
-    changes: Vec<Change<'a>>,
-}
-
-#[derive(Deserialize)]
-struct Change<'a> {
-    #[serde(rename = "type")]
-    kind: ChangeKind,
-    table: TableName,
-    #[serde(borrow)]
-    prior: Option<Fields<'a>>,
-    post: Option<Fields<'a>>,
 }
 
 impl Load {
@@ -135,10 +104,11 @@ fn apply_transactions(db: &Connection, tables: &Tables, spool: Spool) -> Result<
         db.prepare_cached("UPDATE pgwake_state SET lsn = ?1, last_lsn = ?1, last_time = ?2")?;
     for frame in spool.frames()? {
         let frame = String::from_utf8(frame?)?;
-        let Txn { id, lsn, time, changes } = serde_json::from_str::<Message<_>>(&frame)?.payload;
+        let Txn { id, lsn, time, changes, .. } =
+            serde_json::from_str::<Message<_>>(&frame)?.payload;
         let is_own = accepted.exists([id])?;
         count += if is_own { 0 } else { changes.len() };
-        for Change { kind, table, prior, post } in changes {
+        for Change { kind, table, prior, post, .. } in changes {
             let applier = match appliers.entry(table) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {

@@ -30,49 +30,29 @@ mod verdict;
 
 pub use options::Options;
 
-use crate::link::Interrupted;
+use crate::progress::say;
+use crate::retry::{Retries, interrupted};
 use anyhow::{Result, ensure};
 use file::File;
 use options::Settings;
 use pgwake::protocol::Code;
 use session::{Session, Tally};
-use std::io::Write;
-use std::time::{Duration, Instant};
-
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LAST_RETRY: Duration = Duration::from_secs(5);
-/// Without `--follow`, enough to sit out a deploy.
-const ATTEMPTS: usize = 5;
 
 pub async fn run(options: Options) -> Result<()> {
     let settings = options.settings()?;
     options.token.login(&settings.url)?.subject()?;
     let (mut file, mut tally) = (File::open(&settings.file)?, Tally::default());
-    let (mut pause, mut reported) = (FIRST_RETRY, String::new());
-    for attempt in 1.. {
-        let began = Instant::now();
-        let Err(error) = connect(&options, &settings, &mut file, &mut tally).await else { break };
-        let is_locked =
-            error.downcast_ref::<rusqlite::Error>().and_then(|it| it.sqlite_error_code())
-                == Some(rusqlite::ErrorCode::DatabaseBusy);
-        let retry_after = error.downcast_ref::<Interrupted>().map(|it| it.retry_after);
-        let retry_after = retry_after.or((is_locked && options.follow).then_some(Duration::ZERO));
-        let Some(retry_after) = retry_after.filter(|_| options.follow || attempt < ATTEMPTS) else {
+    let mut retries = Retries::new(options.follow);
+    while let Err(mut error) = connect(&options, &settings, &mut file, &mut tally).await {
+        let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+        if code == Some(rusqlite::ErrorCode::DatabaseBusy) {
+            error = error.context("another program keeps the file locked");
+            error = if options.follow { interrupted(error) } else { error };
+        }
+        if let Err(error) = retries.after(error).await {
             report_if_any(&mut tally);
-            return Err(if is_locked {
-                error.context("another program keeps the file locked")
-            } else {
-                file.guard.blame(&file.db, error)
-            });
-        };
-        if began.elapsed() > LAST_RETRY {
-            (pause, reported) = (FIRST_RETRY, String::new());
+            return Err(file.guard.blame(&file.db, error));
         }
-        if options.follow && std::mem::replace(&mut reported, format!("{error:#}")) != reported {
-            eprintln!("warning: {reported}; trying again");
-        }
-        tokio::time::sleep(pause.max(retry_after)).await;
-        pause = LAST_RETRY.min(2 * pause);
     }
     Ok(())
 }
@@ -110,9 +90,4 @@ fn report_if_any(tally: &mut Tally) {
     if *tally != Tally::default() {
         say(std::mem::take(tally));
     }
-}
-
-/// Unlike `println!`, it lets the sync go on if its reader has gone.
-fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }

@@ -76,7 +76,12 @@ fn resume(db: &Connection, subsets: &mut [Subset]) -> Result<Option<Resume>> {
         }
     }
     let last = last_lsn.zip(last_time).map(|(lsn, time)| LastTxn { lsn: position(lsn), time });
-    Ok(lsn.map(|lsn| Resume { lsn: position(lsn), handles: Some(handles), history: None, last }))
+    Ok(lsn.map(|lsn| Resume {
+        lsn: position(lsn),
+        handles: Some(handles),
+        last,
+        ..Resume::default()
+    }))
 }
 
 impl Session<'_> {

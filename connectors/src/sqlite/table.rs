@@ -1,6 +1,7 @@
 //! What the file knows of one of the server's tables. It is stored, as JSON. No I/O.
 
-use super::value::{Decoded, Fields, Form, Row, Value};
+use super::value::{Decoded, Form, Row, Value};
+use crate::fields::Fields;
 use anyhow::{Context, Result, ensure};
 use pgwake::protocol::{ColumnDefault, ForeignKey, Reset, TableName};
 use serde::{Deserialize, Serialize};

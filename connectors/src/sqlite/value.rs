@@ -3,10 +3,8 @@
 use anyhow::{Result, bail};
 use rusqlite::ToSql;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
-use serde::de::{Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
-use std::borrow::Cow;
 
 /// How a column's values are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -179,47 +177,5 @@ impl ToSql for Value {
             Value::Blob(bytes) => ValueRef::Blob(bytes),
         };
         value.to_sql(parameter)
-    }
-}
-
-/// A row from the server, still in its frame.
-pub struct Fields<'a>(Vec<(Name<'a>, &'a RawValue)>);
-
-#[derive(Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl<'a> Fields<'a> {
-    /// `hint` is where the field usually is.
-    pub fn get(&self, name: &str, hint: usize) -> Option<&'a str> {
-        self.0
-            .get(hint)
-            .into_iter()
-            .chain(&self.0)
-            .find(|(it, _)| it.0 == name)
-            .map(|(_, json)| json.get())
-    }
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Fields<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct InOrder;
-
-        impl<'de> Visitor<'de> for InOrder {
-            type Value = Fields<'de>;
-
-            fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                formatter.write_str("a row")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Fields<'de>, A::Error> {
-                let mut fields = Vec::with_capacity(16);
-                while let Some(field) = map.next_entry()? {
-                    fields.push(field);
-                }
-                Ok(Fields(fields))
-            }
-        }
-
-        deserializer.deserialize_map(InOrder)
     }
 }

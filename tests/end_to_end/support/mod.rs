@@ -1,5 +1,7 @@
+mod clickhouse;
 mod device;
 mod log;
+mod mysql;
 mod nats;
 mod postgres;
 mod proxy;
@@ -9,8 +11,10 @@ mod sidecar;
 #[cfg(target_os = "linux")]
 mod tls;
 
+pub use clickhouse::*;
 pub use device::*;
 pub use log::*;
+pub use mysql::*;
 pub use nats::*;
 pub use postgres::*;
 pub use proxy::*;

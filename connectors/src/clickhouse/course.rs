@@ -1,0 +1,237 @@
+//! What is copied in which order: the changes since the position, the history of new tables, dumps, and
+//! then each change as it comes. Every step can be repeated.
+
+use super::batch::Pairs;
+use super::copier::Copier;
+use super::destination::{self, Target};
+use super::lease::{Lease, STATE_TABLE};
+use super::metrics::Metrics;
+use super::options::{Options, Orders};
+use super::plan::Pair;
+use super::rules::Rules;
+use super::source::{Gap, Position, Source, Stretch, Table};
+use super::state::{self, GTID_KEY, LSN_KEY, State};
+use super::writer::Outdated;
+use crate::progress::Progress;
+use crate::retry::{Retries, interrupted};
+use anyhow::{Context, Result, anyhow, ensure};
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub struct Course<'a, S: Source> {
+    copier: Copier<'a, S>,
+    orders: Orders,
+    /// Tables that `--start-from` has spared their dump.
+    spared: HashSet<String>,
+    warned: HashSet<String>,
+}
+
+impl<'a, S: Source> Course<'a, S> {
+    pub fn new(
+        source: S,
+        options: &'a Options,
+        rules: Rules,
+        lease: Arc<Lease>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let (pairs, listing, known, progress) =
+            (Pairs::new(), Vec::new(), None, Progress::default());
+        let copier = Copier {
+            source,
+            options,
+            rules: Rc::new(rules),
+            lease,
+            metrics,
+            pairs,
+            listing,
+            known,
+            progress,
+        };
+        Course {
+            copier,
+            orders: options.orders.clone(),
+            spared: HashSet::new(),
+            warned: HashSet::new(),
+        }
+    }
+
+    pub async fn run(&mut self) -> Result<()> {
+        let mut retries = Retries::new(!self.copier.options.once);
+        loop {
+            let error = match self.attempt().await {
+                Ok(()) => return Ok(()),
+                Err(error) if error.is::<Gap>() => {
+                    self.meet_gap(error).await.unwrap_or_else(|it| it)
+                }
+                Err(error) => error,
+            };
+            self.copier.progress = Progress::default();
+            self.copier.lease.give_back().await;
+            if !error.is::<Outdated>() {
+                retries.after(error).await?;
+                self.copier.metrics.retries.inc();
+            }
+        }
+    }
+
+    /// All tables count as new, and so get their history and a dump.
+    async fn meet_gap(&mut self, gap: anyhow::Error) -> Result<anyhow::Error> {
+        let lease = &self.copier.lease;
+        if !self.copier.options.accept_gap {
+            return Ok(anyhow!(
+                "changes are missing that were never copied: {gap:#}. To go on without them, and dump the tables again, run once with --accept-gap"
+            ));
+        }
+        let mut state = State::read(&lease.server).await?;
+        if state.covered.is_empty() {
+            return Ok(interrupted(gap));
+        }
+        eprintln!("warning: going on without the changes that are missing: {gap:#}");
+        self.spared.clear();
+        state.covered.clear();
+        state.save(lease, Vec::new()).await?;
+        Ok(Outdated.into())
+    }
+
+    async fn attempt(&mut self) -> Result<()> {
+        let (mut state, mut position) = self.prepare().await?;
+        let (lease, copier) = (self.copier.lease.clone(), &mut self.copier);
+        let all = Vec::from_iter(copier.pairs.keys().cloned());
+        let is_in_source = |name: &&String| !copier.pairs[*name].columns.is_empty();
+        let present = Vec::from_iter(all.iter().filter(is_in_source).cloned());
+        let lacking =
+            present.iter().filter(|it| state.is_rewinding || !state.covered.contains_key(*it));
+        let lacking = Vec::from_iter(lacking.cloned());
+        if !lacking.is_empty() {
+            let (covered, (now, _)) =
+                (Vec::from_iter(state.covered.keys().cloned()), copier.source.now().await?);
+            position = match covered.is_empty() {
+                true => now,
+                false => copier.advance(&covered, &position, Some(&now)).await?,
+            };
+            for tables in lacking.chunks(if S::HAS_A_START_PER_TABLE { 1 } else { usize::MAX }) {
+                if !copier
+                    .add_history(Stretch { tables, from: None, until: Some(&position) })
+                    .await?
+                {
+                    tables.iter().for_each(|name| state.set_dumped(name, false));
+                }
+            }
+            state.covered = copier
+                .pairs
+                .iter()
+                .map(|(name, it)| (name.clone(), it.target.id.clone()))
+                .collect();
+            state.is_rewinding = false;
+            state.save(&lease, position.entries()?).await?;
+        }
+        for name in present.iter().filter(|it| !self.spared.contains(*it)) {
+            if !state.is_dumped(name) {
+                let dumped = copier.dump(name, &all, &position).await;
+                position = dumped.with_context(|| format!("cannot dump table \"{name}\""))?;
+                state.set_dumped(name, true);
+                state.save(&lease, Vec::new()).await?;
+            }
+        }
+        let until = if copier.options.once { Some(copier.source.now().await?.0) } else { None };
+        if self.warned.insert(all.join(", ")) && until.is_none() {
+            eprintln!("following {}", all.join(", "));
+        }
+        copier.advance(&all, &position, until.as_ref()).await.map(drop)
+    }
+
+    /// Checks all that it can before it takes over from a connector that may be running.
+    async fn prepare(&mut self) -> Result<(State, S::Position)> {
+        let (tables, lease) = (self.copier.source.tables().await?, self.copier.lease.clone());
+        let (server, (now, _)) = (&lease.server, self.copier.source.now().await?);
+        state::create(server).await?;
+        let state = State::read(server).await?;
+        let is_anothers = [GTID_KEY, LSN_KEY]
+            .iter()
+            .any(|key| *key != S::POSITION_KEY && state.get(key).is_some());
+        ensure!(
+            !is_anothers,
+            "{STATE_TABLE} has the position of another kind of source; give each source its own database in --to"
+        );
+        self.copier.listing = destination::listing(server).await?;
+        let is_wanted = |name: &str| {
+            tables.iter().any(|it| it.name == name) || state.covered.contains_key(name)
+        };
+        let (targets, has_others) =
+            destination::targets(server, &self.copier.listing, is_wanted).await?;
+        self.check(&tables, &targets)?;
+        let start = match self.orders.start_from.as_deref().map(str::trim) {
+            Some("now") => Some(now.clone()),
+            Some(text) => {
+                Some(self.copier.source.position(text).await.context("cannot use --start-from")?)
+            }
+            None => None,
+        };
+
+        lease.take().await?;
+        let mut state = State::read(server).await?;
+        let stored = self.copier.source.stored(&state).await?;
+        state.adopt(server, &targets).await?;
+        if start.is_some() {
+            state.covered = targets.iter().map(|it| (it.name.clone(), it.id.clone())).collect();
+            self.spared = state.covered.keys().cloned().collect();
+        } else if stored.is_none() {
+            state.covered.clear();
+        }
+        let is_forced = |name: &String| {
+            self.orders.force_dump.as_ref().is_some_and(|it| it.is_empty() || it.contains(name))
+        };
+        for Target { name, .. } in targets.iter().filter(|it| is_forced(&it.name)) {
+            state.set_dumped(name, false);
+            self.spared.remove(name);
+        }
+        state.is_rewinding |= self.orders.rewind;
+        let position = start.or(stored).unwrap_or(now);
+        state.save(&lease, position.entries()?).await?;
+        self.orders = Orders::default();
+        self.copier.known = has_others.then(|| tables.iter().map(|it| it.name.clone()).collect());
+        self.copier.pairs = paired(tables, targets, &state);
+        Ok((state, position))
+    }
+
+    fn check(&mut self, tables: &[Table], targets: &[Target]) -> Result<()> {
+        let (rules, database) = (&self.copier.rules, &self.copier.lease.server.database);
+        rules.check_patterns(tables, targets)?;
+        ensure!(
+            !targets.is_empty(),
+            "ClickHouse's database \"{database}\" has no table with the name of one that the source lets this user read; --print-schema suggests some"
+        );
+        for name in self.orders.force_dump.iter().flatten() {
+            ensure!(
+                targets.iter().any(|it| it.name == *name),
+                "--force-dump names \"{name}\", which is not a table on both sides"
+            );
+        }
+        for target in targets {
+            let warnings = match tables.iter().find(|it| it.name == target.name) {
+                Some(table) => {
+                    [rules.check_columns(table, target)?, table.warnings.clone()].concat()
+                }
+                None => vec![format!("the source no longer has table \"{}\"", target.name)],
+            };
+            for warning in warnings.into_iter().filter(|it| self.warned.insert(it.clone())) {
+                eprintln!("warning: {warning}");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn paired(mut tables: Vec<Table>, targets: Vec<Target>, state: &State) -> Pairs {
+    let pair = |target: Target| {
+        let table = tables.extract_if(.., |it| it.name == target.name).next();
+        let (columns, mut key) = table.map(|it| (it.columns, it.key)).unwrap_or_default();
+        if !key.iter().all(|name| target.columns.iter().any(|it| it.name == *name)) {
+            key.clear();
+        }
+        let inherited = state.inherited.get(&target.name).cloned().unwrap_or_default();
+        (target.name.clone(), Rc::new(Pair { target, columns, key, inherited }))
+    };
+    targets.into_iter().map(pair).collect()
+}

@@ -1,0 +1,97 @@
+//! JSON and YAML as a tree that keeps every digit.
+
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
+use std::fmt;
+
+const MAX_DEPTH: usize = 128;
+
+pub enum Node {
+    Object(BTreeMap<String, Node>),
+    Array(Vec<Node>),
+    Text(String),
+    /// A number, a boolean or null, as JSON.
+    Literal(String),
+}
+
+impl Node {
+    pub fn from_json(text: &str) -> Option<Node> {
+        Node::nested(serde_json::from_str(text).ok()?, MAX_DEPTH)
+    }
+
+    /// Only a mapping or a sequence, since any text at all is a YAML scalar.
+    pub fn from_yaml(text: &str) -> Option<Node> {
+        let yaml = || {
+            let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+            let tree = serde_saphyr::from_str_with_options::<serde_json::Value>(text, options);
+            Node::from_json(&tree.ok()?.to_string())
+        };
+        Node::from_json(text)
+            .or_else(yaml)
+            .filter(|it| matches!(it, Node::Object(_) | Node::Array(_)))
+    }
+
+    fn nested(json: &RawValue, depth: usize) -> Option<Node> {
+        let (text, inner) = (json.get(), |json| Node::nested(json, depth.checked_sub(1)?));
+        Some(match text.as_bytes().first()? {
+            b'{' => {
+                let fields: BTreeMap<String, &RawValue> = serde_json::from_str(text).ok()?;
+                let fields = fields.into_iter().map(|(key, json)| Some((key, inner(json)?)));
+                Node::Object(fields.collect::<Option<_>>()?)
+            }
+            b'[' => {
+                let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
+                Node::Array(items.into_iter().map(inner).collect::<Option<_>>()?)
+            }
+            b'"' => Node::Text(serde_json::from_str(text).ok()?),
+            _ => Node::Literal(text.into()),
+        })
+    }
+
+    /// Itself first, then all that it has.
+    pub fn visit(&mut self, visitor: &impl Fn(&mut Node)) {
+        visitor(self);
+        match self {
+            Node::Object(fields) => fields.values_mut().for_each(|it| it.visit(visitor)),
+            Node::Array(items) => items.iter_mut().for_each(|it| it.visit(visitor)),
+            Node::Text(_) | Node::Literal(_) => {}
+        }
+    }
+
+    /// Ruby writes a symbol as `:name`. It keeps its colon only beside a key without one.
+    pub fn cut_colons(&mut self) {
+        let Node::Object(fields) = self else { return };
+        for key in Vec::from_iter(fields.keys().filter(|key| key.starts_with(':')).cloned()) {
+            if !fields.contains_key(&key[1..]) {
+                let value = fields.remove(&key);
+                fields.extend(value.map(|value| (key[1..].to_owned(), value)));
+            }
+        }
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let comma = |place: usize| if place > 0 { "," } else { "" };
+        let quoted = |text: &str| serde_json::to_string(text).map_err(|_| fmt::Error);
+        match self {
+            Node::Object(fields) => {
+                out.write_str("{")?;
+                for (place, (key, value)) in fields.iter().enumerate() {
+                    write!(out, "{}{}:{value}", comma(place), quoted(key)?)?;
+                }
+                out.write_str("}")
+            }
+            Node::Array(items) => {
+                out.write_str("[")?;
+                items
+                    .iter()
+                    .enumerate()
+                    .try_for_each(|(place, it)| write!(out, "{}{it}", comma(place)))?;
+                out.write_str("]")
+            }
+            Node::Text(text) => out.write_str(&quoted(text)?),
+            Node::Literal(json) => out.write_str(json),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A table's rows wait in ClickHouse, masked, until the history has reached their position. Only what
+//! the history then lacks is added to it, so a dump can be repeated.
+
+use super::batch::MAX_BYTES;
+use super::destination::{ACTION, CHANGELOG, DUMP, EVENT, SERVER, TIME, TRANSACTION};
+use super::lease::Lease;
+use super::plan::{Field, Pair, Plan};
+use super::rules::Rules;
+use super::server::{TIMEOUT, list, quoted};
+use super::source::{Cell, Shape};
+use crate::progress::Progress;
+use anyhow::{Context, Result};
+use hyper::body::Bytes;
+use jiff::Timestamp;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+
+const STAGING_TABLE: &str = "pgwake_dump";
+/// So that a table of any size fits ClickHouse's memory.
+const SPILLING: &str = "join_algorithm = 'grace_hash', max_bytes_in_join = 1000000000, max_bytes_before_external_group_by = 1000000000,
+    max_bytes_before_external_sort = 1000000000, join_use_nulls = 0";
+
+pub struct Staging<'a> {
+    lease: &'a Lease,
+    pair: Rc<Pair>,
+    rules: Rc<Rules>,
+    plan: Option<Plan>,
+    /// Random, since a key may be masked.
+    hashers: [RandomState; 2],
+    count: u64,
+    rows: Vec<u8>,
+    removals: Vec<u8>,
+    progress: Progress,
+}
+
+impl<'a> Staging<'a> {
+    pub fn new(lease: &'a Lease, pair: Rc<Pair>, rules: Rc<Rules>) -> Staging<'a> {
+        let (hashers, rows, removals, progress) = Default::default();
+        Staging { lease, pair, rules, plan: None, hashers, count: 0, rows, removals, progress }
+    }
+
+    pub fn copies(&self, column: &str) -> bool {
+        self.pair.target.columns.iter().any(|it| it.name == column)
+    }
+
+    fn plan(&self) -> Result<&Plan> {
+        self.plan.as_ref().context("the source sent rows before their columns")
+    }
+
+    fn table(&self) -> String {
+        self.lease.server.table(STAGING_TABLE)
+    }
+
+    /// Also to begin again.
+    pub async fn begin(&mut self, shape: Rc<Shape>) -> Result<()> {
+        let plan = Plan::new(shape, self.pair.clone(), self.rules.clone())?;
+        let columns = plan
+            .fields
+            .iter()
+            .enumerate()
+            .map(|(place, it)| format!("pgwake_{place} {}", it.type_name));
+        let sql = format!(
+            "CREATE TABLE {} ({}, identity UInt128, version UInt64, is_gone UInt8) ENGINE = ReplacingMergeTree(version) ORDER BY identity",
+            self.table(),
+            list(columns)
+        );
+        (self.plan, self.rows, self.removals) = (Some(plan), Vec::new(), Vec::new());
+        self.discard().await?;
+        self.lease.write(&sql, Bytes::new(), TIMEOUT).await
+    }
+
+    async fn discard(&self) -> Result<()> {
+        self.lease
+            .write(&format!("DROP TABLE IF EXISTS {} SYNC", self.table()), Bytes::new(), TIMEOUT)
+            .await
+    }
+
+    /// A row with a `key` replaces an earlier one with that key, or without `cells` removes it.
+    pub async fn put(
+        &mut self,
+        key: Option<&[Cell<'_>]>,
+        cells: Option<&[Cell<'_>]>,
+    ) -> Result<()> {
+        self.count += 1;
+        let identity =
+            key.map_or([self.count, 0], |key| self.hashers.each_ref().map(|it| it.hash_one(key)));
+        let out = if cells.is_some() { &mut self.rows } else { &mut self.removals };
+        if let Some((plan, cells)) = self.plan.as_ref().zip(cells) {
+            plan.encode(cells, out)
+                .with_context(|| format!("at row {} of the dump", self.count))?;
+        }
+        out.extend([identity[0], identity[1], self.count].map(u64::to_le_bytes).as_flattened());
+        out.push(cells.is_none().into());
+        if out.len() > MAX_BYTES {
+            self.flush().await?;
+            self.progress
+                .show(format_args!("dumping {}: {} rows read", self.pair.target.name, self.count));
+        }
+        Ok(())
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        let formats = [self.plan()?.format(), "(identity, version, is_gone) FORMAT RowBinary"];
+        for (data, format) in
+            [&mut self.rows, &mut self.removals].map(std::mem::take).into_iter().zip(formats)
+        {
+            if !data.is_empty() {
+                self.lease
+                    .write(&format!("INSERT INTO {} {format}", self.table()), data.into(), TIMEOUT)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Call when the history is at the dump's position. `time` is before any later commit. Returns how many rows it added.
+    pub async fn reconcile(self, time: Timestamp) -> Result<u64> {
+        let (server, plan) = (&self.lease.server, self.plan()?);
+        let history = server.table(&self.pair.target.name);
+        let sql =
+            format!("SELECT count(), max({TRANSACTION}) FROM {history} WHERE {SERVER} = '{DUMP}'");
+        let totals =
+            async || anyhow::Ok(server.rows::<(u64, u64)>(&sql).await?.pop().unwrap_or_default());
+        let (before, _) = totals().await?;
+        let truncated = format!(
+            "SELECT max((toUnixTimestamp64Nano({TIME}), {TRANSACTION}, {EVENT})) FROM {history} WHERE {ACTION} = 'truncate'"
+        );
+        let (truncated,): ((i64, u64, u32),) =
+            server.rows(&truncated).await?.pop().unwrap_or_default();
+        let earliest = (time.as_nanosecond() as i64).max(truncated.0 + 1);
+        for (action, rows) in differences(plan, &history, &self.table(), truncated) {
+            let sql = format!(
+                "INSERT INTO {history} ({}) SELECT {}, '{action}', fromUnixTimestamp64Nano(greatest(toInt64({earliest}), pgwake_time + 1)),
+                 '{DUMP}', {} + rowNumberInAllBlocks(), 1, [] FROM ({rows}) SETTINGS {SPILLING}",
+                list(plan.names().chain(CHANGELOG.map(|(name, _)| name.into()))),
+                list((0..plan.fields.len()).map(|place| format!("pgwake_{place}"))),
+                totals().await?.1 + 1,
+            );
+            self.lease.write(&sql, Bytes::new(), None).await?;
+        }
+        self.discard().await?;
+        Ok(totals().await?.0 - before)
+    }
+}
+
+/// Queries for the rows to add, by action. Each also gives the time of the last row that it must follow.
+fn differences(
+    plan: &Plan,
+    history: &str,
+    staging: &str,
+    truncated: (i64, u64, u32),
+) -> Vec<(&'static str, String)> {
+    let fields = || plan.fields.iter().enumerate();
+    let digest = |is_wanted: fn(&Field) -> bool| {
+        let names =
+            fields().filter(|(_, it)| is_wanted(it)).map(|(place, _)| format!("pgwake_{place}"));
+        format!("sipHash128(toString(tuple({})))", list(["0".into()].into_iter().chain(names)))
+    };
+    let digests = format!(
+        "{} AS pgwake_key, {} AS pgwake_row",
+        digest(|it| it.is_key),
+        digest(|it| it.counts_as_a_change)
+    );
+    let present = format!("(SELECT *, {digests} FROM {staging} FINAL WHERE NOT is_gone)");
+    let stored = format!(
+        "(SELECT {}, {digests}, {ACTION} = 'delete' AS pgwake_is_delete, (toUnixTimestamp64Nano({TIME}), {TRANSACTION}, {EVENT}) AS pgwake_place
+          FROM {history} WHERE pgwake_place > {truncated:?})",
+        list(fields().map(|(place, it)| format!("{} AS pgwake_{place}", quoted(&it.name)))),
+    );
+    if plan.pair.key.is_empty() {
+        // An update does not tell which row it replaced, so rows that are gone cannot be found.
+        let missing = format!(
+            "SELECT *, toInt64(0) AS pgwake_time FROM (SELECT *, row_number() OVER (PARTITION BY pgwake_row) AS nth FROM {present}) p
+             LEFT JOIN (SELECT pgwake_row, sum(if(pgwake_is_delete, -1, 1)) AS known FROM {stored} GROUP BY pgwake_row) s USING pgwake_row
+             WHERE nth > known"
+        );
+        return vec![(DUMP, missing)];
+    }
+    let latest = |what: &str| {
+        format!(
+            "(SELECT pgwake_key, max(pgwake_place).1 AS pgwake_time, argMax(NOT pgwake_is_delete, (pgwake_place, NOT pgwake_is_delete)) AS exists_,
+                     argMax({what}, (pgwake_place, NOT pgwake_is_delete)) AS last FROM {stored} GROUP BY pgwake_key)"
+        )
+    };
+    let missing = format!(
+        "SELECT * FROM {present} p LEFT JOIN {} s USING pgwake_key WHERE NOT exists_ OR last != pgwake_row",
+        latest("pgwake_row")
+    );
+    let gone = format!(
+        "SELECT {}, pgwake_time FROM {} s LEFT JOIN (SELECT pgwake_key, 1 AS is_present FROM {present}) p USING pgwake_key WHERE exists_ AND NOT is_present",
+        list(
+            fields()
+                .map(|(place, _)| format!("tupleElement(last, {}) AS pgwake_{place}", place + 1))
+        ),
+        latest(&format!("tuple({})", list(fields().map(|(place, _)| format!("pgwake_{place}"))))),
+    );
+    // In this order, since the first dump then has nothing to compare with.
+    vec![("delete", gone), (DUMP, missing)]
+}

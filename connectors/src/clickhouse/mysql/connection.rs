@@ -1,0 +1,156 @@
+//! Connections to MySQL, the settings that it needs, and which of its errors pass.
+
+use super::gtid::GtidSet;
+use crate::retry::interrupted;
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::StreamExt;
+use mysql_async::binlog::events::Event;
+use mysql_async::prelude::{FromRow, Queryable};
+use mysql_async::{
+    BinlogStream, BinlogStreamRequest, Conn, DriverError, Error, IoError, Opts, OptsBuilder,
+};
+use std::collections::HashMap;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Many missed heartbeats.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+/// Too many connections, a shutdown, locks, the binlog's end, a killed query, and a table that was altered.
+const PASSING_CODES: [u16; 9] = [1040, 1053, 1203, 1205, 1213, 1236, 1317, 1412, 3024];
+const DENIED_CODES: [u16; 3] = [1044, 1142, 1227];
+const SETUP: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', net_write_timeout = 3600, max_execution_time = 0,
+    sql_select_limit = DEFAULT, transaction_isolation = 'REPEATABLE-READ', @source_heartbeat_period = 5000000000, @master_heartbeat_period = 5000000000";
+const REQUIRED: [(&str, &str, &str); 5] = [
+    ("log_bin", "ON", "start mysqld without --skip-log-bin"),
+    ("binlog_format", "ROW", "SET PERSIST binlog_format = ROW"),
+    ("binlog_row_image", "FULL", "SET PERSIST binlog_row_image = FULL"),
+    ("binlog_row_value_options", "", "SET PERSIST binlog_row_value_options = ''"),
+    ("gtid_mode", "ON", "start mysqld with --gtid-mode=ON --enforce-gtid-consistency=ON"),
+];
+
+#[derive(Clone)]
+pub struct Address {
+    options: Opts,
+    pub database: String,
+}
+
+pub struct Connection {
+    pub inner: Conn,
+    pub address: Address,
+}
+
+pub fn quoted(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+impl Address {
+    pub fn new(url: &str) -> Result<Address> {
+        const FORM: &str = "--from must be like mysql://USER:PASSWORD@HOST:3306/DATABASE, with any @, /, ? or # in the password percent-encoded";
+        let options = match Opts::from_url(url) {
+            Err(error @ mysql_async::UrlError::UnknownParameter { .. })
+                if !url.contains('#') && url.rfind('@') < url.find('?') =>
+            {
+                return Err(error).context("cannot use --from");
+            }
+            // Its message may quote a piece of the password.
+            outcome => outcome.ok().context(FORM)?,
+        };
+        let database = options.db_name().filter(|it| !it.contains('@')).context(FORM)?.to_owned();
+        let options =
+            OptsBuilder::from_opts(options).prefer_socket(false).tcp_keepalive(Some(SILENCE_LIMIT));
+        Ok(Address { options: options.max_allowed_packet(Some(1 << 30)).into(), database })
+    }
+
+    pub async fn connect(&self) -> Result<Connection> {
+        let connecting = timeout(CONNECT_TIMEOUT, Conn::new(self.options.clone())).await;
+        let inner = connecting
+            .map_err(|_| self.unreachable("no answer"))?
+            .map_err(|it| self.failure(it))?;
+        let mut connection = Connection { inner, address: self.clone() };
+        let version = connection.inner.server_version();
+        ensure!(
+            version >= (8, 0, 17)
+                && !connection.value("SELECT version()").await?.contains("MariaDB"),
+            "the source must be MySQL 8.0.17 or later"
+        );
+        connection.run(SETUP).await?;
+        Ok(connection)
+    }
+
+    fn unreachable(&self, cause: impl std::fmt::Display) -> anyhow::Error {
+        interrupted(format!(
+            "cannot reach MySQL at {}:{}: {cause}",
+            self.options.ip_or_hostname(),
+            self.options.tcp_port()
+        ))
+    }
+
+    pub fn failure(&self, error: Error) -> anyhow::Error {
+        match error {
+            Error::Server(error) if PASSING_CODES.contains(&error.code) => {
+                interrupted(format!("MySQL says: {}", error.message))
+            }
+            Error::Server(error) if DENIED_CODES.contains(&error.code) => anyhow!(
+                "MySQL says: {}. The user needs REPLICATION SLAVE, REPLICATION CLIENT ON *.*, and SELECT, LOCK TABLES ON {}.*",
+                error.message,
+                quoted(&self.database)
+            ),
+            Error::Server(error) => anyhow!("MySQL says: {}", error.message),
+            Error::Io(IoError::Io(error)) => self.unreachable(error),
+            Error::Driver(error @ DriverError::ConnectionClosed) => self.unreachable(error),
+            // It has the packet, with its rows.
+            Error::Driver(DriverError::UnexpectedPacket { .. }) => {
+                self.unreachable("it sent an unexpected packet")
+            }
+            other => anyhow!("cannot use MySQL: {other}"),
+        }
+    }
+
+    /// With the transactions that are not in `after`. If it `ends`, that is where the binlog does.
+    pub async fn binlog(&self, after: &GtidSet, ends: bool) -> Result<BinlogStream> {
+        // MySQL drops a reader when another comes with its id.
+        let id = uuid::Uuid::new_v4().as_fields().0 | 1 << 31;
+        let request = BinlogStreamRequest::new(id).with_gtid().with_gtid_set(after.to_sids()?);
+        let request = if ends { request.with_non_blocking() } else { request };
+        self.connect().await?.inner.get_binlog_stream(request).await.map_err(|it| self.failure(it))
+    }
+
+    /// Safe to cancel.
+    pub async fn next_event(&self, binlog: &mut BinlogStream) -> Result<Option<Event>> {
+        binlog.next().await.transpose().map_err(|it| self.failure(it))
+    }
+}
+
+impl Connection {
+    pub async fn run(&mut self, sql: &str) -> Result<()> {
+        self.inner.query_drop(sql).await.map_err(|it| self.address.failure(it))
+    }
+
+    pub async fn rows<T: FromRow + Send + 'static>(&mut self, sql: &str) -> Result<Vec<T>> {
+        self.inner.query(sql).await.map_err(|it| self.address.failure(it))
+    }
+
+    pub async fn value(&mut self, sql: &str) -> Result<String> {
+        self.rows(sql).await?.pop().context("MySQL gave no answer")
+    }
+
+    /// `gtid_executed` or `gtid_purged`.
+    pub async fn gtids(&mut self, variable: &str) -> Result<GtidSet> {
+        self.value(&format!("SELECT @@GLOBAL.{variable}")).await?.parse()
+    }
+
+    pub async fn check_settings(&mut self) -> Result<()> {
+        let names = REQUIRED.map(|(name, ..)| format!("'{name}'")).join(", ");
+        let rows =
+            self.rows(&format!("SHOW GLOBAL VARIABLES WHERE variable_name IN ({names})")).await?;
+        let values: HashMap<String, String> = rows.into_iter().collect();
+        let fault = |(name, wanted, fix): &(&str, &str, &str)| {
+            let value = values.get(*name).filter(|value| value != wanted)?;
+            Some(format!("\n  {name} is {value}: {fix}"))
+        };
+        let faults = String::from_iter(REQUIRED.iter().filter_map(fault));
+        ensure!(faults.is_empty(), "MySQL's settings do not let it tell every change:{faults}");
+        Ok(())
+    }
+}

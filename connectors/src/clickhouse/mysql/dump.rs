@@ -1,0 +1,93 @@
+//! A table's rows at a known set of transactions.
+
+use super::catalog::{self, Column};
+use super::connection::{Address, quoted};
+use super::gtid::GtidSet;
+use super::values::{self, decoder};
+use crate::clickhouse::document::Node;
+use crate::clickhouse::dump::Staging;
+use crate::clickhouse::source::{Decoder, Kind, Shape, Value};
+use crate::retry::interrupted;
+use anyhow::{Context, Result};
+use mysql_async::prelude::Queryable;
+use std::rc::Rc;
+
+/// The table's writers wait for as long as we wait for its lock.
+const BRIEF_LOCK_WAIT: &str = "SET lock_wait_timeout = 1";
+
+pub async fn dump(address: &Address, table: &str, staging: &mut Staging<'_>) -> Result<GtidSet> {
+    let (mut locker, mut reader, name) =
+        (address.connect().await?, address.connect().await?, quoted(table));
+    // MySQL tells no snapshot's position. While the table is locked, no transaction on it is under way.
+    locker.run(&format!("{BRIEF_LOCK_WAIT}; LOCK TABLES {name} READ")).await?;
+    reader.run(&format!("{BRIEF_LOCK_WAIT}; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY; SELECT 1 FROM {name} LIMIT 1")).await?;
+    let position = locker.gtids("gtid_executed").await?;
+    let sql = format!(
+        "SELECT engine FROM information_schema.tables WHERE table_schema = database() AND table_name = CONVERT(x'{}' USING utf8mb3) COLLATE utf8mb3_bin",
+        hex::encode(table)
+    );
+    // Other engines have no snapshots, and stay locked.
+    if reader.value(&sql).await? == "InnoDB" {
+        locker.run("UNLOCK TABLES").await?;
+    }
+
+    let columns = catalog::columns(&mut reader)
+        .await?
+        .remove(table)
+        .ok_or_else(|| interrupted("it has gone"))?;
+    let copied = Vec::from_iter(columns.iter().filter(|it| staging.copies(&it.named.name)));
+    let (expressions, decoders): (Vec<_>, Vec<_>) = copied.iter().map(|it| reading(it)).unzip();
+    let columns = copied.iter().map(|it| it.named.name.clone()).zip(decoders).collect();
+    staging.begin(Rc::new(Shape { table: table.into(), columns })).await?;
+    let sql = format!("SELECT {} FROM {name}", expressions.join(", "));
+    let mut rows = reader.inner.query_iter(sql).await.map_err(|it| address.failure(it))?;
+    while let Some(row) = rows.next().await.map_err(|it| address.failure(it))? {
+        let cell = |place| {
+            if let mysql_async::Value::Bytes(bytes) = &row[place] { Some(&bytes[..]) } else { None }
+        };
+        staging.put(None, Some(&Vec::from_iter((0..row.len()).map(cell)))).await?;
+    }
+    Ok(position)
+}
+
+/// What to select, and how to read its text.
+fn reading(Column { named, kind, data_type, charset, .. }: &Column) -> (String, Decoder) {
+    fn parsed<T: std::str::FromStr>(bytes: &[u8]) -> Result<T> {
+        str::from_utf8(bytes).ok().and_then(|it| it.parse().ok()).context("it is not a number")
+    }
+    let name = quoted(&named.name);
+    match kind {
+        Kind::Integer { .. } if data_type == "bit" => {
+            (name, decoder(|bytes| Ok(Value::Integer(values::big_endian(bytes)))))
+        }
+        Kind::Integer { .. } => (name, decoder(|bytes| Ok(Value::Integer(parsed(bytes)?)))),
+        // Or else it has only six digits.
+        Kind::Float { bits: 32 } => (
+            format!("CAST({name} AS DOUBLE)"),
+            decoder(|bytes| Ok(values::float(parsed::<f64>(bytes)? as f32))),
+        ),
+        Kind::Float { .. } => (
+            format!("CAST({name} AS DOUBLE)"),
+            decoder(|bytes| Ok(values::float(parsed::<f64>(bytes)?))),
+        ),
+        // Without the zeros of ZEROFILL.
+        Kind::Decimal(_) => (
+            format!("{name} + 0"),
+            decoder(|bytes| Ok(Value::Number(str::from_utf8(bytes)?.into()))),
+        ),
+        Kind::Date | Kind::Timestamp => {
+            (name, decoder(|bytes| Ok(values::time(str::from_utf8(bytes)?.into()))))
+        }
+        Kind::Json => (
+            name,
+            decoder(|bytes| {
+                Ok(values::json(Node::from_json(str::from_utf8(bytes)?).context("it is not JSON")?))
+            }),
+        ),
+        Kind::Text if let Some(charset) = charset.as_ref().filter(|_| named.labels.is_none()) => {
+            (format!("CAST({name} AS BINARY)"), values::text(charset, 0))
+        }
+        Kind::Text => (name, values::text("utf8mb4", 0)),
+        _ => (name, values::text("binary", 0)),
+    }
+}

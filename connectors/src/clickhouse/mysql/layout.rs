@@ -1,0 +1,184 @@
+//! How a table's rows lie in the binlog. No I/O.
+//!
+//! Rows are only cut into cells here. The library would build every value of every table, and misreads
+//! negative `MEDIUMINT`s and `TIME`s.
+
+use super::statement::Named;
+use super::values::{self, Description};
+use crate::clickhouse::source::{Cell, Gap, Shape};
+use anyhow::{Context, Result, bail, ensure};
+use mysql_async::binlog::events::{OptionalMetaExtractor, OptionalMetadataField, TableMapEvent};
+use mysql_common::binlog::decimal::decimal_bin_size;
+use mysql_common::constants::ColumnType;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+/// By the ids of their collations.
+pub type Charsets = HashMap<u16, String>;
+
+#[derive(Clone, Copy)]
+pub enum Extent {
+    Fixed(usize),
+    /// So many bytes give the length.
+    Counted(usize),
+}
+
+fn column<'a>(map: &'a TableMapEvent<'_>, place: usize) -> Result<(ColumnType, &'a [u8])> {
+    Ok((
+        map.get_column_type(place)?.context("a column has no type")?,
+        map.get_column_metadata(place).unwrap_or_default(),
+    ))
+}
+
+/// Of a `CHAR` or a `BINARY`, in bytes.
+fn width(metadata: &[u8]) -> usize {
+    usize::from(metadata[1]) | usize::from(!metadata[0] & 0x30) << 4
+}
+
+pub fn extents(map: &TableMapEvent<'_>) -> Result<Vec<Extent>> {
+    use {ColumnType::*, Extent::*};
+    let extent = |place| {
+        let (column_type, metadata) = column(map, place)?;
+        let [first, second] =
+            [0, 1].map(|place| usize::from(metadata.get(place).copied().unwrap_or_default()));
+        Ok(match column_type {
+            MYSQL_TYPE_TINY | MYSQL_TYPE_YEAR => Fixed(1),
+            MYSQL_TYPE_SHORT => Fixed(2),
+            MYSQL_TYPE_INT24 | MYSQL_TYPE_NEWDATE => Fixed(3),
+            MYSQL_TYPE_LONG | MYSQL_TYPE_FLOAT => Fixed(4),
+            MYSQL_TYPE_LONGLONG | MYSQL_TYPE_DOUBLE => Fixed(8),
+            MYSQL_TYPE_TIME2 => Fixed(3 + first.div_ceil(2)),
+            MYSQL_TYPE_TIMESTAMP2 => Fixed(4 + first.div_ceil(2)),
+            MYSQL_TYPE_DATETIME2 => Fixed(5 + first.div_ceil(2)),
+            MYSQL_TYPE_NEWDECIMAL => Fixed(decimal_bin_size(first, second)),
+            MYSQL_TYPE_BIT => Fixed(second + first.div_ceil(8)),
+            MYSQL_TYPE_ENUM | MYSQL_TYPE_SET => Fixed(second),
+            MYSQL_TYPE_BLOB | MYSQL_TYPE_JSON | MYSQL_TYPE_GEOMETRY | MYSQL_TYPE_VECTOR => {
+                Counted(first)
+            }
+            MYSQL_TYPE_VARCHAR | MYSQL_TYPE_VAR_STRING => Counted(1 + usize::from(second > 0)),
+            MYSQL_TYPE_STRING => Counted(1 + usize::from(width(metadata) > 255)),
+            other => bail!(
+                "table \"{}\" has a column of the unsupported type {other:?}",
+                map.table_name()
+            ),
+        })
+    };
+    (0..map.columns_count() as usize).map(extent).collect()
+}
+
+/// Takes one change from the start of `data`: the row before it and the row after it, where it has them.
+/// `json_bitmap` is the size of what comes between the two in an update that has only parts of JSON values.
+pub fn cut<'a>(
+    images: &[Option<Vec<Extent>>; 2],
+    json_bitmap: Option<usize>,
+    data: &mut &'a [u8],
+    [prior, post]: &mut [Vec<Cell<'a>>; 2],
+) -> Option<()> {
+    images[0].as_ref().map_or(Some(()), |extents| cut_row(extents, data, prior))?;
+    if let Some(size) = json_bitmap {
+        let options = usize::from(*data.split_off_first()?);
+        data.split_off(..size * (options & 1))?;
+    }
+    images[1].as_ref().map_or(Some(()), |extents| cut_row(extents, data, post))
+}
+
+fn cut_row<'a>(extents: &[Extent], data: &mut &'a [u8], cells: &mut Vec<Cell<'a>>) -> Option<()> {
+    cells.clear();
+    let nulls = data.split_off(..extents.len().div_ceil(8))?;
+    for (place, extent) in extents.iter().enumerate() {
+        let length = match *extent {
+            _ if nulls[place / 8] >> (place % 8) & 1 == 1 => None,
+            Extent::Fixed(length) => Some(length),
+            Extent::Counted(bytes) => Some(
+                data.split_off(..bytes)?.iter().rfold(0, |all, it| all << 8 | usize::from(*it)),
+            ),
+        };
+        cells.push(
+            length.map(|length| data.split_off(..length)).map_or(Some(None), |it| it.map(Some))?,
+        );
+    }
+    Some(())
+}
+
+pub fn has_names(map: &TableMapEvent<'_>) -> bool {
+    map.iter_optional_meta().any(|it| matches!(it, Ok(OptionalMetadataField::ColumnName(_))))
+}
+
+/// `known` counts only if the binlog has no names.
+pub fn shape(
+    table: &str,
+    map: &TableMapEvent<'_>,
+    known: Option<&[Named]>,
+    charsets: &Charsets,
+) -> Result<Rc<Shape>> {
+    let (count, known) = (map.columns_count() as usize, known.filter(|_| !has_names(map)));
+    ensure!(
+        has_names(map) || known.is_some_and(|it| it.len() == count),
+        Gap(format!(
+            "table \"{table}\" had columns whose names cannot be told; SET PERSIST binlog_row_metadata = FULL to have them logged"
+        ))
+    );
+    let (mut enums, mut sets) = (Vec::new(), Vec::new());
+    for field in map.iter_optional_meta() {
+        match field? {
+            OptionalMetadataField::EnumStrValue(all) => {
+                for column in all.iter_values() {
+                    enums.push(Vec::from_iter(
+                        column?.values().iter().map(|it| it.value_raw().to_vec()),
+                    ));
+                }
+            }
+            OptionalMetadataField::SetStrValue(all) => {
+                for column in all.iter_values() {
+                    sets.push(Vec::from_iter(
+                        column?.values().iter().map(|it| it.value_raw().to_vec()),
+                    ));
+                }
+            }
+            _ => {}
+        }
+    }
+    let optional = OptionalMetaExtractor::new(map.iter_optional_meta())?;
+    let (mut names, mut unsigned) = (optional.iter_column_name(), optional.iter_signedness());
+    let (mut collations, mut label_collations) =
+        (optional.iter_charset(), optional.iter_enum_and_set_charset());
+    let (mut enums, mut sets, mut columns) = (enums.into_iter(), sets.into_iter(), Vec::new());
+    for place in 0..count {
+        let (column_type, metadata) = column(map, place)?;
+        let (collation, logged) = match column_type {
+            ColumnType::MYSQL_TYPE_ENUM => (label_collations.next(), enums.next()),
+            ColumnType::MYSQL_TYPE_SET => (label_collations.next(), sets.next()),
+            _ => (column_type.is_character_type().then(|| collations.next()).flatten(), None),
+        };
+        let charset = collation
+            .transpose()?
+            .and_then(|id| charsets.get(&id))
+            .map_or("unknown", String::as_str);
+        let Named { name, labels } = match known {
+            Some(known) => known[place].clone(),
+            None => Named {
+                name: names.next().context("a column has no name")??.name().into(),
+                labels: logged.and_then(|all| {
+                    all.iter()
+                        .map(|it| values::decoded(charset, it).ok().map(String::from))
+                        .collect()
+                }),
+            },
+        };
+        let is_signed = !(column_type.is_numeric_type() && unsigned.next() == Some(true));
+        let width = if column_type == ColumnType::MYSQL_TYPE_STRING { width(metadata) } else { 0 };
+        columns.push((
+            name,
+            values::of_binlog(Description {
+                column_type,
+                metadata,
+                is_signed,
+                charset,
+                width,
+                labels,
+            }),
+        ));
+    }
+    Ok(Rc::new(Shape { table: table.into(), columns }))
+}

@@ -1,0 +1,350 @@
+//! The binlog, event by event.
+
+use super::Position;
+use super::connection::{Address, SILENCE_LIMIT};
+use super::gtid::{GtidSet, server_of};
+use super::layout::{self, Charsets, Extent};
+use super::names::{self, Outlook};
+use super::statement::{Effect, Scope};
+use crate::clickhouse::batch::Batch;
+use crate::clickhouse::source::{Action, Change, Gap, Place, Shape, Stream, Stretch};
+use crate::retry::interrupted;
+use anyhow::{Context, Result, anyhow, ensure};
+use jiff::Timestamp;
+use mysql_async::BinlogStream;
+use mysql_async::binlog::EventType;
+use mysql_async::binlog::events::{
+    Event, EventData, GtidEvent, QueryEvent, RowsEventData, TableMapEvent,
+};
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use tokio::time::{Instant, timeout_at};
+
+pub struct Binlog {
+    address: Address,
+    events: BinlogStream,
+    heard: Instant,
+    scope: Scope,
+    charsets: Charsets,
+    /// By the ids that events have for tables.
+    layouts: HashMap<u64, Layout>,
+    outlook: Option<Outlook>,
+    position: Position,
+    until: Option<GtidSet>,
+    has_ended: bool,
+    place: Place,
+    transaction: Transaction,
+    /// `None` unless gaps may be passed over.
+    warned: Option<HashSet<String>>,
+}
+
+#[derive(Default)]
+struct Transaction {
+    has_begun: bool,
+    is_xa: bool,
+    has_copied_rows: bool,
+}
+
+struct Layout {
+    event: Vec<u8>,
+    extents: Vec<Extent>,
+    json_columns: usize,
+    /// For a table that is copied.
+    shape: Option<Rc<Shape>>,
+}
+
+impl Binlog {
+    pub async fn open(
+        address: Address,
+        Stretch { tables, from, until }: Stretch<'_, Position>,
+    ) -> Result<Binlog> {
+        let mut connection = address.connect().await?;
+        let purged = connection.gtids("gtid_purged").await?;
+        let mut position = from.cloned().unwrap_or_else(|| purged.clone().into());
+        position.names.retain(|table, _| tables.contains(table));
+        let start = &position.executed;
+        ensure!(
+            start.includes(&purged),
+            Gap(format!("MySQL has purged {purged}, and the position is {start}"))
+        );
+        // A transaction is in the binlog a moment before it counts as executed.
+        let is_ahead =
+            connection.value(&format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{start}', 3)")).await?
+                != "0";
+        ensure!(
+            !is_ahead,
+            Gap(format!(
+                "MySQL has not got as far as {start}, as after a restore, or on another server"
+            ))
+        );
+
+        let charsets = connection
+            .rows("SELECT id, character_set_name FROM information_schema.collations")
+            .await?;
+        let ignores_case = connection.value("SELECT @@lower_case_table_names").await? != "0";
+        let is_minimal = connection.value("SELECT @@GLOBAL.binlog_row_metadata").await? != "FULL";
+        let mut binlog = Binlog {
+            events: address.binlog(start, false).await?,
+            heard: Instant::now(),
+            scope: Scope {
+                database: address.database.clone(),
+                tables: tables.into(),
+                ignores_case,
+            },
+            address,
+            charsets: charsets.into_iter().collect(),
+            layouts: HashMap::new(),
+            outlook: None,
+            has_ended: until.is_some_and(|until| start.includes(&until.executed)),
+            position,
+            until: until.map(|it| it.executed.clone()),
+            place: Place::default(),
+            transaction: Transaction::default(),
+            warned: from.is_none().then(HashSet::new),
+        };
+        // While there is little binlog to look through, and before a migration hides them.
+        for table in tables.iter().filter(|_| is_minimal && from.is_some()) {
+            binlog.learn_names(table).await?;
+        }
+        Ok(binlog)
+    }
+
+    async fn learn_names(&mut self, table: &str) -> Result<()> {
+        let (Position { executed, names }, Place { server, transaction, .. }) =
+            (&mut self.position, &self.place);
+        if !names.contains_key(table) {
+            let outlook = match self.outlook.take() {
+                Some(outlook) => outlook,
+                None => Outlook::read(&self.address, &self.scope, executed).await?,
+            };
+            let has_passed = |source: &str, number| {
+                (source, number) == (server, *transaction) || executed.has(source, number, number)
+            };
+            names.extend(
+                self.outlook
+                    .insert(outlook)
+                    .columns(table, has_passed)
+                    .map(|it| (table.into(), it)),
+            );
+            self.heard = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Lets a gap in older history pass.
+    fn excuse(&mut self, outcome: Result<()>) -> Result<()> {
+        let (Err(error), Some(warned)) = (&outcome, &mut self.warned) else { return outcome };
+        let Some(Gap(cause)) = error.downcast_ref() else { return outcome };
+        if warned.insert(cause.clone()) {
+            eprintln!("warning: some older changes are left out: {error:#}");
+        }
+        Ok(())
+    }
+
+    fn gap(&mut self, cause: String) -> Result<()> {
+        let Place { server, transaction, .. } = &self.place;
+        self.excuse(Err(
+            anyhow!(Gap(cause)).context(format!("in transaction {server}:{transaction}"))
+        ))
+    }
+
+    fn begin(&mut self, gtid: &GtidEvent, event: &Event) -> Result<()> {
+        let (server, place) = (server_of(gtid), &mut self.place);
+        if *place.server != server {
+            place.server = server.into();
+        }
+        // Transactions that come from MySQL 5.7 have only the one of their arrival.
+        let times = [gtid.original_commit_timestamp(), gtid.immediate_commit_timestamp()];
+        let time = times
+            .into_iter()
+            .find(|it| *it > 0)
+            .unwrap_or(u64::from(event.header().timestamp()) * 1_000_000);
+        (place.transaction, place.number, place.event) = (gtid.gno(), 0, 0);
+        (place.time, self.transaction) =
+            (Timestamp::from_microsecond(time.cast_signed())?, Transaction::default());
+        Ok(())
+    }
+
+    fn commit(&mut self) {
+        let Place { server, transaction, .. } = &self.place;
+        self.position.executed.add(server, *transaction, *transaction);
+        self.has_ended =
+            self.until.as_ref().is_some_and(|until| self.position.executed.includes(until));
+    }
+
+    fn read_statement(&mut self, query: &QueryEvent<'_>, batch: &mut Batch) -> Result<()> {
+        let sql = query.query();
+        if sql == "BEGIN" || sql.starts_with("XA START") {
+            (self.transaction.has_begun, self.transaction.is_xa) = (true, sql != "BEGIN");
+            return Ok(());
+        }
+        if sql.starts_with("ROLLBACK") && self.transaction.has_copied_rows {
+            self.gap("rows were logged and then rolled back".into())?;
+        }
+        let effects = self.scope.effects(&sql, &query.schema());
+        for (table, effect) in &effects {
+            match effect {
+                Effect::Written => self.gap(format!(
+                    "a session wrote to table \"{table}\" with binlog_format other than ROW"
+                ))?,
+                Effect::Repartitioned => eprintln!(
+                    "warning: rows of table \"{table}\" came or went with a partition; only --force-dump finds those changes"
+                ),
+                Effect::Emptied => {
+                    self.place.number = 1;
+                    batch.push(
+                        &self.place,
+                        Change {
+                            action: Action::Truncate,
+                            shape: &Shape::without_cells(table),
+                            prior: &[],
+                            post: &[],
+                        },
+                    )?;
+                }
+                Effect::Altered(_) | Effect::Replaced(_) => {}
+            }
+        }
+        for (table, effect) in effects {
+            let Place { server, transaction, .. } = &self.place;
+            self.outlook.take_if(|it| !it.seen.has(server, *transaction, *transaction));
+            self.layouts.clear();
+            let columns = names::after(&effect, self.position.names.remove(&table));
+            self.position.names.extend(columns.map(|it| (table, it)));
+        }
+        if !self.transaction.has_begun || sql == "COMMIT" || sql == "ROLLBACK" {
+            self.commit();
+        }
+        Ok(())
+    }
+
+    async fn read_map(&mut self, map: &TableMapEvent<'_>, event: &Event) -> Result<()> {
+        if self.layouts.get(&map.table_id()).is_some_and(|it| it.event == event.data()) {
+            return Ok(());
+        }
+        let mut shape = None;
+        if let Some(table) = self.scope.table(&map.database_name(), &map.table_name()).cloned() {
+            // Also if a statement changed them unnoticed.
+            self.position
+                .names
+                .retain(|name, all| *name != table || all.len() as u64 == map.columns_count());
+            if !layout::has_names(map) {
+                self.learn_names(&table).await?;
+            }
+            let known = self.position.names.get(&table).map(Vec::as_slice);
+            let outcome =
+                layout::shape(&table, map, known, &self.charsets).map(|it| shape = Some(it));
+            self.excuse(outcome)?;
+        }
+        self.layouts.insert(
+            map.table_id(),
+            Layout {
+                event: event.data().into(),
+                extents: layout::extents(map)?,
+                json_columns: map.json_column_count(),
+                shape,
+            },
+        );
+        Ok(())
+    }
+
+    /// The rows of other tables are counted too.
+    fn read_rows(&mut self, rows: &RowsEventData<'_>, batch: &mut Batch) -> Result<()> {
+        self.place.event += 1;
+        let is_partial = matches!(rows, RowsEventData::PartialUpdateRowsEvent(_));
+        let Layout { extents, json_columns, shape, .. } =
+            self.layouts.get(&rows.table_id()).context("the binlog has rows before their table")?;
+        let json_bitmap = is_partial.then_some(json_columns.div_ceil(8));
+        let images = [rows.columns_before_image(), rows.columns_after_image()];
+        let present = images.map(|image| {
+            Some(Vec::from_iter(image?.iter_ones().filter_map(|place| extents.get(place).copied())))
+        });
+        let mut shape = shape.clone();
+        let fault = match present.iter().flatten().any(|it| it.len() < extents.len()) {
+            true => Some("with binlog_row_image other than FULL"),
+            false if is_partial => Some("with binlog_row_value_options = PARTIAL_JSON"),
+            false => self
+                .transaction
+                .is_xa
+                .then_some("in an XA transaction, which is logged before its outcome is known"),
+        };
+        if let Some((shape, fault)) = shape.take_if(|_| fault.is_some()).zip(fault) {
+            self.gap(format!("a session wrote to table \"{}\" {fault}", shape.table))?;
+        }
+        let action = match present {
+            [None, _] => Action::Insert,
+            [_, None] => Action::Delete,
+            _ => Action::Update,
+        };
+        self.transaction.has_copied_rows |= shape.is_some();
+        let (mut data, mut cells) = (rows.rows_data(), [Vec::new(), Vec::new()]);
+        while !data.is_empty() {
+            let before = data.len();
+            let is_whole = layout::cut(&present, json_bitmap, &mut data, &mut cells).is_some();
+            ensure!(
+                is_whole && data.len() < before,
+                "the binlog has a damaged row after {}",
+                self.place
+            );
+            self.place.number += 1;
+            if let Some(shape) = &shape {
+                let outcome = batch
+                    .push(&self.place, Change { action, shape, prior: &cells[0], post: &cells[1] });
+                self.excuse(outcome)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Stream for Binlog {
+    type Position = Position;
+    type Message = Event;
+
+    async fn next(&mut self) -> Result<Event> {
+        let event =
+            timeout_at(self.heard + SILENCE_LIMIT, self.address.next_event(&mut self.events)).await;
+        self.heard = Instant::now();
+        event
+            .map_err(|_| interrupted("MySQL is silent"))??
+            .ok_or_else(|| interrupted("MySQL has ended its binlog"))
+    }
+
+    async fn read(&mut self, event: Event, batch: &mut Batch) -> Result<()> {
+        if event.header().event_type() == Ok(EventType::TRANSACTION_PAYLOAD_EVENT) {
+            return Ok(());
+        }
+        match event.read_data()? {
+            Some(EventData::GtidEvent(gtid)) => self.begin(&gtid, &event)?,
+            Some(EventData::TableMapEvent(map)) => self.read_map(&map, &event).await?,
+            Some(EventData::RowsEvent(rows)) => self.read_rows(&rows, batch)?,
+            Some(EventData::QueryEvent(query)) => self.read_statement(&query, batch)?,
+            Some(EventData::XidEvent(_) | EventData::XaPrepareLogEvent(_)) => self.commit(),
+            Some(EventData::ExecuteLoadQueryEvent(_)) => {
+                self.gap("a session ran LOAD DATA with binlog_format other than ROW".into())?
+            }
+            Some(EventData::IncidentEvent(_)) => {
+                self.gap("MySQL failed to log some changes".into())?
+            }
+            Some(EventData::RotateEvent(_)) => {
+                self.layouts.clear();
+                return Ok(());
+            }
+            _ => return Ok(()),
+        }
+        batch.newest = Some(self.place.time);
+        Ok(())
+    }
+
+    fn position(&self) -> Position {
+        self.position.clone()
+    }
+
+    fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    fn has_passed_over_a_gap(&self) -> bool {
+        self.warned.as_ref().is_some_and(|it| !it.is_empty())
+    }
+}

@@ -1,0 +1,225 @@
+//! MySQL's values, from the binlog and from a dump, which must come out the same. No I/O.
+
+use crate::clickhouse::document::Node;
+use crate::clickhouse::source::{Decoder, Gap, Value};
+use anyhow::{Context, Result, bail};
+use bigdecimal::BigDecimal;
+use encoding_rs::Encoding;
+use jiff::Timestamp;
+use mysql_common::binlog::decimal::Decimal;
+use mysql_common::binlog::jsonb::{self, JsonContainer, JsonDom, JsonNumber, JsonScalar};
+use mysql_common::binlog::misc::{
+    datetime_from_packed, my_datetime_packed_from_binary, my_timestamp_from_binary,
+};
+use mysql_common::constants::ColumnType;
+use mysql_common::io::ParseBuf;
+use std::borrow::Cow;
+
+pub fn decoder(decode: impl for<'a> Fn(&'a [u8]) -> Result<Value<'a>> + 'static) -> Decoder {
+    Box::new(decode)
+}
+
+pub fn decoded<'a>(charset: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
+    let label = match charset {
+        "utf8mb4" | "utf8mb3" | "ascii" | "binary" => "utf-8",
+        "ucs2" | "utf16" => "utf-16be",
+        "utf16le" => "utf-16le",
+        "ujis" | "eucjpms" => "euc-jp",
+        "cp932" => "sjis",
+        "euckr" => "euc-kr",
+        "koi8r" => "koi8-r",
+        "koi8u" => "koi8-u",
+        "latin7" => "iso-8859-13",
+        "macroman" => "macintosh",
+        "tis620" => "tis-620",
+        "utf32" => {
+            let letters =
+                bytes.as_chunks().0.iter().map(|it| char::from_u32(u32::from_be_bytes(*it)));
+            return Ok(letters
+                .collect::<Option<String>>()
+                .context("it is not valid utf32")?
+                .into());
+        }
+        other => other,
+    };
+    let encoding = Encoding::for_label(label.as_bytes())
+        .with_context(|| format!("its character set {charset} is not supported"))?;
+    encoding
+        .decode_without_bom_handling_and_without_replacement(bytes)
+        .with_context(|| format!("it is not valid {charset}"))
+}
+
+/// The binlog leaves out the zeros that fill a `BINARY` column up to its `width`.
+pub fn text(charset: &str, width: usize) -> Decoder {
+    let charset = charset.to_owned();
+    decoder(move |bytes| {
+        Ok(match charset.as_str() {
+            "binary" if bytes.len() < width => {
+                Value::Bytes([bytes, &vec![0; width - bytes.len()]].concat().into())
+            }
+            "binary" => Value::Bytes(bytes.into()),
+            // MySQL lets in some bytes that are not valid, and ClickHouse holds them as well.
+            "utf8mb4" | "utf8mb3" | "ascii" => str::from_utf8(bytes)
+                .map_or(Value::Bytes(bytes.into()), |it| Value::Text(it.into())),
+            other => Value::Text(decoded(other, bytes)?),
+        })
+    })
+}
+
+pub fn big_endian(bytes: &[u8]) -> i128 {
+    bytes.iter().fold(0, |number, byte| number << 8 | i128::from(*byte))
+}
+
+fn little_endian(bytes: &[u8], is_signed: bool) -> i128 {
+    let sign = if is_signed && bytes.last().is_some_and(|it| *it >= 0x80) { -1 } else { 0 };
+    bytes.iter().rfold(sign, |number, byte| number << 8 | i128::from(*byte))
+}
+
+pub fn float(number: impl std::fmt::Debug) -> Value<'static> {
+    Value::Number(format!("{number:?}").into())
+}
+
+/// The zero date stands for no date.
+pub fn time(text: Cow<'_, str>) -> Value<'_> {
+    if text.bytes().all(|it| !matches!(it, b'1'..=b'9')) { Value::Null } else { Value::Time(text) }
+}
+
+fn fraction(microseconds: u32, digits: u8) -> String {
+    let mut text = if digits == 0 { String::new() } else { format!(".{microseconds:06}") };
+    text.truncate(usize::from(digits) + 1);
+    text
+}
+
+/// With its numbers written in one way, where that loses no digit.
+pub fn json(mut node: Node) -> Value<'static> {
+    node.visit(&|node| {
+        if let Node::Literal(text) = node
+            && text.contains(['.', 'e', 'E'])
+            && let Some(number) = text.parse().ok().and_then(serde_json::Number::from_f64)
+            && text.parse::<BigDecimal>().ok() == number.to_string().parse().ok()
+        {
+            *text = number.to_string();
+        }
+    });
+    Value::Json(node.to_string().into())
+}
+
+fn node(dom: JsonDom) -> Node {
+    match dom {
+        JsonDom::Container(JsonContainer::Array(items)) => {
+            Node::Array(items.into_iter().map(node).collect())
+        }
+        JsonDom::Container(JsonContainer::Object(fields)) => {
+            Node::Object(fields.into_iter().map(|(key, it)| (key, node(it))).collect())
+        }
+        JsonDom::Scalar(JsonScalar::Number(JsonNumber::Decimal(number))) => {
+            Node::Literal(number.to_string())
+        }
+        JsonDom::Scalar(scalar) => match scalar.into() {
+            serde_json::Value::String(text) => Node::Text(text),
+            other => Node::Literal(other.to_string()),
+        },
+    }
+}
+
+/// What the binlog, or else the names that go with it, say of a column.
+pub struct Description<'a> {
+    pub column_type: ColumnType,
+    pub metadata: &'a [u8],
+    pub is_signed: bool,
+    pub charset: &'a str,
+    pub width: usize,
+    pub labels: Option<Vec<String>>,
+}
+
+pub fn of_binlog(
+    Description { column_type, metadata, is_signed, charset, width, labels }: Description<'_>,
+) -> Decoder {
+    use ColumnType::*;
+    let [digits, scale] = [0, 1].map(|place| metadata.get(place).copied().unwrap_or_default());
+    match column_type {
+        MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG
+        | MYSQL_TYPE_LONGLONG => {
+            decoder(move |bytes| Ok(Value::Integer(little_endian(bytes, is_signed))))
+        }
+        MYSQL_TYPE_BIT => decoder(|bytes| Ok(Value::Integer(big_endian(bytes)))),
+        MYSQL_TYPE_YEAR => decoder(|bytes| {
+            Ok(Value::Integer(if bytes == [0] { 0 } else { 1900 + big_endian(bytes) }))
+        }),
+        MYSQL_TYPE_FLOAT => decoder(|bytes| Ok(float(f32::from_le_bytes(bytes.try_into()?)))),
+        MYSQL_TYPE_DOUBLE => decoder(|bytes| Ok(float(f64::from_le_bytes(bytes.try_into()?)))),
+        MYSQL_TYPE_NEWDECIMAL => decoder(move |bytes| {
+            Ok(Value::Number(
+                Decimal::read_bin(bytes, digits.into(), scale.into(), false)?.to_string().into(),
+            ))
+        }),
+        MYSQL_TYPE_NEWDATE => decoder(|bytes| {
+            let packed = little_endian(bytes, false) as u32;
+            Ok(time(
+                format!("{:04}-{:02}-{:02}", packed >> 9, packed >> 5 & 15, packed & 31).into(),
+            ))
+        }),
+        MYSQL_TYPE_DATETIME2 => decoder(move |bytes| {
+            let packed = my_datetime_packed_from_binary(bytes, digits.into())?;
+            let mysql_common::Value::Date(year, month, day, hour, minute, second, micros) =
+                datetime_from_packed(packed)
+            else {
+                bail!("it is not a time");
+            };
+            Ok(time(
+                format!(
+                    "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}{}",
+                    fraction(micros, digits)
+                )
+                .into(),
+            ))
+        }),
+        MYSQL_TYPE_TIMESTAMP2 => decoder(move |bytes| {
+            let (seconds, micros) = my_timestamp_from_binary(bytes, digits)?;
+            let whole = Timestamp::from_second(seconds.cast_unsigned().into())?.strftime("%F %T");
+            Ok(if seconds == 0 {
+                Value::Null
+            } else {
+                Value::Time(format!("{whole}{}", fraction(micros.cast_unsigned(), digits)).into())
+            })
+        }),
+        MYSQL_TYPE_TIME2 => decoder(move |bytes| {
+            let (signed, bits) =
+                (big_endian(bytes) - (1 << (8 * bytes.len() - 1)), 8 * (bytes.len() as u32 - 3));
+            let (whole, micros) =
+                (signed.abs() >> bits, signed.abs() % (1 << bits) * 100_i128.pow(3 - bits / 8));
+            let (sign, fraction) =
+                (if signed < 0 { "-" } else { "" }, fraction(micros as u32, digits));
+            Ok(Value::Text(
+                format!(
+                    "{sign}{:02}:{:02}:{:02}{fraction}",
+                    whole >> 12,
+                    whole >> 6 & 63,
+                    whole & 63
+                )
+                .into(),
+            ))
+        }),
+        MYSQL_TYPE_JSON => decoder(|bytes| match bytes {
+            [] => Ok(Value::Json("null".into())),
+            _ => Ok(json(node(ParseBuf(bytes).parse::<jsonb::Value<'_>>(())?.parse()?))),
+        }),
+        MYSQL_TYPE_ENUM | MYSQL_TYPE_SET => {
+            decoder(move |bytes| {
+                let label = |place: usize| {
+                    let label = labels.as_ref().and_then(|it| it.get(place)).map(String::as_str);
+                    label.ok_or_else(|| Gap("its labels were changed since, and binlog_row_metadata was not FULL".into()))
+                };
+                let places = match (column_type, little_endian(bytes, false)) {
+                    (MYSQL_TYPE_ENUM, number) => Vec::from_iter((number as usize).checked_sub(1)),
+                    (_, bits) => (0..64).filter(|place| bits >> place & 1 == 1).collect(),
+                };
+                Ok(Value::Text(
+                    places.into_iter().map(label).collect::<Result<Vec<_>, _>>()?.join(",").into(),
+                ))
+            })
+        }
+        MYSQL_TYPE_GEOMETRY | MYSQL_TYPE_VECTOR => text("binary", 0),
+        _ => text(charset, width),
+    }
+}

@@ -1,0 +1,107 @@
+//! How rows of one shape become rows of their table in ClickHouse. No I/O.
+
+use super::destination::Target;
+use super::encode::{Misfit, encode};
+use super::mask::Treatment;
+use super::rules::{Rules, supported};
+use super::server::quoted;
+use super::source::{Cell, Column, Shape, Value};
+use super::state::Inherited;
+use super::types::Type;
+use anyhow::{Context, Result, anyhow};
+use std::rc::Rc;
+
+/// A table on both sides.
+pub struct Pair {
+    pub target: Target,
+    /// As the source has them today, if it still has the table.
+    pub columns: Vec<Column>,
+    /// Empty unless all of it is copied.
+    pub key: Vec<String>,
+    pub inherited: Inherited,
+}
+
+pub struct Field {
+    pub name: String,
+    /// Among the shape's cells.
+    place: usize,
+    target: Type,
+    pub type_name: String,
+    treatment: Treatment,
+    is_lossy: bool,
+    pub is_key: bool,
+    pub counts_as_a_change: bool,
+}
+
+pub struct Plan {
+    pub shape: Rc<Shape>,
+    pub pair: Rc<Pair>,
+    pub fields: Vec<Field>,
+    rules: Rc<Rules>,
+}
+
+impl Field {
+    pub fn differs(&self, prior: &[Cell<'_>], post: &[Cell<'_>]) -> bool {
+        prior[self.place] != post[self.place]
+    }
+}
+
+impl Plan {
+    pub fn new(shape: Rc<Shape>, pair: Rc<Pair>, rules: Rc<Rules>) -> Result<Plan> {
+        let mut fields = Vec::new();
+        for (place, (name, _)) in shape.columns.iter().enumerate() {
+            let Some(column) = pair.target.columns.iter().find(|it| it.name == *name) else {
+                continue;
+            };
+            let (target, today) =
+                (supported(&shape.table, column)?, pair.columns.iter().find(|it| it.name == *name));
+            let (treatment, is_key) =
+                (rules.treatment(&shape.table, name, today, Some(target)), pair.key.contains(name));
+            fields.push(Field {
+                name: name.clone(),
+                place,
+                target: target.clone(),
+                type_name: column.type_name.clone(),
+                is_lossy: rules.lossy.matches(&treatment.path),
+                is_key,
+                counts_as_a_change: is_key || !rules.ignored.matches(&treatment.path),
+                treatment,
+            });
+        }
+        Ok(Plan { shape, pair, fields, rules })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.fields.iter().map(|it| quoted(&it.name))
+    }
+
+    /// What follows the list of columns in an `INSERT`.
+    pub fn format(&self) -> &'static str {
+        match self.fields.iter().any(|it| *it.target.innermost() == Type::Json) {
+            true => "SETTINGS input_format_binary_read_json_as_string = 1 FORMAT RowBinary",
+            false => "FORMAT RowBinary",
+        }
+    }
+
+    /// It writes nothing if it fails.
+    pub fn encode(&self, cells: &[Cell<'_>], out: &mut Vec<u8>) -> Result<()> {
+        let start = out.len();
+        let outcome =
+            self.fields.iter().try_for_each(|it| self.encode_field(it, cells[it.place], out));
+        outcome.inspect_err(|_| out.truncate(start))
+    }
+
+    fn encode_field(&self, field: &Field, cell: Cell<'_>, out: &mut Vec<u8>) -> Result<()> {
+        let Field { treatment, type_name, .. } = field;
+        let value = cell.map_or(Ok(Value::Null), &self.shape.columns[field.place].1);
+        let value = value.with_context(|| format!("cannot read column \"{}\"", treatment.path))?;
+        let value = self.rules.masks.apply(treatment, value);
+        encode(&field.target, &value, field.is_lossy, out).map_err(|misfit| {
+            let advice = match misfit {
+                Misfit::Null => "make it Nullable, or name it in --lossy to store zero",
+                _ => "give it a type that can, such as String",
+            };
+            anyhow!("column \"{}\" is {type_name} in ClickHouse, and cannot hold a value that {misfit}; {advice}", treatment.path)
+        })
+    }
+}
