@@ -9,6 +9,8 @@ use crate::{rounds, support::*};
 use std::process::Stdio;
 use std::time::Instant;
 
+/// About as large as the connector's. One insert of them all is slower.
+const BATCH_ROWS: usize = 80_000;
 const QUARTER: Backlog = Backlog { rows: 250_000, ..LARGE };
 const FILL: &str = "create table event (id char(36) primary key, n int, body text, at timestamp(6), done boolean);
     delimiter //
@@ -125,8 +127,16 @@ async fn copy(historian: &Historian, backlog: Backlog, reading: f64) -> [f64; 3]
         json!([[backlog.rows, backlog.rows]])
     );
     store.run("optimize table $db.event final").await;
-    let rows = store.post("select * from $db.event format RowBinary", Vec::new()).await;
+    let mut batches = Vec::new();
+    for first in (0..backlog.rows).step_by(BATCH_ROWS) {
+        let sql = format!(
+            "select * from $db.event where n - {first} between 0 and {BATCH_ROWS} - 1 format RowBinary"
+        );
+        batches.push(store.post(&sql, Vec::new()).await);
+    }
     let began = Instant::now();
-    store.post("insert into $db.direct format RowBinary", rows).await;
+    for rows in batches {
+        store.post("insert into $db.direct FORMAT RowBinary", rows).await;
+    }
     [seconds, reading + began.elapsed().as_secs_f64(), peak]
 }

@@ -2,7 +2,7 @@
 
 Usage: front.py PORT FOLDER
 
-The engine runs each statement as it was sent. Only what a server does around that is
+The engine runs each statement, and reads its data. Only what a server does around that is
 imitated: logins, settings as parameters, and one running query for each query_id.
 """
 
@@ -30,8 +30,14 @@ def execute(parameters: dict[str, str], body: bytes) -> bytes:
     try:
         for name in parameters.keys() - HTTP_ONLY:
             connection.query(f"SET {name} = '{parameters[name]}'")
-        statement = parameters.get("query", "").encode() + b"\n" + body
-        return connection.query(statement, "TabSeparated").bytes()
+        statement = parameters["query"]
+        if not body:
+            return connection.query(statement, "TabSeparated").bytes()
+        # As part of a statement, data would end at the first empty line.
+        insert = connection.send_insert(*statement.rsplit(" FORMAT ", 1))
+        insert.append(body)
+        insert.finish()
+        return b""
     finally:
         connection.close()
         running.pop(query_id, None)

@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub const MAX_BYTES: usize = 16 << 20;
+const LARGE_BYTES: usize = 1 << 20;
 
 pub type Pairs = BTreeMap<String, Rc<Pair>>;
 
@@ -82,6 +83,10 @@ impl Batch {
         let changed = Vec::from_iter(changed);
         let segment = &mut self.segments[*segment];
         let before = (segment.rows.len(), segment.data.len());
+        // Once, and to the same size each time, or the heap fills with the steps of its growth.
+        if (LARGE_BYTES..MAX_BYTES).contains(&before.1) {
+            segment.data.reserve_exact(MAX_BYTES + LARGE_BYTES - before.1);
+        }
         let mut push = |action: Action, cells: &[Cell<'_>], changed: &[&str]| {
             plan.encode(cells, &mut segment.data).with_context(|| format!("at {place}"))?;
             segment.finish_row(action, place, changed);
