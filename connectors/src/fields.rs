@@ -84,3 +84,11 @@ pub struct Change<'a> {
     pub prior: Option<Fields<'a>>,
     pub post: Option<Fields<'a>>,
 }
+
+/// Without parsing it. The server writes the type first.
+pub fn is_of_type(frame: &str, kind: &str) -> bool {
+    frame
+        .strip_prefix(r#"{"type":""#)
+        .and_then(|it| it.strip_prefix(kind))
+        .is_some_and(|it| it.starts_with('"'))
+}

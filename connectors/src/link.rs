@@ -28,10 +28,10 @@ pub struct Ended {
 pub struct TokenOptions {
     /// The user's JWT; without one, the server's --anon-role applies
     #[arg(long, env = "PGWAKE_TOKEN", hide_env_values = true)]
-    token: Option<String>,
+    pub token: Option<String>,
     /// A file that holds the token. It is read for each connection, so another program can renew it
     #[arg(long, value_name = "FILE", env = "PGWAKE_TOKEN_FILE", hide_env_values = true)]
-    token_file: Option<PathBuf>,
+    pub token_file: Option<PathBuf>,
 }
 
 pub struct Login {
@@ -144,7 +144,9 @@ impl Link {
     ) -> anyhow::Error {
         match code {
             Code::Unauthorized if !self.has_token => {
-                anyhow!("this server needs a token; give --token or --token-file")
+                anyhow!(
+                    "this server needs a token; give --token or --token-file, or for a bridge `token` in [pgwake]"
+                )
             }
             Code::Unauthorized if self.is_renewed => interrupted(message),
             Code::Unavailable => Interrupted {

@@ -1,8 +1,8 @@
 use clap::{Parser, Subcommand};
-use pgwake_connect::{clickhouse, sqlite, stop};
+use pgwake_connect::{bridge, clickhouse, pull, sqlite, stop};
 use std::process::ExitCode;
 
-/// Connects other stores to pgwake, as one of its users.
+/// Connects other stores and APIs to Postgres and pgwake.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -16,6 +16,10 @@ enum Command {
     Sqlite(sqlite::Options),
     /// Keep every change of pgwake's or MySQL's tables in ClickHouse
     Clickhouse(Box<clickhouse::Options>),
+    /// Mirror REST APIs into Postgres tables
+    Pull(pull::Options),
+    /// Keep Postgres tables and REST resources equal, both ways
+    Bridge(bridge::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -34,5 +38,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Sqlite(options) if options.follow => stop::at_a_signal(sqlite::run(options)).await,
         Command::Sqlite(options) => sqlite::run(options).await,
         Command::Clickhouse(options) => clickhouse::run(*options).await,
+        Command::Pull(options) => pull::run(options).await,
+        Command::Bridge(options) => stop::at_a_signal(bridge::run(options)).await,
     }
 }

@@ -19,6 +19,7 @@ mod monitoring;
 mod partitions;
 mod permissions;
 mod proxy;
+mod rest;
 mod resuming;
 mod shared_log;
 mod slow_clients;

@@ -1,10 +1,8 @@
 //! Progress and lag, for the terminal and for Prometheus.
 
-use anyhow::{Context, Result};
-use http_body_util::Full;
-use hyper::body::Bytes;
-use hyper::header::CONTENT_TYPE;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use crate::listener;
+use anyhow::Result;
+use hyper::StatusCode;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -12,8 +10,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use std::fmt;
+use std::future::ready;
 use std::sync::Arc;
-use tokio::net::TcpListener;
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -81,28 +79,10 @@ impl Metrics {
     }
 
     pub async fn serve(self: Arc<Self>, address: &str) -> Result<()> {
-        let listener = TcpListener::bind(address).await;
-        let listener = listener.with_context(|| {
-            format!("cannot use --metrics-listen {address}; it is like 127.0.0.1:3003")
-        })?;
-        let service = hyper::service::service_fn(move |_| {
-            let response = hyper::Response::builder().header(CONTENT_TYPE, OPEN_METRICS);
-            std::future::ready(response.body(Full::<Bytes>::from(self.report())))
-        });
-        tokio::spawn(async move {
-            loop {
-                let Ok((socket, _)) = listener.accept().await else {
-                    tokio::time::sleep(std::time::Duration::from_millis(250)).await;
-                    continue;
-                };
-                let mut http = hyper::server::conn::http1::Builder::new();
-                tokio::spawn(
-                    http.timer(TokioTimer::new())
-                        .serve_connection(TokioIo::new(socket), service.clone()),
-                );
-            }
-        });
-        Ok(())
+        listener::serve(address, move |_| {
+            ready(listener::response(StatusCode::OK, OPEN_METRICS, self.report()))
+        })
+        .await
     }
 }
 

@@ -1,7 +1,7 @@
 //! What to sync, from flags and from a TOML file.
 
 use crate::link::TokenOptions;
-use crate::text_file;
+use crate::text_file::Toml;
 use anyhow::{Context, Result, ensure};
 use pgwake::protocol::{Subset, TableName};
 use serde::Deserialize;
@@ -85,8 +85,12 @@ pub struct Settings {
 
 impl Options {
     pub fn settings(&self) -> Result<Settings> {
-        let config: Config =
-            self.config.as_deref().map(text_file::toml).transpose()?.unwrap_or_default();
+        let config: Config = self
+            .config
+            .as_deref()
+            .map(|path| Toml::read(path)?.parse())
+            .transpose()?
+            .unwrap_or_default();
         let (mut subsets, takes_all) =
             (BTreeMap::new(), self.tables.is_empty() && config.subset.is_empty());
         for Entry { table, condition, params, columns } in config.subset {

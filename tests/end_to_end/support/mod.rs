@@ -1,3 +1,4 @@
+mod api;
 mod clickhouse;
 mod device;
 mod log;
@@ -11,6 +12,7 @@ mod sidecar;
 #[cfg(target_os = "linux")]
 mod tls;
 
+pub use api::*;
 pub use clickhouse::*;
 pub use device::*;
 pub use log::*;

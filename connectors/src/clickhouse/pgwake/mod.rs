@@ -6,7 +6,7 @@ mod stream;
 use super::dump::Staging;
 use super::source::{self, Gap, Source, Stretch, Table};
 use super::state::{LSN_KEY, State};
-use crate::fields::{Message, Snapshot};
+use crate::fields::{Message, Snapshot, is_of_type};
 use crate::link::{Link, TokenOptions};
 use crate::retry::interrupted;
 use anyhow::{Context, Result, bail, ensure};
@@ -48,14 +48,6 @@ fn changes_of(tables: &[String]) -> Result<Subscribe> {
     let subsets = tables.iter().map(|name| to_raw_value(&Subset::whole(TableName(name.clone()))));
     let subsets = Some(subsets.collect::<Result<_, _>>()?);
     Ok(Subscribe { subsets, snapshot: Some(false), numbered: Some(true), ..Subscribe::default() })
-}
-
-/// Without parsing it. The server writes the type first.
-fn is_of_type(frame: &str, kind: &str) -> bool {
-    frame
-        .strip_prefix(r#"{"type":""#)
-        .and_then(|it| it.strip_prefix(kind))
-        .is_some_and(|it| it.starts_with('"'))
 }
 
 impl<'a> Pgwake<'a> {

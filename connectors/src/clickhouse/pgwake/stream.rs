@@ -1,10 +1,10 @@
 //! A replay of numbered changes.
 
 use super::rows::{self, Reader};
-use super::{Pgwake, Position, changes_of, is_of_type};
+use super::{Pgwake, Position, changes_of};
 use crate::clickhouse::batch::Batch;
 use crate::clickhouse::source::{Action, Change, Gap, Place, Shape, Stream, Stretch};
-use crate::fields::{self, Message, Txn};
+use crate::fields::{self, Message, Txn, is_of_type};
 use crate::link::{Ended, Link};
 use anyhow::{Context, Result, bail};
 use pgwake::client::Frame;

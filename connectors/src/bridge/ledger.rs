@@ -1,0 +1,208 @@
+//! The bridge's own tables: what each row was when both sides last agreed, and which rows wait to be sent.
+
+use super::record::{DELETED_AT, Record};
+use super::resource::{GONE, Resource, VERSION};
+use crate::rest::database::{is_outage, literal, quoted};
+use anyhow::{Result, ensure};
+use pgwake::postgres::{Session, Text};
+use serde::Deserialize;
+
+const FORMAT: i32 = 1;
+
+/// One resource's part of them.
+#[derive(Clone, Copy)]
+pub struct Ledger<'a> {
+    pub session: &'a Session,
+    pub resource: &'a Resource,
+}
+
+#[derive(Default, Deserialize)]
+pub struct Link {
+    pub local_id: String,
+    pub remote_id: Option<String>,
+    pub version: Option<String>,
+    pub sent: Option<Record>,
+    pub remote: Record,
+}
+
+/// A row as it is now.
+#[derive(Deserialize)]
+pub struct Local {
+    pub version: String,
+    pub document: Record,
+    /// The resource and the id of each.
+    pub missing_parents: Vec<[String; 2]>,
+}
+
+pub async fn install(session: &Session) -> Result<()> {
+    session
+        .run("begin; select pg_advisory_xact_lock(hashtextextended('pgwake_bridge', 0))")
+        .await?;
+    let sql = "select from pg_tables where (schemaname, tablename) = ('pgwake_bridge', 'format')";
+    if session.optional_row(sql, &[]).await?.is_none() {
+        // A schema that was made for us needs no right to create one.
+        let has_schema = session
+            .optional_row("select from pg_namespace where nspname = 'pgwake_bridge'", &[])
+            .await?
+            .is_some();
+        session
+            .run(&format!(
+                "{}{}",
+                if has_schema { "" } else { "create schema pgwake_bridge;" },
+                include_str!("state.sql")
+            ))
+            .await?;
+    }
+    let format: i32 =
+        session.row("select version from pgwake_bridge.format", &[]).await?.try_get(0)?;
+    ensure!(
+        format <= FORMAT,
+        "the schema pgwake_bridge is from a newer pgwake-connect; upgrade this one"
+    );
+    session.run("commit").await
+}
+
+impl Link {
+    /// A change to columns that are not sent is no edit.
+    pub fn is_unsent(&self, local: Option<&Local>) -> bool {
+        match (self.version.as_deref(), local, &self.sent) {
+            (None, ..) => true,
+            (Some(version), None, sent) => {
+                version != GONE && sent.as_ref().is_none_or(|it| it.id(DELETED_AT).is_none())
+            }
+            (Some(GONE), Some(_), _) | (_, _, None) => true,
+            (Some(version), Some(local), Some(sent)) => {
+                version != local.version
+                    && !(local.missing_parents.is_empty() && sent.is_exactly(&local.document))
+            }
+        }
+    }
+
+    pub fn agree_on(&mut self, local: Option<Local>) {
+        self.version = Some(local.as_ref().map_or(GONE.into(), |it| it.version.clone()));
+        self.sent = local.map(|it| it.document).or(self.sent.take());
+    }
+}
+
+impl Ledger<'_> {
+    pub fn name(&self) -> String {
+        literal(&self.resource.name)
+    }
+
+    /// One at a time for each resource, in whichever process.
+    pub async fn begin(&self) -> Result<()> {
+        let lock = format!(
+            "select pg_advisory_xact_lock(hashtextextended('pgwake bridge rows ' || {}, 0))",
+            self.name()
+        );
+        self.session.run(&format!("begin; set local lock_timeout = '10s'; {lock}")).await
+    }
+
+    /// Commits, unless the work has failed.
+    pub async fn end<T>(&self, work: Result<T>) -> Result<T> {
+        match work {
+            Ok(outcome) => self.session.run("commit").await.map(|()| outcome),
+            Err(error) if is_outage(&error) => Err(error),
+            Err(error) => self.session.run("rollback").await.and(Err(error)),
+        }
+    }
+
+    async fn json<T: serde::de::DeserializeOwned>(&self, sql: &str, id: &str) -> Result<Option<T>> {
+        let row = self.session.optional_row(sql, &[Text::of(id)]).await?;
+        row.map(|row| Ok(serde_json::from_str(row.try_get(0)?)?)).transpose()
+    }
+
+    /// `column` is `local_id` or `remote_id`.
+    pub async fn link(&self, column: &str, id: &str) -> Result<Option<Link>> {
+        self.json(&format!("select to_json(l)::text from pgwake_bridge.links l where resource = {} and {column} = $1", self.name()), id).await
+    }
+
+    /// It stays locked until the transaction ends.
+    pub async fn local(&self, id: &str) -> Result<Option<Local>> {
+        let Resource { table, document, missing_parents, .. } = self.resource;
+        let sql = format!(
+            "select json_build_object('version', {VERSION}, 'document', {document}, 'missing_parents', {missing_parents})::text from {} t where {} for no key update of t",
+            table.sql,
+            self.resource.has_key("$1")
+        );
+        self.json(&sql, id).await
+    }
+
+    pub async fn save(
+        &self,
+        Link { local_id, remote_id, version, sent, remote }: &Link,
+    ) -> Result<()> {
+        let sql = format!(
+            "insert into pgwake_bridge.links values ({}, $1, $2, $3, $4, $5) on conflict (resource, local_id)
+             do update set (remote_id, version, sent, remote) = (excluded.remote_id, excluded.version, excluded.sent, excluded.remote)",
+            self.name()
+        );
+        let values = [
+            Some(local_id.clone()),
+            remote_id.clone(),
+            version.clone(),
+            sent.as_ref().map(Record::to_json),
+            Some(remote.to_json()),
+        ];
+        self.session.optional_row(&sql, &values.map(Text)).await.map(drop)
+    }
+
+    /// Also in the table's own column, and for the children that wait for it.
+    pub async fn set_remote_id(&self, link: &mut Link, remote_id: String) -> Result<()> {
+        let ids = [Text::of(&link.local_id), Text::of(&remote_id)];
+        if let Some(column) = &self.resource.remote_id_column {
+            let sql = format!(
+                "update {} t set {column} = $2::text where {} and {column} is distinct from $2::text",
+                self.resource.table.sql,
+                self.resource.has_key("$1")
+            );
+            self.session.optional_row(&sql, &ids).await?;
+        }
+        let sql = format!(
+            "update pgwake_bridge.outbox set due_at = now(), awaits = null where awaits = array[{}, $1::text]",
+            self.name()
+        );
+        link.remote_id = Some(remote_id);
+        self.session.optional_row(&sql, &ids[..1]).await.map(drop)
+    }
+
+    /// Links the rows that have a remote id from before the bridge, or just this one.
+    pub async fn adopt(&self, id: Option<&str>) -> Result<()> {
+        let Resource { table, key, remote_id_column: Some(column), .. } = self.resource else {
+            return Ok(());
+        };
+        let sql = format!(
+            "insert into pgwake_bridge.links (resource, local_id, remote_id) select {}, {}::text, {column} from {} t where {column} <> '' and {} on conflict do nothing",
+            self.name(),
+            quoted(&key.0),
+            table.sql,
+            id.map_or("true".into(), |id| self.resource.has_key(&literal(id)))
+        );
+        self.session.run(&sql).await
+    }
+
+    /// Puts into the outbox those of these rows, or of all, that are not as they were last synced.
+    pub async fn mark(&self, ids: Option<&[String]>) -> Result<()> {
+        let (name, Resource { table, key: (key, key_type), .. }) = (self.name(), self.resource);
+        let key = quoted(key);
+        let (rows, links) = match ids {
+            Some(_) => (
+                format!("{key} = any ($1::text[]::{key_type}[])"),
+                format!("local_id = any ($1::text[]::{key_type}[]::text[])"),
+            ),
+            None => ("true".into(), "true".into()),
+        };
+        let sql = format!(
+            "insert into pgwake_bridge.outbox as o (resource, local_id, version)
+             select {name}, local_id, coalesce(r.version, '{GONE}')
+             from (select {key}::text as local_id, {VERSION} as version from {} t where {rows}) r
+             full join (select local_id, version from pgwake_bridge.links where resource = {name} and {links}) l using (local_id)
+             where l.version is distinct from coalesce(r.version, '{GONE}')
+             on conflict (resource, local_id) do update set marks = o.marks + 1, version = excluded.version,
+                 tries = case when o.version = excluded.version or o.must_wait and o.due_at is not null then o.tries else 0 end,
+                 due_at = case when o.version = excluded.version or o.must_wait and o.due_at is not null then o.due_at else least(o.due_at, now()) end",
+            table.sql
+        );
+        self.session.optional_row(&sql, &Vec::from_iter(ids.map(Text::array))).await.map(drop)
+    }
+}

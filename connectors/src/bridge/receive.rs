@@ -1,0 +1,276 @@
+//! Takes in one of the remote's records, from a poll, an inbound request or the answer to a send.
+
+use super::ledger::{Ledger, Link, Local};
+use super::record::{DELETED_AT, EXTERNAL_ID, Record};
+use super::resource::Incoming;
+use crate::rest::database::quoted;
+use anyhow::{Context, Result, ensure};
+use pgwake::postgres::{Text, sqlstate};
+
+#[derive(Debug, thiserror::Error)]
+#[error("it refers to {resource} {id}, which has not arrived")]
+pub struct Orphan {
+    resource: String,
+    id: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("no row has this id or external_id")]
+pub struct Unknown;
+
+impl Ledger<'_> {
+    /// Returns the row's id.
+    pub async fn receive(&self, record: &Record, may_insert: bool) -> Result<String> {
+        if let Some(link) = self
+            .by_remote_id(record)
+            .await?
+            .filter(|it| it.version.is_some() && has_no_news(record, it))
+        {
+            return Ok(link.local_id);
+        }
+        self.begin().await?;
+        self.end(self.take_in(record, may_insert).await).await
+    }
+
+    async fn by_remote_id(&self, record: &Record) -> Result<Option<Link>> {
+        let Some(id) = record.id(&self.resource.id_field) else { return Ok(None) };
+        self.link("remote_id", &id).await
+    }
+
+    /// A row that is another record's already is not this one's, whatever its `external_id` says.
+    async fn by_external_id(&self, record: &Record) -> Result<Option<Link>> {
+        let Some(local_id) = record.id(EXTERNAL_ID) else { return Ok(None) };
+        if let Some(link) = self.link("local_id", &local_id).await? {
+            return Ok(Some(link).filter(|it| {
+                it.remote_id.is_none() || record.id(&self.resource.id_field).is_none()
+            }));
+        }
+        let sql = format!(
+            "select from {} t where {} and t.{}::text = $1",
+            self.resource.table.sql,
+            self.resource.has_key("$1"),
+            quoted(&self.resource.key.0)
+        );
+        self.session.run("savepoint id").await?;
+        match self.session.optional_row(&sql, &[Text::of(&local_id)]).await {
+            // It is not even of our key's type.
+            Err(error) if sqlstate(&error).is_some_and(|it| it.code().starts_with("22")) => {
+                self.session.run("rollback to id").await.map(|()| None)
+            }
+            row => Ok(row?.map(|_| Link { local_id, ..Link::default() })),
+        }
+    }
+
+    async fn take_in(&self, record: &Record, may_insert: bool) -> Result<String> {
+        let remote_id = record.id(&self.resource.id_field);
+        let known = match self.by_remote_id(record).await? {
+            None => self.by_external_id(record).await?,
+            link => link,
+        };
+        let Some(mut link) = known else {
+            ensure!(may_insert, Unknown);
+            let remote_id =
+                remote_id.with_context(|| format!("it has no \"{}\"", self.resource.id_field))?;
+            let mut link = Link {
+                local_id: self.insert(record, None, &remote_id).await?,
+                remote_id: Some(remote_id),
+                remote: record.clone(),
+                ..Link::default()
+            };
+            link.agree_on(self.local(&link.local_id).await?);
+            return self.save(&link).await.map(|()| link.local_id);
+        };
+        if is_stale(record, &link) {
+            return Ok(link.local_id);
+        }
+        if let Some(remote_id) = remote_id.filter(|_| link.remote_id.is_none()) {
+            self.set_remote_id(&mut link, remote_id).await?;
+        }
+        let local = self.local(&link.local_id).await?;
+        if link.is_unsent(local.as_ref())
+            && !local.as_ref().is_some_and(|it| has_arrived(record, &link, it))
+        {
+            if self.note_conflict(record, &link, local.as_ref()).await? {
+                // It is sent even if it is undone meanwhile.
+                link.version = None;
+            }
+            link.remote.take_in(record);
+            self.save(&link).await?;
+            self.mark(Some(std::slice::from_ref(&link.local_id))).await?;
+        } else {
+            link.remote.take_in(record);
+            self.settle(&mut link, local.as_ref()).await?;
+        }
+        Ok(link.local_id)
+    }
+
+    /// For a row with nothing to send: it gets the remote's values, and the two then agree.
+    pub async fn settle(&self, link: &mut Link, local: Option<&Local>) -> Result<()> {
+        match (local, &link.remote_id) {
+            (Some(local), _) => self.update(&link.remote, &link.local_id, &local.document).await?,
+            (None, Some(remote_id)) if link.remote.id(DELETED_AT).is_none() => {
+                self.insert(&link.remote, Some(&link.local_id), remote_id).await?;
+            }
+            (None, _) => {}
+        }
+        link.agree_on(self.local(&link.local_id).await?);
+        self.save(link).await
+    }
+
+    /// Returns whether the remote has changed any field that is sent.
+    async fn note_conflict(
+        &self,
+        record: &Record,
+        link: &Link,
+        local: Option<&Local>,
+    ) -> Result<bool> {
+        let Some(ours) = local.map(|it| &it.document).or(link.sent.as_ref()) else {
+            return Ok(false);
+        };
+        let mut changed = record.clone();
+        changed.0.retain(|field, _| {
+            field != EXTERNAL_ID
+                && ours.get(field).is_some()
+                && !record.agrees_on(field, &link.remote)
+        });
+        let has_changed = !changed.0.is_empty();
+        // Not what we have now, nor what we sent without an answer.
+        changed.0.retain(|field, _| {
+            !record.agrees_on(field, ours)
+                && !link
+                    .sent
+                    .as_ref()
+                    .is_some_and(|it| link.version.is_none() && record.agrees_on(field, it))
+        });
+        if !changed.0.is_empty() {
+            let sql = format!(
+                "insert into pgwake_bridge.conflicts (resource, local_id, remote_id, replaced, record) values ({}, $1, $2, $3, $4)",
+                self.name()
+            );
+            let values = [
+                Some(link.local_id.clone()),
+                link.remote_id.clone(),
+                Some(changed.to_json()),
+                Some(record.to_json()),
+            ];
+            self.session.optional_row(&sql, &values.map(Text)).await?;
+        }
+        Ok(has_changed)
+    }
+
+    /// The columns for the fields that it has, and in which it differs from `before`.
+    async fn incoming(&self, record: &Record, before: &Record) -> Result<Vec<&Incoming>> {
+        let is_news = |it: &&Incoming| {
+            it.field
+                .as_ref()
+                .is_none_or(|field| record.get(field).is_some() && !record.agrees_on(field, before))
+        };
+        let columns = Vec::from_iter(self.resource.incoming.iter().filter(is_news));
+        for Incoming { field, references, .. } in &columns {
+            if let Some((resource, id)) =
+                references.clone().zip(field.as_ref().and_then(|it| record.id(it)))
+            {
+                let sql = "select from pgwake_bridge.links where (resource, remote_id) = ($1, $2)";
+                ensure!(
+                    self.session
+                        .optional_row(sql, &[Text::of(&resource), Text::of(&id)])
+                        .await?
+                        .is_some(),
+                    Orphan { resource, id }
+                );
+            }
+        }
+        Ok(columns)
+    }
+
+    async fn insert(
+        &self,
+        record: &Record,
+        local_id: Option<&str>,
+        remote_id: &str,
+    ) -> Result<String> {
+        let (resource, incoming) =
+            (self.resource, self.incoming(record, &Record::default()).await?);
+        let key = quoted(&resource.key.0);
+        let ids = [
+            local_id.map(|_| (key.clone(), format!("$2::text::{}", resource.key.1))),
+            resource.remote_id_column.clone().map(|it| (it, "$3::text".into())),
+        ];
+        let (columns, values): (Vec<_>, Vec<_>) = incoming
+            .iter()
+            .map(|it| (quoted(&it.column), format!("({})", it.sql)))
+            .chain(ids.into_iter().flatten())
+            .unzip();
+        let row = match columns.is_empty() {
+            true => "default values".into(),
+            false => format!(
+                "({}) overriding system value values ({})",
+                columns.join(", "),
+                values.join(", ")
+            ),
+        };
+        let sql = format!(
+            "with parameters as (select $1::jsonb, $2::text, $3::text) insert into {} {row} returning {key}::text",
+            resource.table.sql
+        );
+        let values =
+            [Text::of(record.to_json()), Text(local_id.map(str::to_owned)), Text::of(remote_id)];
+        Ok(self
+            .session
+            .optional_row(&sql, &values)
+            .await?
+            .context("a trigger has skipped its row")?
+            .try_get(0)?)
+    }
+
+    /// A row that would be the same is not touched.
+    async fn update(&self, record: &Record, local_id: &str, before: &Record) -> Result<()> {
+        let incoming = self.incoming(record, before).await?;
+        let each =
+            |part: fn(&Incoming) -> String| Vec::from_iter(incoming.iter().map(|it| part(it)));
+        if !incoming.is_empty() {
+            let sql = format!(
+                "update {} t set {} where {} and ({})",
+                self.resource.table.sql,
+                each(|it| format!("{} = ({})", quoted(&it.column), it.sql)).join(", "),
+                self.resource.has_key("$2"),
+                each(|it| format!(
+                    "t.{}::text is distinct from ({})::{}::text",
+                    quoted(&it.column),
+                    it.sql,
+                    it.type_name
+                ))
+                .join(" or "),
+            );
+            self.session
+                .optional_row(&sql, &[Text::of(record.to_json()), Text::of(local_id)])
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+fn is_stale(record: &Record, link: &Link) -> bool {
+    record.updated_at().is_some_and(|time| Some(time) < link.remote.updated_at())
+}
+
+fn has_no_news(record: &Record, link: &Link) -> bool {
+    is_stale(record, link) || record.0.keys().all(|field| record.agrees_on(field, &link.remote))
+}
+
+/// Whether a row that was never synced, or whose send had no answer, turns out to be on the remote as it is.
+fn has_arrived(
+    record: &Record,
+    link: &Link,
+    Local { document, missing_parents, .. }: &Local,
+) -> bool {
+    let is_there = |field: &String| {
+        record.agrees_on(field, document)
+            || (record.get(field).is_none() && document.get(field) == Some("null"))
+    };
+    let is_last =
+        link.version.is_none() && link.sent.as_ref().is_none_or(|it| it.is_exactly(document));
+    is_last
+        && missing_parents.is_empty()
+        && document.0.keys().all(|field| field == EXTERNAL_ID || is_there(field))
+}

@@ -1,0 +1,161 @@
+//! `pgwake-connect pull`: every mirror once, or again and again.
+
+use super::store::{self, Store};
+use super::{Config, Method, Mirror, Run, broadcast};
+use crate::progress::say;
+use crate::rest::http::{Failure, pause};
+use crate::rest::pages;
+use crate::stop;
+use anyhow::{Result, bail, ensure};
+use futures::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{Instant, sleep, sleep_until};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LAST_PAUSE: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+#[command(after_help = "Example: pgwake-connect pull --config pull.toml --method delta")]
+pub struct Options {
+    /// A TOML file with the APIs and their tables
+    #[arg(long, value_name = "FILE", env = "PGWAKE_CONFIG")]
+    config: PathBuf,
+    /// The kind of sync, in the place of the file's
+    #[arg(long)]
+    method: Option<Method>,
+    /// For a delta: list the changes since this time, and leave the stored one as it is
+    #[arg(long, value_name = "TIME", value_parser = pages::time, conflicts_with_all = ["schedule", "listen"])]
+    since: Option<Timestamp>,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Keep running, and sync as the file's `schedule` says
+    #[arg(long)]
+    schedule: bool,
+    /// Keep running, and sync whenever the file's broadcast tells of a change
+    #[arg(long)]
+    listen: bool,
+    /// Print the CREATE TABLE for each table, and sync nothing
+    #[arg(long)]
+    print_schema: bool,
+}
+
+struct Runner<'a> {
+    options: &'a Options,
+    turns: Semaphore,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let Config { mirrors, concurrency } = Config::read(&options.config)?;
+    if options.print_schema {
+        for (place, Mirror { table, .. }) in mirrors.iter().enumerate() {
+            if mirrors[..place].iter().all(|it| it.table != *table) {
+                say(store::definition(
+                    table,
+                    mirrors[place + 1..].iter().any(|it| it.table == *table),
+                ));
+            }
+        }
+        return Ok(());
+    }
+    ensure!(
+        !options.schedule || mirrors.iter().any(|it| !it.schedule.is_empty()),
+        "--schedule needs a `schedule` in the file, such as {{ delta = \"1m\" }}"
+    );
+    ensure!(
+        !options.listen || mirrors.iter().any(|it| it.broadcast.is_some()),
+        "--listen needs a `url` in [broadcast]"
+    );
+    require_rows_of_their_own(&mirrors).await?;
+    let runner =
+        Runner { options: &options, turns: Semaphore::new(concurrency.min(mirrors.len())) };
+    if options.schedule || options.listen {
+        return stop::at_a_signal(async {
+            try_join_all(mirrors.iter().map(|it| runner.keep_up(it))).await.map(drop)
+        })
+        .await;
+    }
+    let outcomes =
+        join_all(mirrors.iter().map(|it| runner.sync(it, options.method.unwrap_or(it.method))))
+            .await;
+    let failed = outcomes.iter().filter(|it| it.is_err()).count();
+    ensure!(failed == 0, "{failed} of {} syncs failed", mirrors.len());
+    Ok(())
+}
+
+/// Or each would delete what the other has brought.
+async fn require_rows_of_their_own(mirrors: &[Mirror]) -> Result<()> {
+    let mut owners = HashMap::new();
+    for mirror in mirrors.iter().filter(|_| mirrors.len() > 1) {
+        // Its sync will say what is wrong.
+        let Ok(store) = Store::open(mirror).await else { continue };
+        if let Some(other) = owners.insert(store.rows_name().await?, mirror) {
+            bail!(
+                "{other} and {mirror} would delete each other's rows; give the table the columns baseurl and path, as --print-schema does"
+            );
+        }
+        store.close().await;
+    }
+    Ok(())
+}
+
+impl Runner<'_> {
+    async fn sync(&self, mirror: &Mirror, method: Method) -> Result<()> {
+        let (_turn, is_dry) = (self.turns.acquire().await?, self.options.dry_run);
+        let outcome = mirror.sync(Run { method, since: self.options.since, is_dry }).await;
+        match &outcome {
+            Ok(outcome) => say(format_args!(
+                "{mirror}: {outcome}{}",
+                if is_dry { " in a dry run" } else { "" }
+            )),
+            Err(error) => eprintln!("error: {mirror}: {error:#}"),
+        }
+        outcome.map(drop)
+    }
+
+    async fn keep_up(&self, mirror: &Mirror) -> Result<Infallible> {
+        let (due, broadcast) =
+            (Notify::new(), mirror.broadcast.as_ref().filter(|_| self.options.listen));
+        let listening = async {
+            match broadcast {
+                Some(broadcast) => broadcast::listen(broadcast, &due).await,
+                None => std::future::pending().await,
+            }
+        };
+        let syncing = async {
+            let schedule = mirror.schedule.iter().filter(|_| self.options.schedule);
+            let mut timers = Vec::from_iter(
+                schedule.map(|(method, period)| (Instant::now() + *period, *method, *period)),
+            );
+            let mut method = self.options.method.unwrap_or(mirror.method);
+            loop {
+                let mut failures = 0;
+                while let Err(error) = self.sync(mirror, method).await {
+                    failures += 1;
+                    let asked = error.downcast_ref().and_then(|it: &Failure| it.retry_after);
+                    sleep(pause(FIRST_PAUSE, failures, LAST_PAUSE).max(asked.unwrap_or_default()))
+                        .await;
+                }
+                timers.sort_unstable();
+                method = tokio::select! {
+                    // First, or a busy broadcast would keep a full sync from its turn.
+                    biased;
+                    () = sleep_until(timers.first().map_or_else(Instant::now, |it| it.0)), if !timers.is_empty() => {
+                        timers[0].0 = Instant::now() + timers[0].2;
+                        timers[0].1
+                    }
+                    () = due.notified() => broadcast.map_or(method, |it| it.method),
+                };
+            }
+        };
+        tokio::select! {
+            ended = listening => ended,
+            ended = syncing => ended,
+        }
+    }
+}

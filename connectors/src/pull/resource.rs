@@ -1,0 +1,131 @@
+//! From an item of a list to a line for `COPY`. No I/O.
+
+use super::config::{Mirror, without_query};
+use crate::fields::Fields;
+use crate::rest::pages::{field, text, time};
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+use std::borrow::Cow;
+
+/// What a listing is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Resources,
+    /// They are all that the table is to have.
+    BareLinks,
+    Deletions,
+    /// They tell only what the list has.
+    Members,
+}
+
+pub struct Line {
+    pub text: Vec<u8>,
+    pub modified: Option<Timestamp>,
+}
+
+#[derive(Default)]
+struct Resource<'a> {
+    href: Cow<'a, str>,
+    key: Option<Cow<'a, str>>,
+    modified: Option<&'a str>,
+    kind: Option<Cow<'a, str>>,
+    json: Option<&'a str>,
+    is_deleted: bool,
+}
+
+fn object(json: &str) -> Result<Fields<'_>> {
+    serde_json::from_str(json)
+        .ok()
+        .with_context(|| format!("the list has {json:.60}, which is no object"))
+}
+
+fn is_set(json: Option<&str>) -> bool {
+    json.is_some_and(|it| !["null", "false", "0", "\"\""].contains(&it))
+}
+
+fn of_sri(item: &str) -> Result<Resource<'_>> {
+    let outer = object(item)?;
+    let expanded = outer.get("$$expanded", 1).filter(|it| *it != "null");
+    let inner = expanded.map(object).transpose()?;
+    let fields = inner.as_ref().unwrap_or(&outer);
+    let meta = fields.get("$$meta", 0).map(object).transpose()?;
+    let of_meta = |name| meta.as_ref()?.get(name, 0).filter(|it| *it != "null");
+    Ok(Resource {
+        href: text(of_meta("permalink").or(outer.get("href", 0)).context("an item has neither `href` nor `$$meta.permalink`; if this is not SRI, set format = \"json\"")?),
+        key: fields.get("key", 0).filter(|it| *it != "null").map(text),
+        modified: of_meta("modified"),
+        kind: of_meta("type").map(text),
+        json: expanded.or(meta.is_some().then_some(item)),
+        is_deleted: is_set(of_meta("deleted")),
+    })
+}
+
+fn resource<'a>(mirror: &Mirror, item: &'a str) -> Result<Resource<'a>> {
+    let Some(plain) = &mirror.plain else { return of_sri(item) };
+    let fields = object(item)?;
+    let key = text(field(&fields, &plain.key).with_context(|| {
+        format!("an item has no \"{}\"; `key` in [json] names its id", plain.key.0.join("."))
+    })?);
+    Ok(Resource {
+        href: format!("{}/{key}", without_query(&mirror.path).trim_end_matches('/')).into(),
+        key: Some(key),
+        modified: field(&fields, &plain.modified),
+        json: Some(item),
+        is_deleted: is_set(field(&fields, &plain.deleted)),
+        kind: None,
+    })
+}
+
+/// It has the columns `href`, `key`, `modified`, `resourcetype`, `jsondata` and `is_deleted`, or for members only the first.
+pub fn line(mirror: &Mirror, purpose: Purpose, item: &str) -> Result<Line> {
+    let Resource { href, key, modified, kind, json, is_deleted } = resource(mirror, item)?;
+    let modified = modified
+        .filter(|_| purpose != Purpose::Deletions)
+        .map(time)
+        .transpose()
+        .with_context(|| format!("in {href}"))?;
+    let is_deleted = is_deleted || purpose == Purpose::Deletions;
+    ensure!(
+        purpose != Purpose::Resources || json.is_some(),
+        "{href} is not expanded; this API may need `expand=results` in `path`"
+    );
+    let has_nul =
+        |json: &str| json.contains("\\u0000") && json.replace("\\\\", "").contains("\\u0000");
+    ensure!(
+        is_deleted || !json.is_some_and(has_nul),
+        "{href} has \\u0000 in it, which Postgres cannot store"
+    );
+    let (key, time) =
+        (key.as_deref().or(href.rsplit('/').next()), modified.map(|it| it.to_string()));
+    let values: &[Option<&str>] = match purpose {
+        Purpose::Members => &[Some(&href)],
+        _ if is_deleted => &[Some(&href), None, time.as_deref(), None, None, Some("t")],
+        _ => &[Some(&href), key, time.as_deref(), kind.as_deref(), json, Some("f")],
+    };
+    let mut text = Vec::with_capacity(item.len() + 160);
+    for value in values {
+        match value {
+            Some(value) => push_escaped(value.as_bytes(), &mut text),
+            None => text.extend_from_slice(b"\\N"),
+        }
+        text.push(b'\t');
+    }
+    text.pop();
+    text.push(b'\n');
+    Ok(Line { text, modified })
+}
+
+fn push_escaped(mut bytes: &[u8], out: &mut Vec<u8>) {
+    while let Some(place) = bytes.iter().position(|it| matches!(it, b'\\' | b'\t' | b'\n' | b'\r'))
+    {
+        out.extend_from_slice(&bytes[..place]);
+        out.extend_from_slice(match bytes[place] {
+            b'\t' => b"\\t",
+            b'\n' => b"\\n",
+            b'\r' => b"\\r",
+            _ => b"\\\\",
+        });
+        bytes = &bytes[place + 1..];
+    }
+    out.extend_from_slice(bytes);
+}

@@ -1,0 +1,73 @@
+//! Postgres, for the connectors that write to it directly.
+
+use super::config::Postgres;
+use crate::retry::{Interrupted, interrupted};
+use anyhow::{Context, Error, Result};
+use pgwake::postgres::{Database, Session, Text, sqlstate};
+use serde::Deserialize;
+use std::sync::Arc;
+
+pub use postgres_protocol::escape::{escape_identifier as quoted, escape_literal as literal};
+
+pub const CLOCK: &str = "(extract(epoch from clock_timestamp()) * 1000)::bigint";
+
+#[derive(Deserialize)]
+pub struct Table {
+    pub oid: u32,
+    /// As SQL has them, with the schema.
+    pub sql: String,
+    pub schema: String,
+    pub bare_schema: String,
+    pub name: String,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Deserialize)]
+pub struct Column {
+    pub name: String,
+    pub type_name: String,
+    pub is_key: bool,
+    pub is_text: bool,
+}
+
+pub fn configured(database: Option<Postgres>) -> Result<Arc<Database>> {
+    let from_the_environment = || {
+        let url =
+            std::env::var("DATABASE_URL").ok().context("give `database`, or set DATABASE_URL")?;
+        Ok(Database::parse(&url).context("cannot use DATABASE_URL")?.into())
+    };
+    database.map_or_else(from_the_environment, |it| Ok(it.0))
+}
+
+/// Whether Postgres is away, as opposed to refusing something.
+pub fn is_outage(error: &Error) -> bool {
+    match sqlstate(error) {
+        Some(state) => ["08", "53", "57P"].iter().any(|class| state.code().starts_with(class)),
+        None => {
+            error.is::<Interrupted>() || error.downcast_ref::<tokio_postgres::Error>().is_some()
+        }
+    }
+}
+
+pub async fn connect(database: &Database) -> Result<Session> {
+    Session::open(database).await.map_err(|error| {
+        if sqlstate(&error).is_none() || is_outage(&error) { interrupted(error) } else { error }
+    })
+}
+
+impl Table {
+    /// `name` is as in SQL.
+    pub async fn read(session: &Session, name: &str) -> Result<Option<Table>> {
+        let sql = "select json_build_object('oid', c.oid::bigint, 'sql', format('%I.%I', nspname, relname), 'schema', quote_ident(nspname), 'bare_schema', nspname, 'name', relname,
+                       'columns', (select coalesce(json_agg(json_build_object('name', attname, 'type_name', format_type(atttypid, atttypmod), 'is_text', typcategory = 'S',
+                                       'is_key', exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and attnum = any (conkey))) order by attnum), '[]')
+                                   from pg_attribute join pg_type t on t.oid = atttypid where attrelid = c.oid and attnum > 0 and not attisdropped))::text
+                   from pg_class c join pg_namespace n on n.oid = relnamespace where c.oid = to_regclass($1)";
+        let row = session.optional_row(sql, &[Text::of(name)]).await?;
+        row.map(|row| Ok(serde_json::from_str(row.try_get(0)?)?)).transpose()
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|it| it.name == name)
+    }
+}

@@ -1,0 +1,7 @@
+//! What `pull` and `bridge` share.
+
+pub mod config;
+pub mod cursor;
+pub mod database;
+pub mod http;
+pub mod pages;
