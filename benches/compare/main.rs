@@ -14,6 +14,7 @@ mod database;
 mod latency;
 mod memory;
 mod process;
+mod pull;
 mod report;
 mod resume;
 mod server;
@@ -46,7 +47,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 15] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 16] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -64,6 +65,7 @@ async fn main() {
         ("jetstream", shared::run().boxed_local()),
         ("sqlite", sqlite::run().boxed_local()),
         ("clickhouse", clickhouse::run().boxed_local()),
+        ("pull", pull::run().boxed_local()),
         ("takeover", takeover::run().boxed_local()),
         ("connections", connections::run().boxed_local()),
     ];

@@ -7,15 +7,28 @@ use std::ops::Range;
 use std::path::Path;
 
 fn read(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path)
-        .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    // UTF-16 without a byte-order mark passes for UTF-8 that is full of NULs.
+    let text = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
+    text.with_context(|| {
+        format!("{} is UTF-16, or otherwise not UTF-8 text; save it as UTF-8", path.display())
+    })
 }
 
-/// Without the byte-order mark and the line end that editors add.
-pub fn secret(path: &Path) -> Result<String> {
-    let secret = read(path)?.trim_start_matches('\u{feff}').trim().to_owned();
-    ensure!(!secret.is_empty(), "{} is empty", path.display());
+/// A secret without the byte-order mark and the line end that editors add. Anything else around it would
+/// silently make it another.
+pub fn bare(text: &str) -> Result<&str> {
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    let is_named = secret.split_once('=').is_some_and(|(name, _)| name.contains("PGWAKE_"));
+    ensure!(!secret.is_empty(), "it is empty");
+    ensure!(!secret.contains(char::is_control), "it has several lines; keep only the value");
+    ensure!(!secret.starts_with(['"', '\'', '“', '‘']), "it is in quotes; remove them");
+    ensure!(!is_named, "it has the form NAME=value; keep only the value");
     Ok(secret)
+}
+
+pub fn secret(path: &Path) -> Result<String> {
+    Ok(bare(&read(path)?).with_context(|| format!("cannot use {}", path.display()))?.into())
 }
 
 /// A configuration file. Its errors name the line, but do not show it, since it may have a secret.

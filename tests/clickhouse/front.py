@@ -30,8 +30,9 @@ def execute(parameters: dict[str, str], body: bytes) -> bytes:
     try:
         for name in parameters.keys() - HTTP_ONLY:
             connection.query(f"SET {name} = '{parameters[name]}'")
-        statement = parameters["query"]
-        if not body:
+        statement = parameters.get("query")
+        if not (statement and body):
+            statement = statement or body.decode()
             return connection.query(statement, "TabSeparated").bytes()
         # As part of a statement, data would end at the first empty line.
         insert = connection.send_insert(*statement.rsplit(" FORMAT ", 1))

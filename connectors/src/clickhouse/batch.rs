@@ -1,14 +1,15 @@
-//! Changes that wait to be inserted, already encoded. No I/O.
+//! Changes that wait to be inserted, already encoded.
 
 use super::destination::CHANGELOG;
 use super::encode::{push_length, push_string};
 use super::plan::{Pair, Plan};
-use super::rules::Rules;
+use super::rules::{Rules, unfed};
 use super::server::list;
 use super::source::{Action, Cell, Change, Place, Shape};
 use anyhow::{Context, Result};
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -36,6 +37,8 @@ pub struct Batch {
     pairs: Pairs,
     rules: Rc<Rules>,
     plans: HashMap<*const Shape, (Plan, usize)>,
+    began: Timestamp,
+    warned: HashSet<String>,
     segments: Vec<Segment>,
     pub rows: usize,
     pub bytes: usize,
@@ -48,7 +51,9 @@ impl Batch {
         Batch {
             pairs,
             rules,
-            plans: HashMap::new(),
+            plans: HashMap::default(),
+            began: Timestamp::now(),
+            warned: HashSet::default(),
             segments: Vec::new(),
             rows: 0,
             bytes: 0,
@@ -68,7 +73,7 @@ impl Batch {
         Change { action, shape, prior, post }: Change<'_>,
     ) -> Result<()> {
         if !self.plans.contains_key(&Rc::as_ptr(shape)) {
-            self.add_plan(shape)?;
+            self.add_plan(shape, place.time)?;
         }
         let (plan, segment) = &self.plans[&Rc::as_ptr(shape)];
         let is_dolosses = |(server, transaction, event): &(String, u64, u32)| {
@@ -105,10 +110,20 @@ impl Batch {
     }
 
     /// Shapes with the same columns share an insert.
-    fn add_plan(&mut self, shape: &Rc<Shape>) -> Result<()> {
+    fn add_plan(&mut self, shape: &Rc<Shape>, time: Timestamp) -> Result<()> {
         let pair =
             self.pairs.get(&shape.table).context("the source sent a table that is not copied")?;
         let plan = Plan::new(shape.clone(), pair.clone(), self.rules.clone())?;
+        // Older rows may well be from before a column was added.
+        if time > self.began && !shape.columns.is_empty() {
+            let is_fed = |name: &str| {
+                plan.fields.iter().any(|it| it.name == name)
+                    || pair.columns.iter().all(|it| it.name != name)
+            };
+            unfed(&pair.target, is_fed)
+                .filter(|it| self.warned.insert(it.clone()))
+                .for_each(|it| eprintln!("warning: {it}"));
+        }
         let names = plan.names().chain(CHANGELOG.map(|(name, _)| name.into()));
         let (table, sql) = (shape.table.clone(), format!("({}) {}", list(names), plan.format()));
         let place = self.segments.iter().position(|it| (&it.table, &it.sql) == (&table, &sql));

@@ -11,7 +11,7 @@ use super::source::{Position, Source, Stream, Stretch};
 use super::writer::{Delivery, Outdated, Writer};
 use crate::progress::Progress;
 use anyhow::{Result, ensure};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -21,8 +21,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 const TABLES_INTERVAL: Duration = Duration::from_secs(5);
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
-/// A transaction takes its commit time just before others can see it.
-const DUMP_MARGIN: SignedDuration = SignedDuration::from_secs(1);
 
 pub struct Copier<'a, S: Source> {
     pub source: S,
@@ -49,8 +47,24 @@ impl<S: Source> Copier<'_, S> {
     }
 
     /// Returns whether it has no holes.
-    pub async fn add_history(&mut self, stretch: Stretch<'_, S::Position>) -> Result<bool> {
-        Ok(!self.copy(stretch).await?.has_passed_over_a_gap())
+    pub async fn add_history(
+        &mut self,
+        tables: &[String],
+        until: &mut S::Position,
+    ) -> Result<bool> {
+        let stream = self.copy(Stretch { tables, from: None, until: Some(until) }).await?;
+        until.learn_from(stream.position());
+        Ok(!stream.has_passed_over_a_gap())
+    }
+
+    /// Fails unless the source can go on from there.
+    pub async fn probe(&mut self, tables: &[String], from: &S::Position) -> Result<()> {
+        let mut stream =
+            self.source.open(Stretch { tables, from: Some(from), until: Some(from) }).await?;
+        while !stream.has_ended() {
+            self.fill(&mut stream, &mut Batch::new(Pairs::new(), self.rules.clone())).await?;
+        }
+        Ok(())
     }
 
     pub async fn dump(
@@ -59,12 +73,12 @@ impl<S: Source> Copier<'_, S> {
         all: &[String],
         from: &S::Position,
     ) -> Result<S::Position> {
-        let (lease, (_, time)) = (self.lease.clone(), self.source.now().await?);
+        let (lease, time) = (self.lease.clone(), self.source.clock().await?);
         let mut staging = Staging::new(&lease, self.pairs[table].clone(), self.rules.clone());
         let until = self.source.dump(table, &mut staging).await?;
         staging.flush().await?;
         let position = self.advance(all, from, Some(&until)).await?;
-        self.metrics.count_dumped(table, staging.reconcile(time - DUMP_MARGIN).await?);
+        self.metrics.count_dumped(table, staging.reconcile(time).await?);
         Ok(position)
     }
 

@@ -4,13 +4,14 @@
 use super::batch::Pairs;
 use super::copier::Copier;
 use super::destination::{self, Target};
-use super::lease::{Lease, STATE_TABLE};
+use super::lease::Lease;
 use super::metrics::Metrics;
 use super::options::{Options, Orders};
 use super::plan::Pair;
 use super::rules::Rules;
-use super::source::{Gap, Position, Source, Stretch, Table};
-use super::state::{self, GTID_KEY, LSN_KEY, State};
+use super::settings::Settings;
+use super::source::{Gap, Position, Source, Table};
+use super::state::{self, SETTINGS_KEY, State};
 use super::writer::Outdated;
 use crate::progress::Progress;
 use crate::retry::{Retries, interrupted};
@@ -67,7 +68,6 @@ impl<'a, S: Source> Course<'a, S> {
                 Err(error) => error,
             };
             self.copier.progress = Progress::default();
-            self.copier.lease.give_back().await;
             if !error.is::<Outdated>() {
                 retries.after(error).await?;
                 self.copier.metrics.retries.inc();
@@ -78,7 +78,7 @@ impl<'a, S: Source> Course<'a, S> {
     /// All tables count as new, and so get their history and a dump.
     async fn meet_gap(&mut self, gap: anyhow::Error) -> Result<anyhow::Error> {
         let lease = &self.copier.lease;
-        if !self.copier.options.accept_gap {
+        if !self.orders.accept_gap {
             return Ok(anyhow!(
                 "changes are missing that were never copied: {gap:#}. To go on without them, and dump the tables again, run once with --accept-gap"
             ));
@@ -96,36 +96,19 @@ impl<'a, S: Source> Course<'a, S> {
 
     async fn attempt(&mut self) -> Result<()> {
         let (mut state, mut position) = self.prepare().await?;
-        let (lease, copier) = (self.copier.lease.clone(), &mut self.copier);
-        let all = Vec::from_iter(copier.pairs.keys().cloned());
-        let is_in_source = |name: &&String| !copier.pairs[*name].columns.is_empty();
+        let all = Vec::from_iter(self.copier.pairs.keys().cloned());
+        let is_in_source = |name: &&String| !self.copier.pairs[*name].columns.is_empty();
         let present = Vec::from_iter(all.iter().filter(is_in_source).cloned());
         let lacking =
             present.iter().filter(|it| state.is_rewinding || !state.covered.contains_key(*it));
         let lacking = Vec::from_iter(lacking.cloned());
         if !lacking.is_empty() {
-            let (covered, (now, _)) =
-                (Vec::from_iter(state.covered.keys().cloned()), copier.source.now().await?);
-            position = match covered.is_empty() {
-                true => now,
-                false => copier.advance(&covered, &position, Some(&now)).await?,
-            };
-            for tables in lacking.chunks(if S::HAS_A_START_PER_TABLE { 1 } else { usize::MAX }) {
-                if !copier
-                    .add_history(Stretch { tables, from: None, until: Some(&position) })
-                    .await?
-                {
-                    tables.iter().for_each(|name| state.set_dumped(name, false));
-                }
-            }
-            state.covered = copier
-                .pairs
-                .iter()
-                .map(|(name, it)| (name.clone(), it.target.id.clone()))
-                .collect();
-            state.is_rewinding = false;
-            state.save(&lease, position.entries()?).await?;
+            position = self.add_histories(&lacking, &mut state, position).await?;
         }
+        let (lease, copier) = (self.copier.lease.clone(), &mut self.copier);
+        // Before any dump, so that one which keeps failing does not hold up the changes.
+        let now = copier.source.now().await?;
+        position = copier.advance(&all, &position, Some(&now)).await?;
         for name in present.iter().filter(|it| !self.spared.contains(*it)) {
             if !state.is_dumped(name) {
                 let dumped = copier.dump(name, &all, &position).await;
@@ -134,25 +117,51 @@ impl<'a, S: Source> Course<'a, S> {
                 state.save(&lease, Vec::new()).await?;
             }
         }
-        let until = if copier.options.once { Some(copier.source.now().await?.0) } else { None };
-        if self.warned.insert(all.join(", ")) && until.is_none() {
-            eprintln!("following {}", all.join(", "));
+        self.orders.accept_gap = false;
+        if !copier.options.once {
+            if self.warned.insert(all.join(", ")) {
+                eprintln!("following {}", all.join(", "));
+            }
+            copier.advance(&all, &position, None).await?;
         }
-        copier.advance(&all, &position, until.as_ref()).await.map(drop)
+        Ok(())
+    }
+
+    /// Up to now, after the other tables have got there.
+    async fn add_histories(
+        &mut self,
+        tables: &[String],
+        state: &mut State,
+        from: S::Position,
+    ) -> Result<S::Position> {
+        let (copier, covered) = (&mut self.copier, Vec::from_iter(state.covered.keys().cloned()));
+        let mut position = copier.source.now().await?;
+        if !covered.is_empty() {
+            position = copier.advance(&covered, &from, Some(&position)).await?;
+        }
+        for tables in tables.chunks(if S::HAS_A_START_PER_TABLE { 1 } else { usize::MAX }) {
+            let before = copier.metrics.changes();
+            // A hole may hide a row's end, and what is added may sort after a dump's row.
+            if !copier.add_history(tables, &mut position).await?
+                || copier.metrics.changes() > before
+            {
+                tables.iter().for_each(|name| state.set_dumped(name, false));
+            }
+        }
+        state.covered =
+            copier.pairs.iter().map(|(name, it)| (name.clone(), it.target.id.clone())).collect();
+        state.is_rewinding = false;
+        state.save(&copier.lease, position.entries()?).await?;
+        Ok(position)
     }
 
     /// Checks all that it can before it takes over from a connector that may be running.
     async fn prepare(&mut self) -> Result<(State, S::Position)> {
         let (tables, lease) = (self.copier.source.tables().await?, self.copier.lease.clone());
-        let (server, (now, _)) = (&lease.server, self.copier.source.now().await?);
-        state::create(server).await?;
-        let state = State::read(server).await?;
-        let is_anothers = [GTID_KEY, LSN_KEY]
-            .iter()
-            .any(|key| *key != S::POSITION_KEY && state.get(key).is_some());
-        ensure!(
-            !is_anothers,
-            "{STATE_TABLE} has the position of another kind of source; give each source its own database in --to"
+        let (server, now) = (&lease.server, self.copier.source.now().await?);
+        let (state, settings) = (
+            State::read(server).await?,
+            Settings::new(self.copier.source.name(), &self.copier.rules.masks),
         );
         self.copier.listing = destination::listing(server).await?;
         let is_wanted = |name: &str| {
@@ -161,17 +170,18 @@ impl<'a, S: Source> Course<'a, S> {
         let (targets, has_others) =
             destination::targets(server, &self.copier.listing, is_wanted).await?;
         self.check(&tables, &targets)?;
-        let start = match self.orders.start_from.as_deref().map(str::trim) {
-            Some("now") => Some(now.clone()),
-            Some(text) => {
-                Some(self.copier.source.position(text).await.context("cannot use --start-from")?)
+        if let Some(earlier) = state.json(SETTINGS_KEY)? {
+            settings.require_source_of(&earlier).context("cannot use ClickHouse's database")?;
+            if !self.orders.accept_masks {
+                settings.require_masks_of(&earlier)?;
             }
-            None => None,
-        };
+        }
+        let start = self.start(&targets, &now).await.context("cannot use --start-from")?;
 
+        state::create(server).await?;
         lease.take().await?;
         let mut state = State::read(server).await?;
-        let stored = self.copier.source.stored(&state).await?;
+        let stored = if start.is_none() { self.copier.source.stored(&state).await? } else { None };
         state.adopt(server, &targets).await?;
         if start.is_some() {
             state.covered = targets.iter().map(|it| (it.name.clone(), it.id.clone())).collect();
@@ -179,28 +189,51 @@ impl<'a, S: Source> Course<'a, S> {
         } else if stored.is_none() {
             state.covered.clear();
         }
-        let is_forced = |name: &String| {
+        let is_named = |name: &String| {
             self.orders.force_dump.as_ref().is_some_and(|it| it.is_empty() || it.contains(name))
         };
-        for Target { name, .. } in targets.iter().filter(|it| is_forced(&it.name)) {
+        // A rewind that was cut off may have added rows.
+        let was_rewinding = state.is_rewinding;
+        for Target { name, .. } in targets.iter().filter(|it| was_rewinding || is_named(&it.name)) {
             state.set_dumped(name, false);
             self.spared.remove(name);
         }
         state.is_rewinding |= self.orders.rewind;
         let position = start.or(stored).unwrap_or(now);
-        state.save(&lease, position.entries()?).await?;
-        self.orders = Orders::default();
+        let settings = (SETTINGS_KEY.into(), serde_json::to_string(&settings)?);
+        state.save(&lease, [position.entries()?, vec![settings]].concat()).await?;
+        self.orders = Orders { accept_gap: self.orders.accept_gap, ..Orders::default() };
         self.copier.known = has_others.then(|| tables.iter().map(|it| it.name.clone()).collect());
         self.copier.pairs = paired(tables, targets, &state);
         Ok((state, position))
     }
 
+    async fn start(
+        &mut self,
+        targets: &[Target],
+        now: &S::Position,
+    ) -> Result<Option<S::Position>> {
+        let start = match self.orders.start_from.as_deref().map(str::trim) {
+            None => return Ok(None),
+            Some("now") => now.clone(),
+            Some(text) => self.copier.source.position(text).await?,
+        };
+        let probed = self
+            .copier
+            .probe(&Vec::from_iter(targets.iter().map(|it| it.name.clone())), &start)
+            .await;
+        // It is no gap to accept, and the stored position stays.
+        probed
+            .map(|()| Some(start))
+            .map_err(|error| if error.is::<Gap>() { anyhow!("{error:#}") } else { error })
+    }
+
     fn check(&mut self, tables: &[Table], targets: &[Target]) -> Result<()> {
         let (rules, database) = (&self.copier.rules, &self.copier.lease.server.database);
-        rules.check_patterns(tables, targets)?;
+        rules.check_patterns(tables, &self.copier.listing)?;
         ensure!(
             !targets.is_empty(),
-            "ClickHouse's database \"{database}\" has no table with the name of one that the source lets this user read; --print-schema suggests some"
+            "ClickHouse's database \"{database}\" is missing, or has no table with the name of one that the source lets this user read; --print-schema suggests some"
         );
         for name in self.orders.force_dump.iter().flatten() {
             ensure!(

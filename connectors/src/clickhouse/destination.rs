@@ -22,8 +22,10 @@ pub const CHANGELOG: [(&str, &str); 6] = [
     ("changelog_updated_columns", "Array(LowCardinality(String))"),
 ];
 
-/// Each column that can be inserted: its table, that table's id, its name and its type.
-pub type Listing = Vec<(String, String, String, String)>;
+/// Each column that can be inserted: its table, that table's id, its name, its type, and whether it has a default
+/// and is in the sorting key.
+type Listed = (String, String, String, String, bool, bool);
+pub type Listing = Vec<Listed>;
 
 #[derive(Clone)]
 pub struct Target {
@@ -37,6 +39,8 @@ pub struct Target {
 pub struct TargetColumn {
     pub name: String,
     pub type_name: String,
+    pub has_default: bool,
+    pub is_sorted_by: bool,
     /// `None` if it is not supported.
     pub parsed: Option<Type>,
 }
@@ -44,8 +48,8 @@ pub struct TargetColumn {
 pub async fn listing(server: &Server) -> Result<Listing> {
     let database = text(&server.database);
     let sql = format!(
-        "SELECT c.table, toString(t.uuid), c.name, c.type
-         FROM (SELECT table, name, type, position FROM system.columns WHERE database = {database} AND default_kind IN ('', 'DEFAULT')) c
+        "SELECT c.table, toString(t.uuid), c.name, c.type, toBool(c.default_kind != ''), toBool(c.is_in_sorting_key)
+         FROM (SELECT table, name, type, position, default_kind, is_in_sorting_key FROM system.columns WHERE database = {database} AND default_kind IN ('', 'DEFAULT')) c
          JOIN (SELECT name, uuid FROM system.tables WHERE database = {database} AND engine NOT LIKE '%View' AND NOT startsWith(name, 'pgwake_')) t ON t.name = c.table
          ORDER BY c.table, c.position"
     );
@@ -63,9 +67,11 @@ pub async fn targets(
     let (mut targets, mut has_others) = (Vec::new(), false);
     for rows in listing.chunk_by(|one, other| one.0 == other.0) {
         let (name, id, ..) = &rows[0];
-        let column = |(_, _, name, type_name): &(String, String, String, String)| TargetColumn {
+        let column = |(_, _, name, type_name, has_default, is_sorted_by): &Listed| TargetColumn {
             name: name.clone(),
             type_name: type_name.clone(),
+            has_default: *has_default,
+            is_sorted_by: *is_sorted_by,
             parsed: Type::parse(type_name, &days),
         };
         let (own, columns): (Vec<_>, Vec<_>) = rows

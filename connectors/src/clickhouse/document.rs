@@ -1,5 +1,7 @@
 //! JSON and YAML as a tree that keeps every digit.
 
+use saphyr::{ScalarStyle, Yaml, YamlLoader};
+use saphyr_parser::Parser;
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,16 +21,67 @@ impl Node {
         Node::nested(serde_json::from_str(text).ok()?, MAX_DEPTH)
     }
 
-    /// Only a mapping or a sequence, since any text at all is a YAML scalar.
+    /// Only a mapping, a sequence or nothing, since any text at all is a YAML scalar.
     pub fn from_yaml(text: &str) -> Option<Node> {
         let yaml = || {
-            let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-            let tree = serde_saphyr::from_str_with_options::<serde_json::Value>(text, options);
-            Node::from_json(&tree.ok()?.to_string())
+            let mut loader = YamlLoader::<Yaml<'_>>::default();
+            loader.early_parse(false);
+            Parser::new_from_str(text.trim_start_matches('\u{feff}'))
+                .load(&mut loader, true)
+                .ok()
+                .filter(|()| loader.error().is_none())?;
+            match &loader.into_documents()[..] {
+                [] => Some(Node::Literal("null".into())),
+                [document] => Node::of_yaml(document, MAX_DEPTH),
+                _ => None,
+            }
         };
-        Node::from_json(text)
-            .or_else(yaml)
-            .filter(|it| matches!(it, Node::Object(_) | Node::Array(_)))
+        Node::from_json(text).or_else(yaml).filter(|it| match it {
+            Node::Literal(json) => json == "null",
+            other => !matches!(other, Node::Text(_)),
+        })
+    }
+
+    /// A scalar is a number only if JSON writes it so, and `007` stays text.
+    fn of_yaml(yaml: &Yaml<'_>, depth: usize) -> Option<Node> {
+        let inner = |yaml| Node::of_yaml(yaml, depth.checked_sub(1)?);
+        Some(match yaml {
+            Yaml::Representation(text, ScalarStyle::Plain, tag)
+                if tag.as_ref().is_none_or(|it| it.suffix != "str") =>
+            {
+                match &**text {
+                    "" | "~" | "null" | "Null" | "NULL" => Node::Literal("null".into()),
+                    "true" | "True" | "TRUE" | "false" | "False" | "FALSE" => {
+                        Node::Literal(text.to_lowercase())
+                    }
+                    _ => Node::from_json(text)
+                        .filter(|it| matches!(it, Node::Literal(_)))
+                        .unwrap_or(Node::Text(text.to_string())),
+                }
+            }
+            Yaml::Representation(text, ..) => Node::Text(text.to_string()),
+            Yaml::Tagged(_, yaml) => inner(yaml)?,
+            Yaml::Sequence(items) => Node::Array(items.iter().map(inner).collect::<Option<_>>()?),
+            Yaml::Mapping(pairs) => {
+                let (mut fields, mut merged) = (BTreeMap::new(), Vec::new());
+                for (key, value) in pairs {
+                    let Yaml::Representation(key, ..) = key else { return None };
+                    match (&**key, inner(value)?) {
+                        ("<<", Node::Array(all)) => merged = all,
+                        ("<<", one @ Node::Object(_)) => merged = vec![one],
+                        (key, value) => drop(fields.insert(key.to_owned(), value)),
+                    }
+                }
+                for node in merged {
+                    let Node::Object(defaults) = node else { return None };
+                    defaults
+                        .into_iter()
+                        .for_each(|(key, value)| _ = fields.entry(key).or_insert(value));
+                }
+                Node::Object(fields)
+            }
+            Yaml::Value(_) | Yaml::Alias(_) | Yaml::BadValue => return None,
+        })
     }
 
     fn nested(json: &RawValue, depth: usize) -> Option<Node> {

@@ -71,7 +71,14 @@ impl<'a> Staging<'a> {
 
     async fn discard(&self) -> Result<()> {
         self.lease
-            .write(&format!("DROP TABLE IF EXISTS {} SYNC", self.table()), Bytes::new(), TIMEOUT)
+            .write(
+                &format!(
+                    "DROP TABLE IF EXISTS {} SYNC SETTINGS max_table_size_to_drop = 0",
+                    self.table()
+                ),
+                Bytes::new(),
+                TIMEOUT,
+            )
             .await
     }
 
@@ -168,10 +175,13 @@ fn differences(
         list(fields().map(|(place, it)| format!("{} AS pgwake_{place}", quoted(&it.name)))),
     );
     if plan.pair.key.is_empty() {
-        // An update does not tell which row it replaced, so rows that are gone cannot be found.
+        // An update does not tell which row it replaced, so rows that are gone cannot be found. A delete of
+        // a row from before the history takes none away.
         let missing = format!(
-            "SELECT *, toInt64(0) AS pgwake_time FROM (SELECT *, row_number() OVER (PARTITION BY pgwake_row) AS nth FROM {present}) p
-             LEFT JOIN (SELECT pgwake_row, sum(if(pgwake_is_delete, -1, 1)) AS known FROM {stored} GROUP BY pgwake_row) s USING pgwake_row
+            "SELECT * FROM (SELECT *, row_number() OVER (PARTITION BY pgwake_row) AS nth FROM {present}) p
+             LEFT JOIN (SELECT pgwake_row, max(pgwake_place).1 AS pgwake_time, sum(step) - least(0, min(so_far)) AS known FROM (
+                            SELECT pgwake_row, pgwake_place, if(pgwake_is_delete, -1, 1) AS step, sum(step) OVER (PARTITION BY pgwake_row ORDER BY pgwake_place) AS so_far FROM {stored})
+                        GROUP BY pgwake_row) s USING pgwake_row
              WHERE nth > known"
         );
         return vec![(DUMP, missing)];

@@ -22,7 +22,7 @@ pub enum Misfit {
     Range,
     #[error("has more digits after the point")]
     Fraction,
-    #[error("is of another kind")]
+    #[error("is of another kind, or not valid for it")]
     Kind,
 }
 

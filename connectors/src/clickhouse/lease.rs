@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use hyper::body::Bytes;
 use parking_lot::Mutex;
 use std::time::{Duration, Instant};
+use uuid::Uuid;
 
 pub const STATE_TABLE: &str = "binlog_sync_state";
 const TRUST: Duration = Duration::from_millis(500);
@@ -19,6 +20,7 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Lease {
     pub server: Server,
+    process: Uuid,
     status: Mutex<Status>,
 }
 
@@ -28,11 +30,12 @@ struct Status {
     confirmed_at: Option<Instant>,
     /// A write of ours, or of the last owner's, may still take effect.
     is_in_doubt: bool,
+    has_owned: bool,
 }
 
 impl Lease {
     pub fn new(server: Server) -> Lease {
-        Lease { server, status: Mutex::default() }
+        Lease { server, process: Uuid::new_v4(), status: Mutex::default() }
     }
 
     fn current_owner(&self) -> String {
@@ -42,19 +45,28 @@ impl Lease {
         )
     }
 
+    /// From whoever has it the first time, and later only if no other process has.
     pub async fn take(&self) -> Result<()> {
-        let owner = uuid::Uuid::new_v4().to_string();
+        let (owner, current) =
+            (format!("{} {}", self.process, Uuid::new_v4()), self.current_owner());
+        let Status { has_owned, is_in_doubt, .. } = *self.status.lock();
+        let may_take = match has_owned {
+            true => format!("{current} = '' OR startsWith({current}, '{}')", self.process),
+            false => "1".into(),
+        };
         *self.status.lock() =
-            Status { owner: owner.clone(), confirmed_at: None, is_in_doubt: true };
+            Status { owner: owner.clone(), confirmed_at: None, is_in_doubt: true, has_owned };
         let state = self.server.table(STATE_TABLE);
         let sql = format!(
-            "INSERT INTO {state} SELECT pair.1, pair.2 FROM (SELECT arrayJoin([('pgwake-owner', '{owner}'), ('pgwake-last-owner', {})]) AS pair)",
-            self.current_owner()
+            "INSERT INTO {state} SELECT pair.1, pair.2 FROM (SELECT arrayJoin([('pgwake-owner', '{owner}'), ('pgwake-last-owner', {current})]) AS pair) WHERE {may_take}"
         );
         while !self.attempt(&sql, Bytes::new(), TIMEOUT).await? {}
+        self.status.lock().has_owned = true;
         let sql =
             format!("SELECT value FROM {state} WHERE key = 'pgwake-last-owner' AND value != ''");
-        if !self.server.rows::<(String,)>(&sql).await?.is_empty() {
+        let is_done =
+            |(last,): &(String,)| last.starts_with(&self.process.to_string()) && !is_in_doubt;
+        if !self.server.rows(&sql).await?.iter().all(is_done) {
             tokio::time::sleep(HANDOVER).await;
         }
         self.write("SELECT 1", Bytes::new(), TIMEOUT).await
@@ -75,7 +87,6 @@ impl Lease {
             );
             let _ = self.attempt(&sql, Bytes::new(), Some(HANDOVER)).await;
         }
-        self.status.lock().owner.clear();
     }
 
     pub async fn confirm(&self) -> Result<()> {

@@ -80,7 +80,7 @@ impl Masks {
             *treatment;
         let is_document = match &value {
             Value::Json(_) => true,
-            Value::Text(_) | Value::Bytes(_) => is_parsed,
+            Value::Text(_) | Value::Bytes(_) => is_parsed && !value.bytes().is_empty(),
             _ => false,
         };
         match value {

@@ -55,6 +55,10 @@ impl Metrics {
         self.totals[1].inc_by(rows);
     }
 
+    pub fn changes(&self) -> u64 {
+        self.totals[0].get()
+    }
+
     pub fn complete_until(&self, time: Timestamp) {
         *self.complete_until.lock() = time;
     }

@@ -27,6 +27,7 @@ mod plan;
 mod rules;
 mod schema;
 mod server;
+mod settings;
 mod source;
 mod state;
 mod types;
@@ -87,7 +88,7 @@ async fn print_schema(
 ) -> Result<()> {
     let tables = source.tables().await?;
     ensure!(!tables.is_empty(), "the source has no table that this user may read");
-    rules.check_patterns(&tables, &[])?;
+    rules.check_patterns(&tables, &Vec::new())?;
     server.iter().for_each(|it| {
         say(format_args!("CREATE DATABASE IF NOT EXISTS {};\n", quoted(&it.database)))
     });

@@ -5,7 +5,7 @@ use super::patterns::Patterns;
 use super::rules::Rules;
 use crate::link::TokenOptions;
 use crate::text_file;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ const MIN_KEY_BYTES: usize = 16;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "A PATTERN is a regular expression that is sought in TABLE.COLUMN. Give several with commas, or repeat the flag.
+    after_help = "A PATTERN is a regular expression that is sought in TABLE.COLUMN. Give several with commas, or repeat the flag. A flag takes the place of its variable.
 
 Example: pgwake-connect clickhouse --from ws://127.0.0.1:7070/sync --to http://127.0.0.1:8123/history"
 )]
@@ -63,9 +63,6 @@ pub struct Options {
     pub print_hash: Option<String>,
     #[command(flatten)]
     pub orders: Orders,
-    /// If the source has dropped changes that were never copied, go on without them and dump again
-    #[arg(long)]
-    pub accept_gap: bool,
 }
 
 #[derive(clap::Args)]
@@ -90,7 +87,7 @@ struct Masking {
 
 /// What is to be done once, at the start.
 #[derive(Clone, Default, clap::Args)]
-#[command(next_help_heading = "Where to start")]
+#[command(next_help_heading = "At the start")]
 pub struct Orders {
     /// Copy what came after this GTID, GTID set or LSN, or `now`, with no older history and no dump
     #[arg(long, value_name = "POSITION")]
@@ -101,12 +98,23 @@ pub struct Orders {
     /// Dump these tables again, or all. Only rows that differ from the history are added
     #[arg(long, value_name = "TABLE", num_args = 0.., value_delimiter = ',')]
     pub force_dump: Option<Vec<String>>,
+    /// If the source has dropped changes that were never copied, go on without them and dump again
+    #[arg(long)]
+    pub accept_gap: bool,
+    /// Go on although less is masked than in the last run, or with another key
+    #[arg(long)]
+    pub accept_masks: bool,
 }
 
 impl Options {
     pub fn rules(&self) -> Result<Rules> {
         let Masking { mask, unmask, mask_key, mask_key_file, cityhash } = &self.masking;
-        let key = mask_key.as_deref().map(str::trim).filter(|it| !it.is_empty());
+        let key = mask_key
+            .as_deref()
+            .filter(|it| !it.trim().is_empty())
+            .map(text_file::bare)
+            .transpose()
+            .context("cannot use --mask-key")?;
         let hash = match (
             key,
             mask_key_file.as_deref().map(text_file::secret).transpose()?.as_deref(),

@@ -34,6 +34,10 @@ impl Patterns {
         self.all.is_empty()
     }
 
+    pub fn texts(&self) -> &[String] {
+        self.all.patterns()
+    }
+
     pub fn matches(&self, path: &str) -> bool {
         self.all.is_match(path)
     }

@@ -8,7 +8,7 @@ use super::server::quoted;
 use super::source::{Cell, Column, Shape, Value};
 use super::state::Inherited;
 use super::types::Type;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use std::rc::Rc;
 
 /// A table on both sides.
@@ -68,6 +68,14 @@ impl Plan {
                 treatment,
             });
         }
+        for column in pair.target.columns.iter().filter(|it| it.is_sorted_by && !it.has_default) {
+            ensure!(
+                shape.columns.is_empty() || fields.iter().any(|it| it.name == column.name),
+                "the source has rows without column \"{}.{}\", by which ClickHouse sorts. If it was renamed, add the new name there, and make that the old column's DEFAULT",
+                shape.table,
+                column.name
+            );
+        }
         Ok(Plan { shape, pair, fields, rules })
     }
 
@@ -99,6 +107,7 @@ impl Plan {
         encode(&field.target, &value, field.is_lossy, out).map_err(|misfit| {
             let advice = match misfit {
                 Misfit::Null => "make it Nullable, or name it in --lossy to store zero",
+                Misfit::Range | Misfit::Fraction if matches!(field.target.innermost(), Type::Time { .. }) => "give it a type that can, or name it in --lossy",
                 _ => "give it a type that can, such as String",
             };
             anyhow!("column \"{}\" is {type_name} in ClickHouse, and cannot hold a value that {misfit}; {advice}", treatment.path)

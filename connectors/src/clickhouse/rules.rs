@@ -1,6 +1,6 @@
 //! What the flags say of each column, and whether that can be done. No I/O.
 
-use super::destination::{Target, TargetColumn};
+use super::destination::{Listing, Target, TargetColumn};
 use super::mask::{Masks, Treatment};
 use super::patterns::Patterns;
 use super::source::{Column, Kind, Table};
@@ -36,16 +36,14 @@ impl Rules {
             && self.masks.hash.as_ref().is_some_and(|it| is_text || it.takes_any_type())
     }
 
-    pub fn check_patterns(&self, sources: &[Table], targets: &[Target]) -> Result<()> {
+    pub fn check_patterns(&self, sources: &[Table], listing: &Listing) -> Result<()> {
         let (mut columns, mut documents) = (Vec::new(), Vec::new());
         for Table { name, columns: all, .. } in sources {
             columns.extend(all.iter().map(|it| path(name, &it.name)));
             let has_paths = |it: &&Column| matches!(it.kind, Kind::Json | Kind::List(_));
             documents.extend(all.iter().filter(has_paths).map(|it| path(name, &it.name)));
         }
-        for Target { name, columns: all, .. } in targets {
-            columns.extend(all.iter().map(|it| path(name, &it.name)));
-        }
+        columns.extend(listing.iter().map(|(table, _, column, ..)| path(table, column)));
         let Masks { masked, excepted, yaml, .. } = &self.masks;
         documents.extend(columns.iter().filter(|it| yaml.matches(it)).cloned());
         [yaml, &self.ignored, &self.lossy]
@@ -90,12 +88,23 @@ impl Rules {
             "ClickHouse's table \"{}\" has none of the source's columns; names are case-sensitive",
             target.name
         );
+        warnings.extend(unfed(target, |name| source.columns.iter().any(|it| it.name == name)));
         Ok(warnings)
     }
 }
 
+/// A warning for each column that gets neither a value nor a default of its own.
+pub fn unfed(target: &Target, is_fed: impl Fn(&str) -> bool) -> impl Iterator<Item = String> {
+    target.columns.iter().filter(move |it| !it.has_default && !is_fed(&it.name)).map(|it| {
+        format!(
+            "the source has no column \"{}\", so it stays empty. If it was renamed, add the new name in ClickHouse and run once with --rewind; if not, give it a DEFAULT",
+            path(&target.name, &it.name)
+        )
+    })
+}
+
 pub fn supported<'a>(table: &str, column: &'a TargetColumn) -> Result<&'a Type> {
-    let TargetColumn { name, type_name, parsed } = column;
+    let TargetColumn { name, type_name, parsed, .. } = column;
     parsed.as_ref().with_context(|| {
         format!("column \"{table}.{name}\" is {type_name} in ClickHouse, which cannot be written; String holds any value")
     })

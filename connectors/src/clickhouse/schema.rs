@@ -31,7 +31,7 @@ pub fn definition(name: &str, table: &Table, rules: &Rules) -> String {
             .any(|it| it.name == **name && !it.nullable && !matches!(it.kind, Kind::List(_)))
     };
     format!(
-        "CREATE TABLE {name} (\n  {}\n) ENGINE = MergeTree PARTITION BY toYYYYMM({TIME}) ORDER BY ({});",
+        "CREATE TABLE {name} (\n  {}\n) ENGINE = MergeTree PARTITION BY toYYYYMM({TIME}) ORDER BY ({})\n  SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;",
         Vec::from_iter(lines.chain([index])).join(",\n  "),
         list(table.key.iter().filter(is_sortable).map(|it| quoted(it)).chain([TIME.into()])),
     )

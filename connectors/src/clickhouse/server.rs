@@ -2,6 +2,7 @@
 
 use crate::retry::interrupted;
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use hyper::body::Bytes;
 use percent_encoding::percent_decode_str;
 use reqwest::{Client, Url, redirect};
 use serde::de::DeserializeOwned;
@@ -12,6 +13,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub const TIMEOUT: Option<Duration> = Some(Duration::from_secs(300));
 /// Time-outs, overload, a full disk, a replica that has lost its Keeper, and a query that was cancelled.
 const PASSING_CODES: [u32; 12] = [159, 202, 209, 210, 236, 241, 242, 243, 252, 319, 394, 999];
+/// Or an error may come after a 200, and inside the rows.
+const PLAIN_ERRORS: [(&str, &str); 2] =
+    [("wait_end_of_query", "1"), ("http_write_exception_in_output_format", "0")];
+const LOGIN_CODES: [u32; 3] = [192, 194, 516];
 pub const SAME_QUERY_ID: u32 = 216;
 
 pub struct Server {
@@ -76,29 +81,34 @@ impl Server {
     pub async fn send(
         &self,
         sql: &str,
-        data: impl Into<reqwest::Body>,
+        data: Bytes,
         parameters: &[(&str, &str)],
         timeout: Option<Duration>,
     ) -> Result<Vec<u8>> {
+        // A URL has a limit that a dump of a wide table would pass.
+        let (query, body) = if data.is_empty() {
+            (None, sql.to_owned().into())
+        } else {
+            (Some(("query", sql)), data)
+        };
         let mut url = self.url.clone();
         url.query_pairs_mut()
             .extend_pairs(parameters)
-            .extend_pairs([("wait_end_of_query", "1"), ("query", sql)]);
-        let data: reqwest::Body = data.into();
-        // Also when it is 0, or ClickHouse refuses the request.
-        let length = data.as_bytes().map_or(0, <[u8]>::len);
-        let mut request = self.client.post(url).header("content-length", length).body(data);
+            .extend_pairs(PLAIN_ERRORS)
+            .extend_pairs(query);
+        let mut request = self.client.post(url).body(body);
         if let Some((user, password)) = &self.login {
             request = request.basic_auth(user, Some(password));
         }
         if let Some(timeout) = timeout {
             request = request.timeout(timeout);
         }
-        let unreachable = |error: reqwest::Error| {
-            interrupted(
+        let unreachable = |error: reqwest::Error| match error.is_builder() {
+            true => anyhow!("the table has too many columns for one request"),
+            false => interrupted(
                 Error::from(error.without_url())
                     .context(format!("cannot reach ClickHouse at {}", self.url)),
-            )
+            ),
         };
         let response = request.send().await.map_err(unreachable)?;
         let (status, body) = (response.status(), response.bytes().await.map_err(unreachable)?);
@@ -110,6 +120,8 @@ impl Server {
             message.strip_prefix("Code: ").and_then(|it| it.split(['.', ',']).next()?.parse().ok());
         Err(match code {
             Some(code) if PASSING_CODES.contains(&code) => interrupted(Refused { code, message }),
+            Some(code) if LOGIN_CODES.contains(&code) => Error::from(Refused { code, message })
+                .context("check the user and the percent-encoded password in --to"),
             Some(code) => Refused { code, message }.into(),
             None if status.is_server_error() || status == 429 => {
                 interrupted(format!("{} answers {status}", self.url))
@@ -122,14 +134,15 @@ impl Server {
     }
 
     pub async fn run(&self, sql: &str) -> Result<()> {
-        self.send(sql, "", &[], TIMEOUT).await.map(drop)
+        self.send(sql, Bytes::new(), &[], TIMEOUT).await.map(drop)
     }
 
     /// Each row is read as a tuple.
     pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
         let settings = [("output_format_json_quote_64bit_integers", "0")];
-        let body =
-            self.send(&format!("{sql} FORMAT JSONCompactEachRow"), "", &settings, TIMEOUT).await?;
+        let body = self
+            .send(&format!("{sql} FORMAT JSONCompactEachRow"), Bytes::new(), &settings, TIMEOUT)
+            .await?;
         let rows =
             serde_json::Deserializer::from_slice(&body).into_iter().collect::<Result<_, _>>();
         rows.with_context(|| format!("{} does not answer as ClickHouse does", self.url))

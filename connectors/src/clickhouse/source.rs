@@ -102,6 +102,8 @@ pub struct Gap(pub String);
 pub trait Position: Clone {
     /// For the state table.
     fn entries(&self) -> Result<Vec<(String, String)>>;
+    /// `reached` is the same place, as a stream has come to it.
+    fn learn_from(&mut self, _reached: Self) {}
 }
 
 /// A stretch of the stream.
@@ -115,13 +117,15 @@ pub struct Stretch<'a, P> {
 pub trait Source {
     type Position: Position;
     type Stream: Stream<Position = Self::Position>;
-    const POSITION_KEY: &str;
     /// Whether each table's oldest change is to be sought by itself.
     const HAS_A_START_PER_TABLE: bool;
 
+    /// Whatever its address is.
+    fn name(&self) -> String;
     async fn tables(&mut self) -> Result<Vec<Table>>;
-    /// With the source's own clock.
-    async fn now(&mut self) -> Result<(Self::Position, Timestamp)>;
+    async fn now(&mut self) -> Result<Self::Position>;
+    /// No transaction that is yet to come has a commit time before it.
+    async fn clock(&mut self) -> Result<Timestamp>;
     async fn stored(&mut self, state: &State) -> Result<Option<Self::Position>>;
     /// As a user writes it.
     async fn position(&mut self, text: &str) -> Result<Self::Position>;

@@ -2,7 +2,7 @@
 
 use super::destination::{self, EVENT, SERVER, TRANSACTION, Target};
 use super::lease::{Lease, STATE_TABLE};
-use super::server::{Server, quoted, text};
+use super::server::{Server, text};
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
@@ -12,8 +12,8 @@ const FORMAT_KEY: &str = "pgwake-format";
 const TABLES_KEY: &str = "pgwake-tables";
 const INHERITED_KEY: &str = "pgwake-inherited";
 const REWIND_KEY: &str = "pgwake-rewind";
+pub const SETTINGS_KEY: &str = "pgwake-settings";
 pub const GTID_KEY: &str = "last_synced_gtid_set";
-pub const LSN_KEY: &str = "pgwake-lsn";
 
 /// For each server, the last transaction and event that dolosse stored.
 pub type Inherited = Vec<(String, u64, u32)>;
@@ -26,26 +26,32 @@ pub struct State {
     pub is_rewinding: bool,
 }
 
+async fn exists(server: &Server) -> Result<bool> {
+    Ok(server.rows::<(u8,)>(&format!("EXISTS TABLE {}", server.table(STATE_TABLE))).await?
+        == [(1,)])
+}
+
 pub async fn create(server: &Server) -> Result<()> {
-    let (database, table) = (quoted(&server.database), server.table(STATE_TABLE));
-    let definition = "(key String, value String) ENGINE = EmbeddedRocksDB PRIMARY KEY (key)";
-    for (object, rest) in
-        [(format!("DATABASE {database}"), ""), (format!("TABLE {table}"), definition)]
-    {
-        // First, since IF NOT EXISTS needs the right to create.
-        if server.rows::<(u8,)>(&format!("EXISTS {object}")).await? == [(0,)] {
-            server
-                .run(&format!("CREATE {} {rest}", object.replacen(' ', " IF NOT EXISTS ", 1)))
-                .await?;
-        }
+    // First, since IF NOT EXISTS needs the right to create.
+    if !exists(server).await? {
+        let definition = "(key String, value String) ENGINE = EmbeddedRocksDB PRIMARY KEY (key)";
+        server
+            .run(&format!("CREATE TABLE IF NOT EXISTS {} {definition}", server.table(STATE_TABLE)))
+            .await?;
     }
     Ok(())
 }
 
 impl State {
     pub async fn read(server: &Server) -> Result<State> {
-        let rows =
-            server.rows(&format!("SELECT key, value FROM {}", server.table(STATE_TABLE))).await?;
+        let rows = match exists(server).await? {
+            true => {
+                server
+                    .rows(&format!("SELECT key, value FROM {}", server.table(STATE_TABLE)))
+                    .await?
+            }
+            false => Vec::new(),
+        };
         let (entries, covered, inherited) =
             (rows.into_iter().collect(), BTreeMap::new(), BTreeMap::new());
         let mut state = State { entries, covered, inherited, is_rewinding: false };

@@ -71,9 +71,24 @@ async fn a_second_connector_takes_over_and_the_first_ends() {
         db.run(&format!("insert into note values ({count})")).await;
     }
     historian.until(&format!("max(id) = {count} from $db.note")).await;
+    eventually("it to follow", async || historian.printed().matches("following").count() == 2)
+        .await;
     historian.stop(second).await;
     assert_eq!(historian.store.query("select count() from $db.note").await, json!([count]));
     assert_mentions(&historian.printed(), "another pgwake-connect has taken over");
+
+    // Nor does it take the database back when it starts over, as it does for a new table.
+    let mut first = historian.spawn(&["--batch-interval", "1h", "--batch-size", "1"]);
+    eventually("it to follow", async || historian.printed().matches("following").count() == 3)
+        .await;
+    let second = historian.spawn(&[]);
+    eventually("it to follow", async || historian.printed().matches("following").count() == 4)
+        .await;
+    historian.store.run("create table $db.other (id Int8) engine Memory").await;
+    db.run("insert into note values (0)").await;
+    assert!(!tokio::time::timeout(PATIENCE, first.wait()).await.unwrap().unwrap().success());
+    historian.until("min(id) = 0 from $db.note").await;
+    historian.stop(second).await;
 }
 
 #[tokio::test]
@@ -99,11 +114,12 @@ async fn what_is_set_up_wrongly_is_named() {
         &outcome(historian.command(&["--once"]).env_remove("PGWAKE_TOKEN")).await.1,
         "--replay-role web",
     );
+    historian.copy(&[]).await;
     historian
         .store
         .run("insert into $db.binlog_sync_state values ('last_synced_gtid_set', 'x')")
         .await;
-    assert_mentions(&historian.fails(&[]).await, "another kind of source");
+    assert_mentions(&historian.fails(&[]).await, "its own database");
     historian.store.run("insert into $db.binlog_sync_state values ('pgwake-format', '2')").await;
     assert_mentions(&historian.fails(&[]).await, "newer pgwake-connect");
     historian.to.set_password(Some("wrong")).unwrap();

@@ -85,7 +85,28 @@ async fn masks_that_would_not_work_are_refused_and_cityhash_is_clickhouses() {
     assert!(!historian.store.everything().await.contains("secret"));
 
     historian.store.run("truncate table $db.person").await;
-    historian.copy(&["--cityhash", "--yaml-columns", "settings", "--force-dump"]).await;
+    let same = ["--cityhash", "--mask", "phone,profile,settings"];
+    for (flags, message) in [
+        (&[][..], "had --mask \"phone\""),
+        (&[&same[..], &["--unmask", "profile"]].concat(), "did not have --unmask"),
+        (
+            &["--mask-key", KEY, "--mask", "phone,profile,settings", "--unmask", "phone"],
+            "another key",
+        ),
+        (&["--mask-key", &format!("'{KEY}'")], "in quotes"),
+    ] {
+        assert_mentions(&historian.fails(flags).await, message);
+    }
+    db.run(r"insert into person (id, settings) values (4, e'a: &a {zip: 007, n: 123456789012345678901234567890, f: 1.10, i: .inf, s: !!str 1}\nb: {<<: *a, zip: ~}'), (5, ''), (6, repeat('- ', 100000))").await;
+    historian
+        .copy(&["--cityhash", "--yaml-columns", "settings", "--force-dump", "--accept-masks"])
+        .await;
+    let rest = r#""f":1.10,"i":".inf","n":123456789012345678901234567890,"s":"1","zip""#;
+    let settings = historian.store.latest("person", "settings").await;
+    assert_eq!(
+        [&settings[3], &settings[4]],
+        [&format!(r#"{{"a":{{{rest}:"007"}},"b":{{{rest}:null}}}}"#), ""]
+    );
     assert_eq!(
         historian.store.latest("person", "settings").await[2],
         r#"{"rawYaml":"token:secret-token"}"#

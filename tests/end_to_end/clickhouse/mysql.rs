@@ -99,7 +99,11 @@ async fn columns_keep_their_names_through_migrations_under_either_metadata() {
              insert into {name} values ('b', 'x', 5, 'c', 'a', 0);
              create table _new like {name}; alter table _new drop unused, modify a text first; insert into _new select a, b, e, id, c from {name};
              rename table {name} to _old, _new to {name}; drop table _old;
-             insert into {name} values ('a', 'b', 'y', 6, 'c'); alter table {name} add d int first"
+             insert into {name} values ('a', 'b', 'y', 6, 'c'); alter table {name} add d int first"))
+        .await;
+        historian.copy(&[]).await;
+        db.run(&format!("alter table {name} modify c text after d partition by hash (id); insert into {name} values (0, 'c', 'a', 'b', 'y', 7);
+             set names latin1; alter table {name} modify e enum('é', 'x', 'y', 'z'), modify b text first remove partitioning; insert into {name} values ('b', 0, 'c', 'a', 1, 8)"
         ))
         .await;
         historian.copy(&[]).await;
@@ -111,7 +115,9 @@ async fn columns_keep_their_names_through_migrations_under_either_metadata() {
                 ["a", "b", null, "y"],
                 [null, "b", "c", "z"],
                 ["a", "b", "c", "x"],
-                ["a", "b", "c", "y"]
+                ["a", "b", "c", "y"],
+                ["a", "b", "c", "y"],
+                ["a", "b", "c", "Ã©"]
             ])
         );
     }
@@ -131,7 +137,7 @@ async fn columns_keep_their_names_through_migrations_under_either_metadata() {
 
 #[tokio::test]
 async fn wrong_settings_get_their_fix_and_whatever_the_binlog_lacks_is_a_gap() {
-    let (mut db, historian) = of_mysql("", &format!("{NOTE}; insert into note values (1, 'a'); create table reply (id int, foreign key (id) references note (id) on delete cascade)"), &[]).await;
+    let (mut db, mut historian) = of_mysql("", &format!("{NOTE}; insert into note values (1, 'a'); create table reply (id int, foreign key (id) references note (id) on delete cascade)"), &[]).await;
     historian.create("note reply").await;
     db.run("set global binlog_row_image = minimal, global binlog_format = mixed").await;
     let printed = historian.fails(&[]).await;
@@ -151,6 +157,10 @@ async fn wrong_settings_get_their_fix_and_whatever_the_binlog_lacks_is_a_gap() {
         ),
         ("update note set id = 2", "purged"),
         ("reset binary logs and gtids; update note set body = 'c'", "has not got as far"),
+        (
+            "reset binary logs and gtids; update note set body = 'd'; update note set body = 'e'",
+            "another transaction than it was",
+        ),
     ] {
         db.run(statements).await;
         if cause == "purged" {
@@ -168,9 +178,14 @@ async fn wrong_settings_get_their_fix_and_whatever_the_binlog_lacks_is_a_gap() {
     }
     assert!(!historian.printed().contains("secret"));
 
+    db.run("create database other; create table other.note like note; grant select on other.* to reader").await;
+    historian.from = db.url().replace("shop", "other");
+    assert_mentions(&historian.fails(&[]).await, "its own database");
+    historian.from = db.url();
+    db.run("change replication source to source_host = '127.0.0.1', source_port = 1").await;
     let follower = historian.spawn(&[]);
     eventually("it to follow", async || historian.printed().contains("following")).await;
-    db.restart("").await;
+    db.restart("--skip-replica-start").await;
     db.run("insert into note values (9, 'after')").await;
     historian.until("max(id) = 9 from $db.note").await;
     historian.stop(follower).await;

@@ -142,9 +142,55 @@ async fn it_starts_from_a_given_position_without_a_dump() {
     assert_mentions(&historian.fails(&["--force-dump", "nope"]).await, "\"nope\"");
     historian.copy(&["--start-from", lsn.as_str().unwrap()]).await;
     assert_eq!(historian.store.history("note", "id").await, json!([["insert", 3]]));
+    let state = historian.store.everything().await;
+    assert_mentions(&historian.fails(&["--start-from", "FF/0"]).await, "lies ahead");
+    assert_eq!(historian.store.everything().await, state);
     assert_mentions(
         &historian.copy(&["--start-from", "now", "--force-dump", "note"]).await,
         "2 rows dumped",
     );
     assert_eq!(historian.store.latest("note", "id").await, json!([1, 2, 3]));
+}
+
+#[tokio::test]
+async fn a_renamed_column_is_pointed_out_and_a_renamed_key_stops_it() {
+    let (db, _wake, historian) =
+        of_postgres(&format!("{NOTE}; insert into note values (1, 'a')"), &[]).await;
+    historian.create("note").await;
+    let follower = historian.spawn(&[]);
+    db.run("insert into note values (0)").await;
+    eventually("it to follow", async || historian.printed().contains("following")).await;
+    db.run("delete from note where id = 0").await;
+    historian.until("count() = 3 from $db.note").await;
+    db.run("alter table note rename body to title").await;
+    db.run("update note set title = 'b'; insert into note values (2, 'c')").await;
+    eventually("a warning", async || historian.printed().contains("no column \"note.body\"")).await;
+    historian.until("count() = 4 from $db.note").await;
+    historian.stop(follower).await;
+    historian.store.run("alter table $db.note add column title Nullable(String)").await;
+    assert_mentions(&historian.copy(&["--rewind"]).await, "no column \"note.body\"");
+    assert_eq!(historian.store.latest("note", "title").await, json!(["b", "c"]));
+
+    db.run("alter table note rename id to number").await;
+    db.run("delete from note where number = 1").await;
+    assert_mentions(&historian.fails(&[]).await, "without column \"note.id\"");
+    historian.store.run("alter table $db.note add column number Int32; alter table $db.note modify column id default number").await;
+    historian.copy(&[]).await;
+    assert_eq!(historian.store.latest("note", "id").await, json!([2]));
+}
+
+#[tokio::test]
+async fn a_wide_table_whose_key_is_not_copied_is_dumped_once() {
+    let columns = |kind: &str| {
+        String::from_iter((0..400).map(|n| format!(", a_column_with_a_long_name_{n} {kind}")))
+    };
+    let schema = format!(
+        "create table wide (key serial primary key, id int{}); insert into wide (id) values (1), (1), (1)",
+        columns("int")
+    );
+    let (db, _wake, historian) = of_postgres(&schema, &[]).await;
+    db.run("delete from wide where key < 3").await;
+    historian.store.run(&table("wide", &format!("id Int32{}", columns("Nullable(Int32)")))).await;
+    assert_mentions(&historian.copy(&[]).await, "2 changes copied, 1 rows dumped");
+    assert_mentions(&historian.copy(&["--force-dump"]).await, "0 rows dumped");
 }

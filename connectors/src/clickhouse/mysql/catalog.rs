@@ -14,11 +14,21 @@ pub struct Column {
     pub charset: Option<String>,
 }
 
-pub async fn columns(connection: &mut Connection) -> Result<BTreeMap<String, Vec<Column>>> {
+/// A condition for `information_schema`.
+pub fn is_table(name: &str) -> String {
+    format!("table_name = CONVERT(x'{}' USING utf8mb3) COLLATE utf8mb3_bin", hex::encode(name))
+}
+
+/// Of one table, or of all.
+pub async fn columns(
+    connection: &mut Connection,
+    table: Option<&str>,
+) -> Result<BTreeMap<String, Vec<Column>>> {
     type Row = (String, String, String, String, bool, Option<i64>, Option<i64>, Option<String>);
-    let sql = "SELECT table_name, column_name, data_type, column_type, is_nullable = 'YES', numeric_precision, numeric_scale, character_set_name
+    let only = table.map_or("true".into(), is_table);
+    let sql = &format!("SELECT table_name, column_name, data_type, column_type, is_nullable = 'YES', numeric_precision, numeric_scale, character_set_name
                FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
-               WHERE table_schema = database() AND table_type = 'BASE TABLE' ORDER BY ordinal_position";
+               WHERE table_schema = database() AND table_type = 'BASE TABLE' AND {only} ORDER BY ordinal_position");
     let mut tables = BTreeMap::<String, Vec<Column>>::new();
     for (table, name, data_type, definition, nullable, precision, scale, charset) in
         connection.rows::<Row>(sql).await?
@@ -70,5 +80,5 @@ pub async fn tables(connection: &mut Connection) -> Result<Vec<Table>> {
         let (key, warnings) = (of_this(&keys), of_this(&cascades).iter().map(warning).collect());
         Table { name, columns: columns.into_iter().map(column).collect(), key, warnings }
     };
-    Ok(columns(connection).await?.into_iter().map(table).collect())
+    Ok(columns(connection, None).await?.into_iter().map(table).collect())
 }

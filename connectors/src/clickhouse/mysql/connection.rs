@@ -51,7 +51,7 @@ impl Address {
             Err(error @ mysql_async::UrlError::UnknownParameter { .. })
                 if !url.contains('#') && url.rfind('@') < url.find('?') =>
             {
-                return Err(error).context("cannot use --from");
+                return Err(error).context("cannot use --from; for TLS it takes ?require_ssl=true");
             }
             // Its message may quote a piece of the password.
             outcome => outcome.ok().context(FORM)?,
@@ -70,9 +70,9 @@ impl Address {
         let mut connection = Connection { inner, address: self.clone() };
         let version = connection.inner.server_version();
         ensure!(
-            version >= (8, 0, 17)
+            version >= (8, 0, 22)
                 && !connection.value("SELECT version()").await?.contains("MariaDB"),
-            "the source must be MySQL 8.0.17 or later"
+            "the source must be MySQL 8.0.22 or later"
         );
         connection.run(SETUP).await?;
         Ok(connection)
@@ -97,6 +97,11 @@ impl Address {
                 quoted(&self.database)
             ),
             Error::Server(error) => anyhow!("MySQL says: {}", error.message),
+            Error::Io(error) if error.to_string().contains("certificate") => {
+                anyhow!(
+                    "{error}; to encrypt without checking it, add &verify_ca=false&verify_identity=false to --from"
+                )
+            }
             Error::Io(IoError::Io(error)) => self.unreachable(error),
             Error::Driver(error @ DriverError::ConnectionClosed) => self.unreachable(error),
             // It has the packet, with its rows.
@@ -114,6 +119,12 @@ impl Address {
         let request = BinlogStreamRequest::new(id).with_gtid().with_gtid_set(after.to_sids()?);
         let request = if ends { request.with_non_blocking() } else { request };
         self.connect().await?.inner.get_binlog_stream(request).await.map_err(|it| self.failure(it))
+    }
+
+    pub async fn event_in_time(&self, binlog: &mut BinlogStream) -> Result<Option<Event>> {
+        timeout(SILENCE_LIMIT, self.next_event(binlog))
+            .await
+            .map_err(|_| interrupted("MySQL is silent"))?
     }
 
     /// Safe to cancel.

@@ -23,15 +23,15 @@ pub async fn dump(address: &Address, table: &str, staging: &mut Staging<'_>) -> 
     reader.run(&format!("{BRIEF_LOCK_WAIT}; START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY; SELECT 1 FROM {name} LIMIT 1")).await?;
     let position = locker.gtids("gtid_executed").await?;
     let sql = format!(
-        "SELECT engine FROM information_schema.tables WHERE table_schema = database() AND table_name = CONVERT(x'{}' USING utf8mb3) COLLATE utf8mb3_bin",
-        hex::encode(table)
+        "SELECT engine FROM information_schema.tables WHERE table_schema = database() AND {}",
+        catalog::is_table(table)
     );
     // Other engines have no snapshots, and stay locked.
     if reader.value(&sql).await? == "InnoDB" {
         locker.run("UNLOCK TABLES").await?;
     }
 
-    let columns = catalog::columns(&mut reader)
+    let columns = catalog::columns(&mut reader, Some(table))
         .await?
         .remove(table)
         .ok_or_else(|| interrupted("it has gone"))?;

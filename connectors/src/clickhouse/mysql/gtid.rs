@@ -43,6 +43,18 @@ impl GtidSet {
         other.0.iter().all(|(server, runs)| runs.iter().all(|run| self.has(server, run.0, run.1)))
     }
 
+    pub fn without(&self, server: &str, number: u64) -> GtidSet {
+        let mut rest = self.clone();
+        for (first, last) in rest.0.remove(server).unwrap_or_default() {
+            let parts = [(first, last.min(number - 1)), (first.max(number + 1), last)];
+            parts
+                .into_iter()
+                .filter(|it| it.0 <= it.1)
+                .for_each(|(first, last)| rest.add(server, first, last));
+        }
+        rest
+    }
+
     /// For a set that names only where to start: up to each last number, less `back`, and what is
     /// purged of other servers.
     pub fn as_a_start(&self, back: u64, purged: &GtidSet) -> GtidSet {

@@ -4,17 +4,13 @@
 //! negative `MEDIUMINT`s and `TIME`s.
 
 use super::statement::Named;
-use super::values::{self, Description};
+use super::values::{self, Charsets, Description};
 use crate::clickhouse::source::{Cell, Gap, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use mysql_async::binlog::events::{OptionalMetaExtractor, OptionalMetadataField, TableMapEvent};
 use mysql_common::binlog::decimal::decimal_bin_size;
 use mysql_common::constants::ColumnType;
-use std::collections::HashMap;
 use std::rc::Rc;
-
-/// By the ids of their collations.
-pub type Charsets = HashMap<u16, String>;
 
 #[derive(Clone, Copy)]
 pub enum Extent {

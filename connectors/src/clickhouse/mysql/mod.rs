@@ -11,16 +11,18 @@ mod stream;
 mod values;
 
 use super::dump::Staging;
-use super::source::{self, Source, Stretch, Table};
+use super::source::{self, Gap, Source, Stretch, Table};
 use super::state::{GTID_KEY, State};
 use crate::retry::interrupted;
 use anyhow::{Result, ensure};
 use connection::Address;
-use gtid::GtidSet;
+use gtid::{GtidSet, server_of};
 use jiff::{SignedDuration, Timestamp};
+use mysql_async::binlog::events::EventData;
 use names::Names;
 use stream::Binlog;
 
+const LAST_KEY: &str = "pgwake-last";
 const NAMES_KEY: &str = "pgwake-columns";
 
 pub struct MySql(Address);
@@ -29,26 +31,64 @@ pub struct MySql(Address);
 pub struct Position {
     executed: GtidSet,
     names: Names,
+    last: Option<Last>,
 }
+
+/// The server, the number and the commit time of the last transaction that was read.
+type Last = (String, u64, u64);
 
 impl source::Position for Position {
     fn entries(&self) -> Result<Vec<(String, String)>> {
         Ok(vec![
             (GTID_KEY.into(), self.executed.to_string()),
             (NAMES_KEY.into(), serde_json::to_string(&self.names)?),
+            (LAST_KEY.into(), serde_json::to_string(&self.last)?),
         ])
+    }
+
+    fn learn_from(&mut self, reached: Position) {
+        let last =
+            reached.last.filter(|(server, number, _)| self.executed.has(server, *number, *number));
+        self.last = last.or(self.last.take());
     }
 }
 
 impl From<GtidSet> for Position {
     fn from(executed: GtidSet) -> Position {
-        Position { executed, names: Names::new() }
+        Position { executed, names: Names::new(), last: None }
     }
 }
 
 impl MySql {
     pub fn new(url: &str) -> Result<MySql> {
         Address::new(url).map(MySql)
+    }
+
+    /// A server that was restored gives the same GTIDs to other transactions.
+    async fn require_unchanged(
+        &self,
+        executed: &GtidSet,
+        (server, number, time): &Last,
+    ) -> Result<()> {
+        let (mut connection, before) = (self.0.connect().await?, executed.without(server, *number));
+        if !before.includes(&connection.gtids("gtid_purged").await?)
+            || !connection.gtids("gtid_executed").await?.includes(executed)
+        {
+            return Ok(());
+        }
+        let mut binlog = self.0.binlog(&before, true).await?;
+        while let Some(event) = self.0.event_in_time(&mut binlog).await? {
+            if let Some(EventData::GtidEvent(gtid)) = event.read_data()?
+                && (&server_of(&gtid), gtid.gno()) == (server, *number)
+            {
+                let cause = format!(
+                    "{server}:{number} is another transaction than it was, as after a restore"
+                );
+                ensure!(gtid.original_commit_timestamp() == *time, Gap(cause));
+                break;
+            }
+        }
+        Ok(())
     }
 
     async fn start_at(&self, text: &str, back: u64) -> Result<Position> {
@@ -60,44 +100,54 @@ impl MySql {
 impl Source for MySql {
     type Position = Position;
     type Stream = Binlog;
-    const POSITION_KEY: &'static str = GTID_KEY;
     const HAS_A_START_PER_TABLE: bool = false;
+
+    fn name(&self) -> String {
+        format!("MySQL's database \"{}\"", self.0.database)
+    }
 
     async fn tables(&mut self) -> Result<Vec<Table>> {
         catalog::tables(&mut self.0.connect().await?).await
     }
 
-    async fn now(&mut self) -> Result<(Position, Timestamp)> {
+    async fn now(&mut self) -> Result<Position> {
         let mut connection = self.0.connect().await?;
         connection.check_settings().await?;
+        Ok(connection.gtids("gtid_executed").await?.into())
+    }
+
+    async fn clock(&mut self) -> Result<Timestamp> {
+        let (mut connection, mut behind) = (self.0.connect().await?, 0);
         let clock =
             connection.value("SELECT date_format(utc_timestamp(6), '%Y-%m-%dT%T.%fZ')").await?;
         // A replica has yet to get transactions whose commit times have passed.
-        let mut behind = 0;
-        if connection.inner.server_version() >= (8, 0, 22) {
-            for channel in connection.rows::<mysql_async::Row>("SHOW REPLICA STATUS").await? {
-                let seconds = channel.get::<Option<i64>, _>("Seconds_Behind_Source").flatten();
-                behind =
-                    behind
-                        .max(seconds.ok_or_else(|| {
-                            interrupted("MySQL is a replica that is not running")
-                        })?);
-            }
+        for channel in connection.rows::<mysql_async::Row>("SHOW REPLICA STATUS").await? {
+            let seconds = channel.get::<Option<i64>, _>("Seconds_Behind_Source").flatten();
+            let stopped = || {
+                interrupted(
+                    "MySQL is a replica that is not running; START REPLICA, or RESET REPLICA ALL if it is one no longer",
+                )
+            };
+            behind = behind.max(1 + seconds.ok_or_else(stopped)?);
         }
-        let time = clock.parse::<Timestamp>()? - SignedDuration::from_secs(behind);
-        Ok((connection.gtids("gtid_executed").await?.into(), time))
+        Ok(clock.parse::<Timestamp>()? - SignedDuration::from_secs(behind))
     }
 
     async fn stored(&mut self, state: &State) -> Result<Option<Position>> {
-        Ok(match (state.get(GTID_KEY), state.json(NAMES_KEY)?) {
+        let position = match (state.get(GTID_KEY), state.json(NAMES_KEY)?) {
             // It names a transaction that may not have been copied whole.
-            (Some(text), _) if state.is_dolosses() => Some(self.start_at(text, 1).await?),
-            (None, None) => None,
-            (text, names) => Some(Position {
+            (Some(text), _) if state.is_dolosses() => self.start_at(text, 1).await?,
+            (None, None) => return Ok(None),
+            (text, names) => Position {
                 executed: text.unwrap_or_default().parse()?,
                 names: names.unwrap_or_default(),
-            }),
-        })
+                last: state.json(LAST_KEY)?.flatten(),
+            },
+        };
+        if let Some(last) = position.last.as_ref().filter(|_| !state.covered.is_empty()) {
+            self.require_unchanged(&position.executed, last).await?;
+        }
+        Ok(Some(position))
     }
 
     async fn position(&mut self, text: &str) -> Result<Position> {

@@ -5,7 +5,7 @@
 //! back through the rest of the binlog.
 
 use super::catalog;
-use super::connection::{Address, SILENCE_LIMIT};
+use super::connection::Address;
 use super::gtid::{GtidSet, server_of};
 use super::statement::{Edit, Effect, Named, Scope, Spot};
 use crate::retry::interrupted;
@@ -13,7 +13,6 @@ use anyhow::Result;
 use mysql_async::binlog::EventType;
 use mysql_async::binlog::events::EventData;
 use std::collections::BTreeMap;
-use tokio::time::timeout;
 
 pub type Names = BTreeMap<String, Vec<Named>>;
 
@@ -89,8 +88,10 @@ fn before(effect: &Effect, after: Vec<Named>) -> Option<Vec<Named>> {
 impl Outlook {
     pub async fn read(address: &Address, scope: &Scope, position: &GtidSet) -> Result<Outlook> {
         let mut connection = address.connect().await?;
-        let (executed, tables) =
-            (connection.gtids("gtid_executed").await?, catalog::columns(&mut connection).await?);
+        let (executed, tables) = (
+            connection.gtids("gtid_executed").await?,
+            catalog::columns(&mut connection, None).await?,
+        );
         let today = tables
             .into_iter()
             .map(|(table, all)| (table, all.into_iter().map(|it| it.named).collect()));
@@ -98,10 +99,7 @@ impl Outlook {
             Outlook { seen: position.clone(), effects: Vec::new(), today: today.collect() };
         let (mut binlog, mut server, mut number) =
             (address.binlog(position, true).await?, String::new(), 0);
-        while let Some(event) = timeout(SILENCE_LIMIT, address.next_event(&mut binlog))
-            .await
-            .map_err(|_| interrupted("MySQL is silent"))??
-        {
+        while let Some(event) = address.event_in_time(&mut binlog).await? {
             use EventType::{GTID_EVENT, GTID_TAGGED_LOG_EVENT, QUERY_EVENT};
             if !matches!(
                 event.header().event_type(),
@@ -115,7 +113,7 @@ impl Outlook {
                     outlook.seen.add(&server, number, number);
                 }
                 Some(EventData::QueryEvent(query)) if query.query_raw() != b"BEGIN" => {
-                    for (table, effect) in scope.effects(&query.query(), &query.schema()) {
+                    for (table, effect) in scope.effects_of(&query) {
                         if matches!(effect, Effect::Altered(_) | Effect::Replaced(_))
                             && !executed.has(&server, number, number)
                         {

@@ -2,6 +2,9 @@
 //!
 //! It goes by tokens, since no parser knows all that MySQL lets one write in a definition.
 
+use super::values::{Charsets, decoded};
+use mysql_async::binlog::StatusVarKey;
+use mysql_async::binlog::events::{QueryEvent, StatusVarVal};
 use serde::{Deserialize, Serialize};
 use sqlparser::dialect::MySqlDialect;
 use sqlparser::tokenizer::{Token, Tokenizer};
@@ -60,6 +63,7 @@ pub struct Scope {
     pub database: String,
     pub tables: Vec<String>,
     pub ignores_case: bool,
+    pub charsets: Charsets,
 }
 
 struct Words<'a>(&'a [Token]);
@@ -134,13 +138,30 @@ impl<'a> Words<'a> {
         self.take(&["ENUM", "SET"]).then(|| self.list())??.into_iter().map(label).collect()
     }
 
+    /// The places of its tokens that are in no parentheses.
+    fn outermost(&self) -> impl Iterator<Item = usize> {
+        let mut depth = 0;
+        (0..self.0.len()).filter(move |place| {
+            depth += i32::from(self.0[*place] == Token::LParen)
+                - i32::from(self.0[*place] == Token::RParen);
+            depth == 0
+        })
+    }
+
     fn column(mut self) -> Option<(Named, Spot)> {
-        let (name, last) =
-            (self.name()?, |count: usize| Words(&self.0[self.0.len().saturating_sub(count)..]));
-        let spot = match last(2).is_at(&["AFTER"]) {
-            true => Spot::After(last(1).name()?),
-            false if last(1).is_at(&["FIRST"]) => Spot::First,
-            false => Spot::Unsaid,
+        let (name, all) = (self.name()?, self.0);
+        let found = self.outermost().find(|place| Words(&all[*place..]).is_at(&["FIRST", "AFTER"]));
+        let spot = match found.map(|place| Words(&all[place..])) {
+            None => Spot::Unsaid,
+            Some(mut rest) => {
+                let spot = if rest.take(&["AFTER"]) {
+                    Spot::After(rest.name()?)
+                } else {
+                    rest.name().map(|_| Spot::First)?
+                };
+                // Only partitioning can follow without a comma. Or else the word was something else.
+                (rest.0.is_empty() || rest.is_at(&["PARTITION", "REMOVE"])).then_some(spot)?
+            }
         };
         Some((Named { name, labels: self.labels() }, spot))
     }
@@ -188,8 +209,27 @@ impl Scope {
             .find(|it| self.is_same(database, &self.database) && self.is_same(it, name))
     }
 
+    /// The statement is in its session's character set.
+    pub fn effects_of(&self, query: &QueryEvent<'_>) -> Vec<(String, Effect)> {
+        let variable = query.status_vars().get_status_var(StatusVarKey::Charset);
+        let charset = match variable.as_ref().map(|it| it.get_value()) {
+            Some(Ok(StatusVarVal::Charset { charset_client, .. })) => {
+                self.charsets.get(&charset_client)
+            }
+            _ => None,
+        };
+        let sql = charset.and_then(|charset| decoded(charset, query.query_raw()).ok());
+        let is_exact = sql.is_some() || query.query_raw().is_ascii();
+        let doubted = |effect| match effect {
+            Effect::Altered(_) | Effect::Replaced(_) if !is_exact => Effect::Replaced(None),
+            effect => effect,
+        };
+        let effects = self.effects(&sql.unwrap_or_else(|| query.query()), &query.schema());
+        effects.into_iter().map(|(table, effect)| (table, doubted(effect))).collect()
+    }
+
     /// `default` is the database that the statement's session was using.
-    pub fn effects(&self, sql: &str, default: &str) -> Vec<(String, Effect)> {
+    fn effects(&self, sql: &str, default: &str) -> Vec<(String, Effect)> {
         let each = |tables: Vec<&String>, effects: &[Effect]| {
             Vec::from_iter(
                 tables

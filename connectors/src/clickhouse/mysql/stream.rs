@@ -3,7 +3,7 @@
 use super::Position;
 use super::connection::{Address, SILENCE_LIMIT};
 use super::gtid::{GtidSet, server_of};
-use super::layout::{self, Charsets, Extent};
+use super::layout::{self, Extent};
 use super::names::{self, Outlook};
 use super::statement::{Effect, Scope};
 use crate::clickhouse::batch::Batch;
@@ -25,7 +25,6 @@ pub struct Binlog {
     events: BinlogStream,
     heard: Instant,
     scope: Scope,
-    charsets: Charsets,
     /// By the ids that events have for tables.
     layouts: HashMap<u64, Layout>,
     outlook: Option<Outlook>,
@@ -43,6 +42,7 @@ struct Transaction {
     has_begun: bool,
     is_xa: bool,
     has_copied_rows: bool,
+    original_time: u64,
 }
 
 struct Layout {
@@ -90,9 +90,9 @@ impl Binlog {
                 database: address.database.clone(),
                 tables: tables.into(),
                 ignores_case,
+                charsets: charsets.into_iter().collect(),
             },
             address,
-            charsets: charsets.into_iter().collect(),
             layouts: HashMap::new(),
             outlook: None,
             has_ended: until.is_some_and(|until| start.includes(&until.executed)),
@@ -110,7 +110,7 @@ impl Binlog {
     }
 
     async fn learn_names(&mut self, table: &str) -> Result<()> {
-        let (Position { executed, names }, Place { server, transaction, .. }) =
+        let (Position { executed, names, .. }, Place { server, transaction, .. }) =
             (&mut self.position, &self.place);
         if !names.contains_key(table) {
             let outlook = match self.outlook.take() {
@@ -160,14 +160,18 @@ impl Binlog {
             .find(|it| *it > 0)
             .unwrap_or(u64::from(event.header().timestamp()) * 1_000_000);
         (place.transaction, place.number, place.event) = (gtid.gno(), 0, 0);
-        (place.time, self.transaction) =
-            (Timestamp::from_microsecond(time.cast_signed())?, Transaction::default());
+        (place.time, self.transaction) = (
+            Timestamp::from_microsecond(time.cast_signed())?,
+            Transaction { original_time: times[0], ..Transaction::default() },
+        );
         Ok(())
     }
 
     fn commit(&mut self) {
         let Place { server, transaction, .. } = &self.place;
         self.position.executed.add(server, *transaction, *transaction);
+        self.position.last =
+            Some((server.to_string(), *transaction, self.transaction.original_time));
         self.has_ended =
             self.until.as_ref().is_some_and(|until| self.position.executed.includes(until));
     }
@@ -181,7 +185,7 @@ impl Binlog {
         if sql.starts_with("ROLLBACK") && self.transaction.has_copied_rows {
             self.gap("rows were logged and then rolled back".into())?;
         }
-        let effects = self.scope.effects(&sql, &query.schema());
+        let effects = self.scope.effects_of(query);
         for (table, effect) in &effects {
             match effect {
                 Effect::Written => self.gap(format!(
@@ -233,7 +237,7 @@ impl Binlog {
             }
             let known = self.position.names.get(&table).map(Vec::as_slice);
             let outcome =
-                layout::shape(&table, map, known, &self.charsets).map(|it| shape = Some(it));
+                layout::shape(&table, map, known, &self.scope.charsets).map(|it| shape = Some(it));
             self.excuse(outcome)?;
         }
         self.layouts.insert(

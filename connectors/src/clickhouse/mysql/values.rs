@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use bigdecimal::BigDecimal;
 use encoding_rs::Encoding;
 use jiff::Timestamp;
+use jiff::tz::Offset;
 use mysql_common::binlog::decimal::Decimal;
 use mysql_common::binlog::jsonb::{self, JsonContainer, JsonDom, JsonNumber, JsonScalar};
 use mysql_common::binlog::misc::{
@@ -14,6 +15,14 @@ use mysql_common::binlog::misc::{
 use mysql_common::constants::ColumnType;
 use mysql_common::io::ParseBuf;
 use std::borrow::Cow;
+use std::collections::HashMap;
+
+/// By the ids of their collations.
+pub type Charsets = HashMap<u16, String>;
+
+/// Where the web's Japanese encodings follow Windows, and MySQL's `sjis` and `ujis` follow JIS.
+const JIS: [(char, char); 7] =
+    [('＼', '\\'), ('～', '〜'), ('∥', '‖'), ('－', '−'), ('￠', '¢'), ('￡', '£'), ('￢', '¬')];
 
 pub fn decoder(decode: impl for<'a> Fn(&'a [u8]) -> Result<Value<'a>> + 'static) -> Decoder {
     Box::new(decode)
@@ -44,9 +53,11 @@ pub fn decoded<'a>(charset: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
     };
     let encoding = Encoding::for_label(label.as_bytes())
         .with_context(|| format!("its character set {charset} is not supported"))?;
-    encoding
+    let text = encoding
         .decode_without_bom_handling_and_without_replacement(bytes)
-        .with_context(|| format!("it is not valid {charset}"))
+        .with_context(|| format!("it is not valid {charset}"))?;
+    let as_jis = |letter: char| JIS.iter().find(|it| it.0 == letter).map_or(letter, |it| it.1);
+    Ok(if ["sjis", "ujis"].contains(&charset) { text.chars().map(as_jis).collect() } else { text })
 }
 
 /// The binlog leaves out the zeros that fill a `BINARY` column up to its `width`.
@@ -176,12 +187,15 @@ pub fn of_binlog(
         }),
         MYSQL_TYPE_TIMESTAMP2 => decoder(move |bytes| {
             let (seconds, micros) = my_timestamp_from_binary(bytes, digits)?;
-            let whole = Timestamp::from_second(seconds.cast_unsigned().into())?.strftime("%F %T");
-            Ok(if seconds == 0 {
-                Value::Null
-            } else {
-                Value::Time(format!("{whole}{}", fraction(micros.cast_unsigned(), digits)).into())
-            })
+            let whole =
+                Offset::UTC.to_datetime(Timestamp::from_second(seconds.cast_unsigned().into())?);
+            let text = format!(
+                "{} {}{}",
+                whole.date(),
+                whole.time(),
+                fraction(micros.cast_unsigned(), digits)
+            );
+            Ok(if seconds == 0 { Value::Null } else { Value::Time(text.into()) })
         }),
         MYSQL_TYPE_TIME2 => decoder(move |bytes| {
             let (signed, bits) =

@@ -5,12 +5,12 @@ mod stream;
 
 use super::dump::Staging;
 use super::source::{self, Gap, Source, Stretch, Table};
-use super::state::{LSN_KEY, State};
+use super::state::{GTID_KEY, State};
 use crate::fields::{Message, Snapshot, is_of_type};
 use crate::link::{Link, TokenOptions};
 use crate::retry::interrupted;
 use anyhow::{Context, Result, bail, ensure};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pgwake::protocol::{
     Code, HistoryId, LastTxn, Lsn, Ready, Request, Response, Subscribe, Subset, TableName,
 };
@@ -19,6 +19,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
 use std::collections::BTreeMap;
 use stream::Replay;
+
+const LSN_KEY: &str = "pgwake-lsn";
+/// A transaction takes its commit time just before others can see it.
+const COMMIT_MARGIN: SignedDuration = SignedDuration::from_secs(1);
 
 pub struct Pgwake<'a> {
     url: &'a str,
@@ -60,13 +64,25 @@ impl<'a> Pgwake<'a> {
         link.send(&Request::Subscribe(request)).await?;
         Ok(link)
     }
+
+    async fn ready(&self) -> Result<Ready> {
+        let mut link = self.ask(changes_of(&[])?).await?;
+        loop {
+            if let Response::Ready(ready) = link.next().await? {
+                return Ok(ready);
+            }
+        }
+    }
 }
 
 impl Source for Pgwake<'_> {
     type Position = Position;
     type Stream = Replay;
-    const POSITION_KEY: &'static str = LSN_KEY;
     const HAS_A_START_PER_TABLE: bool = true;
+
+    fn name(&self) -> String {
+        "pgwake".into()
+    }
 
     async fn tables(&mut self) -> Result<Vec<Table>> {
         let mut link =
@@ -86,24 +102,26 @@ impl Source for Pgwake<'_> {
         }
     }
 
-    async fn now(&mut self) -> Result<(Position, Timestamp)> {
-        let mut link = self.ask(changes_of(&[])?).await?;
-        loop {
-            if let Response::Ready(ready) = link.next().await? {
-                return Ok((
-                    (&ready).into(),
-                    ready.time.context("the server does not tell its time")?.parse()?,
-                ));
-            }
-        }
+    async fn now(&mut self) -> Result<Position> {
+        Ok((&self.ready().await?).into())
+    }
+
+    async fn clock(&mut self) -> Result<Timestamp> {
+        let time: Timestamp =
+            self.ready().await?.time.context("the server does not tell its time")?.parse()?;
+        Ok(time - COMMIT_MARGIN)
     }
 
     async fn stored(&mut self, state: &State) -> Result<Option<Position>> {
+        ensure!(
+            state.get(GTID_KEY).is_none(),
+            "ClickHouse's database has a history from MySQL; give each source its own database in --to"
+        );
         state.json(LSN_KEY)
     }
 
     async fn position(&mut self, text: &str) -> Result<Position> {
-        Ok(Position { lsn: text.parse()?, ..self.now().await?.0 })
+        Ok(Position { lsn: text.parse()?, ..self.now().await? })
     }
 
     async fn open(&mut self, stretch: Stretch<'_, Position>) -> Result<Replay> {
