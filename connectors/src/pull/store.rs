@@ -88,7 +88,7 @@ impl Store {
             },
         );
         let sql = format!(
-            "set temp_buffers = '64MB'; set work_mem = '64MB';
+            "set default_statistics_target = 1; set work_mem = '64MB';
              create temp table staged as select href, key, modified, {kind}, jsondata, false as is_deleted from {table} with no data;
              create temp table members as select href from {table} with no data"
         );
