@@ -66,6 +66,7 @@ pub struct Snapshot<'a> {
 
 #[derive(Deserialize)]
 pub struct Txn<'a> {
+    pub xid: u64,
     pub id: &'a str,
     pub lsn: Lsn,
     pub time: &'a str,

@@ -66,7 +66,7 @@ impl Login {
         let claims =
             claims.and_then(|json| serde_json::from_slice::<serde_json::Value>(&json).ok());
         let subject = claims
-            .context("the token is not a JWT; give it bare, with no quotes or `Bearer`, or name its file with --token-file")?
+            .context("the token is not a JWT; give it bare, with no quotes or `Bearer`, or as a token file")?
             .get("sub")
             .cloned();
         Ok(subject.map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned)))

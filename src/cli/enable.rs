@@ -8,7 +8,7 @@ use tokio_postgres::error::SqlState;
 const ALL_TABLES: &str = "
     select c.oid::regclass::text from pg_class c join pg_namespace n on n.oid = c.relnamespace
     where c.relkind in ('r', 'p') and not c.relispartition and c.relpersistence <> 't'
-      and n.nspname not in ('pg_catalog', 'information_schema', 'pgwake')
+      and n.nspname not in ('pg_catalog', 'information_schema', 'pgwake', 'pgwake_bridge')
       and not exists (select from pg_depend
                       where classid = 'pg_class'::regclass and objid = c.oid and deptype = 'e')
     order by n.nspname, c.relname";

@@ -1,12 +1,12 @@
 //! The routes on which the remote tells of its changes.
 
 use super::Bridge;
-use super::ledger::Ledger;
+use super::ledger::{self, Ledger};
 use super::receive::{Orphan, Unknown};
 use super::record::{DELETED_AT, EXTERNAL_ID, Record};
 use super::resource::Resource;
 use crate::listener::{self, Response};
-use crate::rest::database::{self, is_outage, literal, quoted};
+use crate::rest::database::{is_outage, literal, may_pass, quoted};
 use anyhow::Result;
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
@@ -17,12 +17,11 @@ use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
-use pgwake::postgres::{Session, Text, sqlstate};
+use pgwake::postgres::{Session, Text};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
-use tokio_postgres::error::SqlState;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -78,7 +77,7 @@ impl Inbound {
             name.is_some_and(|name| percent_decode_str(name).decode_utf8_lossy() == it.name)
         });
         let resource = resource.ok_or_else(|| {
-            (StatusCode::NOT_FOUND, format!("the routes are {0}/TABLE and {0}/TABLE/ID", self.path))
+            (StatusCode::NOT_FOUND, format!("no table is bridged under this route; the routes are {0}/TABLE and {0}/TABLE/ID", self.path))
         })?;
         let may_insert = match *request.method() {
             Method::POST => true,
@@ -121,7 +120,7 @@ impl Inbound {
         self.store(resource, &record, may_insert).await.map_err(|error| match () {
             () if error.is::<Unknown>() => (StatusCode::NOT_FOUND, error.to_string()),
             () if error.is::<Orphan>() => (StatusCode::CONFLICT, error.to_string()),
-            () if is_outage(&error) || sqlstate(&error) == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+            () if may_pass(&error) => {
                 (StatusCode::SERVICE_UNAVAILABLE, "Postgres is away or busy".into())
             }
             () => (StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")),
@@ -138,7 +137,7 @@ impl Inbound {
         let mut slot = self.session.lock().await;
         let session = match slot.take().filter(|it| !it.is_closed()) {
             Some(session) => session,
-            None => database::connect(&self.bridge.database).await?,
+            None => ledger::connect(&self.bridge.database).await?,
         };
         let work = async {
             let id = Ledger { session: &session, resource }.receive(record, may_insert).await?;

@@ -2,12 +2,10 @@
 
 use super::record::{DELETED_AT, Record};
 use super::resource::{GONE, Resource, VERSION};
-use crate::rest::database::{is_outage, literal, quoted};
-use anyhow::{Result, ensure};
-use pgwake::postgres::{Session, Text};
+use crate::rest::database::{self, is_outage, literal, quoted};
+use anyhow::Result;
+use pgwake::postgres::{Database, Session, Text};
 use serde::Deserialize;
-
-const FORMAT: i32 = 1;
 
 /// One resource's part of them.
 #[derive(Clone, Copy)]
@@ -30,36 +28,16 @@ pub struct Link {
 pub struct Local {
     pub version: String,
     pub document: Record,
+    /// As its own column has it.
+    pub remote_id: Option<String>,
     /// The resource and the id of each.
     pub missing_parents: Vec<[String; 2]>,
 }
 
-pub async fn install(session: &Session) -> Result<()> {
-    session
-        .run("begin; select pg_advisory_xact_lock(hashtextextended('pgwake_bridge', 0))")
-        .await?;
-    let sql = "select from pg_tables where (schemaname, tablename) = ('pgwake_bridge', 'format')";
-    if session.optional_row(sql, &[]).await?.is_none() {
-        // A schema that was made for us needs no right to create one.
-        let has_schema = session
-            .optional_row("select from pg_namespace where nspname = 'pgwake_bridge'", &[])
-            .await?
-            .is_some();
-        session
-            .run(&format!(
-                "{}{}",
-                if has_schema { "" } else { "create schema pgwake_bridge;" },
-                include_str!("state.sql")
-            ))
-            .await?;
-    }
-    let format: i32 =
-        session.row("select version from pgwake_bridge.format", &[]).await?.try_get(0)?;
-    ensure!(
-        format <= FORMAT,
-        "the schema pgwake_bridge is from a newer pgwake-connect; upgrade this one"
-    );
-    session.run("commit").await
+/// A row that a policy hid would pass for deleted, so such a query fails instead.
+pub async fn connect(database: &Database) -> Result<Session> {
+    let session = database::connect(database).await?;
+    session.run("set row_security = off").await.map(|()| session)
 }
 
 impl Link {
@@ -119,9 +97,11 @@ impl Ledger<'_> {
 
     /// It stays locked until the transaction ends.
     pub async fn local(&self, id: &str) -> Result<Option<Local>> {
-        let Resource { table, document, missing_parents, .. } = self.resource;
+        let Resource { table, document, missing_parents, remote_id_column, .. } = self.resource;
+        let remote_id =
+            remote_id_column.as_ref().map_or("null".into(), |it| format!("nullif(t.{it}, '')"));
         let sql = format!(
-            "select json_build_object('version', {VERSION}, 'document', {document}, 'missing_parents', {missing_parents})::text from {} t where {} for no key update of t",
+            "select json_build_object('version', {VERSION}, 'document', {document}, 'remote_id', {remote_id}, 'missing_parents', {missing_parents})::text from {} t where {} for no key update of t",
             table.sql,
             self.resource.has_key("$1")
         );

@@ -7,6 +7,7 @@
 //! ```
 
 mod config;
+mod enrolment;
 mod inbound;
 mod ledger;
 mod outbox;
@@ -21,7 +22,7 @@ use crate::link::TokenOptions;
 use crate::listener;
 use crate::progress::say;
 use crate::rest::cursor::DEFAULT_OVERLAP;
-use crate::rest::database::{self, is_outage};
+use crate::rest::database::{self, may_pass};
 use crate::rest::http::Api;
 use crate::retry::{Interrupted, Retries, interrupted};
 use crate::text_file::Toml;
@@ -30,7 +31,7 @@ use config::Config;
 use futures::future::try_join_all;
 use inbound::Inbound;
 use ledger::Ledger;
-use pgwake::postgres::{Database, sqlstate};
+use pgwake::postgres::Database;
 use resource::Resource;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -48,6 +49,9 @@ pub struct Options {
     /// Give the sends that have run out of tries new ones, for the running bridge to make, and end
     #[arg(long)]
     resend: bool,
+    /// The API is the same as before, with the same ids, though its URL has changed
+    #[arg(long)]
+    moved: bool,
 }
 
 struct Bridge {
@@ -93,10 +97,13 @@ pub async fn run(options: Options) -> Result<()> {
 
     let prepare = async || {
         let (session, mut resources, mut resent) =
-            (database::connect(&database).await?, Vec::new(), 0);
-        ledger::install(&session).await?;
+            (ledger::connect(&database).await?, Vec::new(), 0);
+        enrolment::install(&session).await?;
         for place in 0..resource.len() {
             let resource = Resource::read(&session, &file, &resource, place).await?;
+            let remote =
+                format!("{}{}", api.base, resource.index.split('?').next().unwrap_or_default());
+            enrolment::enrol(&session, &resource, &remote, options.moved).await?;
             let ledger = Ledger { session: &session, resource: &resource };
             match options.resend {
                 true => resent += ledger.resend().await?,
@@ -152,10 +159,7 @@ async fn persist<T>(is_endless: bool, work: impl AsyncFn() -> Result<T>) -> Resu
             Ok(outcome) => return Ok(outcome),
             Err(error) => error,
         };
-        let passes = is_outage(&error)
-            || sqlstate(&error).is_some_and(|it| {
-                ["40", "55", "57"].iter().any(|class| it.code().starts_with(class))
-            });
+        let passes = may_pass(&error);
         retries
             .after(if passes && !error.is::<Interrupted>() { interrupted(error) } else { error })
             .await?;

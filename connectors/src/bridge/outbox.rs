@@ -1,9 +1,10 @@
 //! The rows that wait to be sent, and the transactions before and after a send.
 
 use super::ledger::{Ledger, Link, Local};
-use super::record::{DELETED_AT, EXTERNAL_ID, Record};
+use super::record::{DELETED_AT, EXTERNAL_ID, Record, UPDATED_AT};
 use super::resource::GONE;
-use anyhow::{Context, Result};
+use crate::rest::database::Table;
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use pgwake::postgres::{Text, explain};
 use std::time::Duration;
@@ -75,7 +76,7 @@ impl Ledger<'_> {
         let is_owed = link.as_ref().map_or(local.is_some(), |link| link.is_unsent(local.as_ref()));
         if !is_owed {
             if let Some(mut link) = link {
-                self.settle(&mut link, local.as_ref()).await?;
+                self.settle(&mut link, local.as_ref(), &Record::default()).await?;
             }
             self.session
                 .optional_row(
@@ -87,7 +88,13 @@ impl Ledger<'_> {
         }
         let mut link = link.unwrap_or(Link { local_id: id.into(), ..Link::default() });
         let job = match local {
-            Some(Local { version, document, missing_parents }) => {
+            Some(Local { version, document, remote_id, missing_parents }) => {
+                if let Some((own, linked)) = remote_id.as_ref().zip(link.remote_id.as_ref()) {
+                    ensure!(
+                        own == linked,
+                        "its remote_id_column has {own}, but it is linked to record {linked}; mend the column, or pgwake_bridge.links"
+                    );
+                }
                 for parent in &missing_parents {
                     if link.remote_id.is_some() || !self.is_awaited_by(id, parent).await? {
                         let wait = "awaits = $2, due_at = now() + make_interval(secs => $3), error = 'it waits for ' || array_to_string($2::text[], ' ')";
@@ -108,6 +115,15 @@ impl Ledger<'_> {
                 }
             }
             None => {
+                let Table { sql, oid, .. } = &self.resource.table;
+                let is_same = self
+                    .session
+                    .optional_row(
+                        "select where to_regclass($1) = $2::oid",
+                        &[Text::of(sql), Text::of(oid)],
+                    )
+                    .await?;
+                ensure!(is_same.is_some(), "its table was made anew; start the bridge again");
                 let mut document = link.sent.clone().unwrap_or_default();
                 document.set(EXTERNAL_ID, id)?;
                 if document.id(DELETED_AT).is_none() {
@@ -138,26 +154,41 @@ impl Ledger<'_> {
         Ok(Some(job))
     }
 
-    /// New rows that refer to each other in a circle cannot all wait. One goes first, without its reference.
+    /// New rows that refer to each other in a circle cannot all wait. The one that would close it goes first, without its reference.
     async fn is_awaited_by(&self, id: &str, parent: &[String; 2]) -> Result<bool> {
         let sql = format!(
             "with recursive waiting (name) as (
-                 select array[{}, $1::text] union select array[resource, local_id] from pgwake_bridge.outbox join waiting on awaits = name)
-             select from waiting where name = $2 limit 1",
+                 select array[{0}, $1::text]
+                 union select array[resource, local_id] from waiting, lateral (select * from pgwake_bridge.outbox where awaits = name offset 0) it
+                 where exists (select from pgwake_bridge.outbox where (resource, local_id) = (($2::text[])[1], ($2::text[])[2]) and awaits is not null)
+                   and not exists (select from pgwake_bridge.outbox where (resource, local_id) = ({0}, $1::text) and awaits = $2::text[]))
+             select from waiting where name = $2::text[] limit 1",
             self.name()
         );
         Ok(self.session.optional_row(&sql, &[Text::of(id), Text::array(parent)]).await?.is_some())
     }
 
-    pub async fn note_success(&self, id: &str, job: Job, remote_id: Option<String>) -> Result<()> {
+    pub async fn note_success(&self, id: &str, job: Job, reply: &Record) -> Result<()> {
         self.begin().await?;
         let work = async {
             let mut link = self.link("local_id", id).await?.context("its link was deleted")?;
-            if let Some(remote_id) = remote_id.filter(|_| link.remote_id.is_none()) {
+            if let Some(remote_id) =
+                reply.id(&self.resource.id_field).filter(|_| link.remote_id.is_none())
+            {
                 self.set_remote_id(&mut link, remote_id).await?;
             }
-            link.remote.take_in(&job.document);
-            (link.version, link.sent) = (job.version, Some(job.document));
+            // Unless an inbound request has told of it already, and perhaps of more.
+            if link.version.is_none() {
+                let mut known = job.document.clone();
+                // What the remote made of it must not pass for its edit of a row that is still unsent.
+                for (field, value) in known.0.iter_mut().filter(|_| job.version.is_none()) {
+                    *value = reply.0.get(field).unwrap_or(value).clone();
+                }
+                // That is by the remote's clock.
+                known.0.remove(UPDATED_AT);
+                link.remote.take_in(&known);
+                (link.version, link.sent) = (job.version, Some(job.document));
+            }
             self.save(&link).await?;
             self.change_entry(id, "due_at = now(), tries = 0, error = null, must_wait = false", &[])
                 .await

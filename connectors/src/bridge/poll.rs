@@ -10,87 +10,141 @@ use crate::rest::database::{CLOCK, is_outage};
 use crate::rest::pages::Pages;
 use anyhow::{Error, Result};
 use pgwake::postgres::Text;
+use std::collections::HashMap;
 use std::time::Instant;
 
-/// Further ones wait for the next poll.
-const MAX_ORPHANS: usize = 10_000;
+/// Further ones are only counted.
+const MAX_KEPT: usize = 10_000;
 
-/// Returns why some records could not be taken in, if any.
-pub async fn poll(bridge: &Bridge, ledger: Ledger<'_>) -> Result<Option<Error>> {
-    let (resource, clock) = (ledger.resource, Instant::now());
-    let sql = format!(
-        "select {CLOCK}, since, began from (select) one left join pgwake_bridge.cursors on resource = {}",
-        ledger.name()
-    );
-    let row = ledger.session.row(&sql, &[]).await?;
-    let cursor = Cursor {
-        since: row.try_get::<_, Option<i64>>(1)?.unwrap_or(Cursor::FIRST.since),
-        began: row.try_get(2)?,
-    };
-    let mut parameters = Record::default();
-    match resource.since_format {
-        _ if cursor.since == Cursor::FIRST.since => parameters.set("order", UPDATED_AT)?,
-        SinceFormat::Unix => parameters.set("updated_since", cursor.since.div_euclid(1000))?,
-        SinceFormat::Rfc3339 => parameters.set("updated_since", cursor.time().to_string())?,
+pub struct Poller<'a> {
+    bridge: &'a Bridge,
+    ledger: Ledger<'a>,
+    /// Where the cursor would be if no record had failed.
+    ahead: Option<Cursor>,
+    /// Those records, by their ids, each with its place among all that were taken.
+    failed: HashMap<String, (usize, Record, Error)>,
+    taken: usize,
+}
+
+impl<'a> Poller<'a> {
+    pub fn new(bridge: &'a Bridge, ledger: Ledger<'a>) -> Poller<'a> {
+        Poller { bridge, ledger, ahead: None, failed: HashMap::new(), taken: 0 }
     }
-    let mut pages =
-        Pages::new(&bridge.api, &resource.layout, resource.listing(&bridge.api, &parameters)?);
-    let (mut newest, mut took, mut orphans, mut failures) =
-        (None, clock.elapsed(), Vec::new(), Failures::default());
-    while let Some(records) =
-        pages.next(|json| Ok(resource.unwrapped(Record::parse(json.as_bytes())?))).await?
-    {
-        took = clock.elapsed();
-        for record in records {
-            newest = newest.max(record.updated_at());
-            match ledger.receive(&record, true).await {
-                Err(error) if error.is::<Orphan>() && orphans.len() < MAX_ORPHANS => {
-                    orphans.push(record)
-                }
-                outcome => failures.note(ledger, &record, outcome)?,
-            }
+
+    /// Why the cursor waits, if it does.
+    pub fn obstacle(&self) -> Option<String> {
+        let (id, (.., error)) = self.failed.iter().min_by_key(|it| it.1.0)?;
+        Some(format!(
+            "the cursor waits for {} of its records: record {id}: {error:#}",
+            self.failed.len()
+        ))
+    }
+
+    /// Before a PUT, so that what it replaces is recorded even if the table has refused that.
+    pub async fn take_again(&mut self, id: &str) -> Result<()> {
+        match self.failed.remove(id) {
+            Some((_, record, _)) => self.take(record).await,
+            None => Ok(()),
         }
     }
-    // Backwards, since their parents came after them.
-    for record in orphans.iter().rev() {
-        failures.note(ledger, record, ledger.receive(record, true).await)?;
-    }
-    if let Some(first) = failures.first {
-        return Ok(Some(
-            first.context(format!("the cursor waits for {} of its records", failures.count)),
-        ));
-    }
-    let Cursor { since, began } = cursor.after(
-        Run { began: row.try_get(0)?, took, newest, date: pages.first_date },
-        bridge.overlap,
-    );
-    let sql = format!(
-        "insert into pgwake_bridge.cursors values ({}, $1, $2) on conflict (resource) do update set since = $1, began = $2",
-        ledger.name()
-    );
-    ledger
-        .session
-        .optional_row(&sql, &[Text::of(since), Text(began.map(|it| it.to_string()))])
-        .await
-        .map(|_| None)
-}
 
-#[derive(Default)]
-struct Failures {
-    count: usize,
-    first: Option<Error>,
-}
+    /// Unless it `is_thorough`, it does not list again the records that have failed.
+    pub async fn poll(&mut self, is_thorough: bool) -> Result<()> {
+        let (Ledger { session, resource }, name, clock) =
+            (self.ledger, self.ledger.name(), Instant::now());
+        let row = session.row(&format!("select {CLOCK}, since, began from (select) one left join pgwake_bridge.cursors on resource = {name}"), &[]).await?;
+        if is_thorough || self.ahead.is_none() || self.failed.len() >= MAX_KEPT {
+            (self.ahead, self.failed, self.taken) = (None, HashMap::new(), 0);
+        }
+        let stored = Cursor {
+            since: row.try_get::<_, Option<i64>>(1)?.unwrap_or(Cursor::FIRST.since),
+            began: row.try_get(2)?,
+        };
+        let (cursor, mut parameters) = (self.ahead.unwrap_or(stored), Record::default());
+        match resource.since_format {
+            _ if cursor.since == Cursor::FIRST.since => parameters.set("order", UPDATED_AT)?,
+            SinceFormat::Unix => parameters.set("updated_since", cursor.since.div_euclid(1000))?,
+            SinceFormat::Rfc3339 => parameters.set("updated_since", cursor.time().to_string())?,
+        }
+        let mut run =
+            Run { began: row.try_get(0)?, took: clock.elapsed(), newest: None, date: None };
+        if self.list(&parameters, &mut run, clock).await? {
+            self.list(&parameters, &mut run, clock).await?;
+        }
+        if self.ahead.is_none() {
+            self.take_orphans().await?;
+        }
+        let next @ Cursor { since, began } = cursor.after(run, self.bridge.overlap);
+        self.ahead = (!self.failed.is_empty()).then_some(next);
+        if self.ahead.is_none() {
+            let sql = format!(
+                "insert into pgwake_bridge.cursors values ({name}, $1, $2) on conflict (resource) do update set since = $1, began = $2"
+            );
+            session
+                .optional_row(&sql, &[Text::of(since), Text(began.map(|it| it.to_string()))])
+                .await?;
+        }
+        Ok(())
+    }
 
-impl Failures {
-    fn note(&mut self, ledger: Ledger<'_>, record: &Record, outcome: Result<String>) -> Result<()> {
-        match outcome {
-            Err(error) if is_outage(&error) => return Err(error),
-            Err(error) => {
-                let id = record.id(&ledger.resource.id_field).unwrap_or_default();
-                self.first.get_or_insert(error.context(format!("record {id}")));
-                self.count += 1;
+    /// Returns whether its pages may have skipped a record, as another moved among them.
+    async fn list(&mut self, parameters: &Record, run: &mut Run, clock: Instant) -> Result<bool> {
+        let (api, resource) = (&self.bridge.api, self.ledger.resource);
+        let mut pages = Pages::new(api, &resource.layout, resource.listing(api, parameters)?);
+        while let Some(records) =
+            pages.next(|json| Ok(resource.unwrapped(Record::parse(json.as_bytes())?))).await?
+        {
+            (run.took, run.date) = (clock.elapsed(), run.date.or(pages.first_date));
+            for record in records {
+                run.newest = run.newest.max(record.updated_at());
+                self.take(record).await?;
             }
+        }
+        Ok(pages.may_have_skipped())
+    }
+
+    async fn take(&mut self, record: Record) -> Result<()> {
+        let id = record.id(&self.ledger.resource.id_field).unwrap_or_default();
+        match self.ledger.receive(&record, true).await {
+            Err(error) if is_outage(&error) => return Err(error),
+            Err(error) if self.failed.len() < MAX_KEPT => {
+                drop(self.failed.insert(id, (self.taken, record, error)))
+            }
+            Err(_) => {}
+            // Once full, it stays so, since it stands for more.
+            Ok(_) if self.failed.len() < MAX_KEPT => drop(self.failed.remove(&id)),
             Ok(_) => {}
+        }
+        self.taken += 1;
+        Ok(())
+    }
+
+    /// Their parents may have come after them, or refer back to them.
+    async fn take_orphans(&mut self) -> Result<()> {
+        let incoming = &self.ledger.resource.incoming;
+        let circular = Vec::from_iter(
+            incoming.iter().filter(|it| it.is_circular).filter_map(|it| it.field.as_ref()),
+        );
+        for is_last in [false, true] {
+            let mut orphans = Vec::from_iter(
+                self.failed
+                    .values()
+                    .filter(|it| it.2.is::<Orphan>())
+                    .map(|it| (it.0, it.1.clone())),
+            );
+            orphans.sort_by_key(|it| std::cmp::Reverse(it.0));
+            for (_, record) in orphans.iter().filter(|_| is_last && !circular.is_empty()) {
+                let mut bare = record.clone();
+                bare.0.retain(|field, _| !circular.contains(&field));
+                self.ledger
+                    .receive(&bare, true)
+                    .await
+                    .map(drop)
+                    .or_else(|error| if is_outage(&error) { Err(error) } else { Ok(()) })?;
+            }
+            for (_, record) in orphans {
+                self.take(record).await?;
+            }
         }
         Ok(())
     }

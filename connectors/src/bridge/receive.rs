@@ -2,7 +2,7 @@
 
 use super::ledger::{Ledger, Link, Local};
 use super::record::{DELETED_AT, EXTERNAL_ID, Record};
-use super::resource::Incoming;
+use super::resource::{Echo, Incoming};
 use crate::rest::database::quoted;
 use anyhow::{Context, Result, ensure};
 use pgwake::postgres::{Text, sqlstate};
@@ -69,8 +69,12 @@ impl Ledger<'_> {
         };
         let Some(mut link) = known else {
             ensure!(may_insert, Unknown);
-            let remote_id =
-                remote_id.with_context(|| format!("it has no \"{}\"", self.resource.id_field))?;
+            let remote_id = remote_id.with_context(|| {
+                format!(
+                    "it has no \"{}\"; `id_field` names the remote's id",
+                    self.resource.id_field
+                )
+            })?;
             let mut link = Link {
                 local_id: self.insert(record, None, &remote_id).await?,
                 remote_id: Some(remote_id),
@@ -86,28 +90,55 @@ impl Ledger<'_> {
         if let Some(remote_id) = remote_id.filter(|_| link.remote_id.is_none()) {
             self.set_remote_id(&mut link, remote_id).await?;
         }
-        let local = self.local(&link.local_id).await?;
+        let (local, mut news) = (self.local(&link.local_id).await?, record.clone());
+        news.0.retain(|field, _| !record.agrees_on(field, &link.remote));
         if link.is_unsent(local.as_ref())
             && !local.as_ref().is_some_and(|it| has_arrived(record, &link, it))
         {
-            if self.note_conflict(record, &link, local.as_ref()).await? {
+            // Fields that are only received stay news, until the record is listed again after the send.
+            let mut noted = news.clone();
+            noted.0.retain(|field, _| {
+                !self
+                    .resource
+                    .incoming
+                    .iter()
+                    .any(|it| it.echo == Echo::None && it.field.as_ref() == Some(field))
+            });
+            if self.note_conflict(record, &link, local.as_ref()).await?
+                || noted.0.len() < news.0.len()
+            {
                 // It is sent even if it is undone meanwhile.
                 link.version = None;
             }
-            link.remote.take_in(record);
+            link.remote.take_in(&noted);
             self.save(&link).await?;
             self.mark(Some(std::slice::from_ref(&link.local_id))).await?;
         } else {
             link.remote.take_in(record);
-            self.settle(&mut link, local.as_ref()).await?;
+            self.settle(&mut link, local.as_ref(), &news).await?;
         }
         Ok(link.local_id)
     }
 
-    /// For a row with nothing to send: it gets the remote's values, and the two then agree.
-    pub async fn settle(&self, link: &mut Link, local: Option<&Local>) -> Result<()> {
+    /// For a row with nothing to send: it gets the fields that have changed on the remote, and the two then agree.
+    pub async fn settle(
+        &self,
+        link: &mut Link,
+        local: Option<&Local>,
+        news: &Record,
+    ) -> Result<()> {
         match (local, &link.remote_id) {
-            (Some(local), _) => self.update(&link.remote, &link.local_id, &local.document).await?,
+            (Some(local), _) => {
+                let is_due = |it: &Incoming| match &it.field {
+                    None => !news.0.is_empty(),
+                    Some(_) if it.echo == Echo::OfAnother => true,
+                    // What it would send anyway may not convert back to the same.
+                    Some(field) => {
+                        news.get(field).is_some() && !news.agrees_on(field, &local.document)
+                    }
+                };
+                self.update(&link.remote, &link.local_id, is_due).await?
+            }
             (None, Some(remote_id)) if link.remote.id(DELETED_AT).is_none() => {
                 self.insert(&link.remote, Some(&link.local_id), remote_id).await?;
             }
@@ -158,14 +189,16 @@ impl Ledger<'_> {
         Ok(has_changed)
     }
 
-    /// The columns for the fields that it has, and in which it differs from `before`.
-    async fn incoming(&self, record: &Record, before: &Record) -> Result<Vec<&Incoming>> {
-        let is_news = |it: &&Incoming| {
-            it.field
-                .as_ref()
-                .is_none_or(|field| record.get(field).is_some() && !record.agrees_on(field, before))
-        };
-        let columns = Vec::from_iter(self.resource.incoming.iter().filter(is_news));
+    /// Of the columns for the fields that it has.
+    async fn incoming(
+        &self,
+        record: &Record,
+        is_due: impl Fn(&Incoming) -> bool,
+    ) -> Result<Vec<&Incoming>> {
+        let is_there =
+            |it: &&Incoming| it.field.as_ref().is_none_or(|field| record.get(field).is_some());
+        let columns =
+            Vec::from_iter(self.resource.incoming.iter().filter(is_there).filter(|it| is_due(it)));
         for Incoming { field, references, .. } in &columns {
             if let Some((resource, id)) =
                 references.clone().zip(field.as_ref().and_then(|it| record.id(it)))
@@ -189,8 +222,7 @@ impl Ledger<'_> {
         local_id: Option<&str>,
         remote_id: &str,
     ) -> Result<String> {
-        let (resource, incoming) =
-            (self.resource, self.incoming(record, &Record::default()).await?);
+        let (resource, incoming) = (self.resource, self.incoming(record, |_| true).await?);
         let key = quoted(&resource.key.0);
         let ids = [
             local_id.map(|_| (key.clone(), format!("$2::text::{}", resource.key.1))),
@@ -224,8 +256,13 @@ impl Ledger<'_> {
     }
 
     /// A row that would be the same is not touched.
-    async fn update(&self, record: &Record, local_id: &str, before: &Record) -> Result<()> {
-        let incoming = self.incoming(record, before).await?;
+    async fn update(
+        &self,
+        record: &Record,
+        local_id: &str,
+        is_due: impl Fn(&Incoming) -> bool,
+    ) -> Result<()> {
+        let incoming = self.incoming(record, is_due).await?;
         let each =
             |part: fn(&Incoming) -> String| Vec::from_iter(incoming.iter().map(|it| part(it)));
         if !incoming.is_empty() {

@@ -8,21 +8,19 @@ use crate::rest::pages::Layout;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, bail, ensure};
 use pgwake::postgres::{Session, explain};
-use pgwake::protocol::TableName;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use toml::Spanned;
 
 /// Of the row `t`.
-pub const VERSION: &str = "encode(sha256(convert_to(t::text, 'UTF8')), 'base64')";
+pub const VERSION: &str = "encode(sha256(convert_to(row(t.*)::text, 'UTF8')), 'base64')";
 /// The version of a row that is not there.
 pub const GONE: &str = "gone";
 
 pub struct Resource {
-    /// As the configuration has it. It names the resource in the bridge's tables and inbound routes.
+    /// As pgwake has it. It names the resource in the bridge's tables and inbound routes.
     pub name: String,
     pub table: Table,
-    pub stream_name: TableName,
     /// Its name, bare, and its type without a length, which a cast would cut to.
     pub key: (String, String),
     pub remote_id_column: Option<String>,
@@ -34,6 +32,8 @@ pub struct Resource {
     pub id_field: String,
     pub since_format: SinceFormat,
     parameters_in: Place,
+    /// The SQL for each field that is sent.
+    pub outgoing: BTreeMap<String, String>,
     /// A JSON object of the row `t`, as the remote gets it.
     pub document: String,
     /// An array of a resource and an id for each parent of `t` that has no remote id.
@@ -47,14 +47,26 @@ pub struct Incoming {
     pub is_text: bool,
     pub field: Option<String>,
     pub references: Option<String>,
+    /// That resource refers back to this one, or is it.
+    pub is_circular: bool,
+    pub echo: Echo,
     /// Of the record in `$1`.
     pub sql: String,
+}
+
+/// Whether a field that is received is also sent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Echo {
+    None,
+    OfItsColumn,
+    OfAnother,
 }
 
 struct Reading<'a> {
     session: &'a Session,
     file: &'a Toml,
     table: &'a Table,
+    config: &'a config::Resource,
     others: &'a [Spanned<config::Resource>],
 }
 
@@ -74,16 +86,16 @@ impl Reading<'_> {
             .with_context(|| format!("table {} has no column \"{name}\"", self.table.sql))
     }
 
-    /// Returns the field that has its id.
-    fn referenced(&self, name: &str) -> Result<String> {
-        let other = self.others.iter().map(Spanned::get_ref).find(|it| it.table == name);
-        Ok(other
-            .with_context(|| {
-                format!("`references` must be the `table` of a [[resource]], and \"{name}\" is not")
-            })?
-            .id_field
-            .clone()
-            .unwrap_or("id".into()))
+    /// Returns its name, and its configuration.
+    async fn referenced(&self, table: &str) -> Result<(String, &config::Resource)> {
+        let other = self.others.iter().map(Spanned::get_ref).find(|it| it.table == table);
+        let other = other.with_context(|| {
+            format!("`references` must be the `table` of a [[resource]], and \"{table}\" is not")
+        })?;
+        let table = Table::read(self.session, table)
+            .await?
+            .with_context(|| format!("there is no table {table}"))?;
+        Ok((table.as_pgwake_names_it(), other))
     }
 
     async fn sent(&self, Sent { column, references, sql }: &Sent) -> Result<String> {
@@ -91,10 +103,11 @@ impl Reading<'_> {
             (Some(column), None, None) => format!("t.{}", quoted(&column.name)),
             // As the remote wrote it, a number or a string.
             (Some(column), Some(other), None) => {
+                let (name, other) = self.referenced(other).await?;
                 format!(
                     "select coalesce(l.remote -> {}, to_jsonb(l.remote_id)) {}",
-                    literal(&self.referenced(other)?),
-                    parent(other, &column.name)
+                    literal(other.id_field.as_deref().unwrap_or("id")),
+                    parent(&name, &column.name)
                 )
             }
             (None, None, Some(sql)) => format!("select ({sql}\n)"),
@@ -123,16 +136,38 @@ impl Reading<'_> {
                 "select it from jsonb_to_record(jsonb_build_object('it', {json})) as r (it {type_name})"
             )
         };
+        let (mut references, mut is_circular) = (references, false);
+        if let Some(table) = &mut references {
+            let (name, other) = self.referenced(table).await?;
+            let sent = other.send.values().map(|it| &it.get_ref().0.references);
+            let mut back =
+                sent.chain(other.receive.iter().flatten().map(|it| &it.1.get_ref().0.references));
+            (*table, is_circular) = (name, back.any(|it| it.as_ref() == Some(&self.config.table)));
+        }
+        let echo = match field
+            .as_ref()
+            .and_then(|it| self.config.send.get(it))
+            .map(|it| &it.get_ref().0)
+        {
+            None if field.as_deref() != Some(DELETED_AT) => Echo::None,
+            Some(sent)
+                if sent.column.as_deref() != Some(column)
+                    && !sent
+                        .sql
+                        .as_ref()
+                        .is_some_and(|it| it.to_lowercase().contains(&column.to_lowercase())) =>
+            {
+                Echo::OfAnother
+            }
+            _ => Echo::OfItsColumn,
+        };
         let sql = match (&field, &references, sql) {
             (Some(_), None, None) => typed(value("->")),
-            (Some(_), Some(other), None) => {
-                self.referenced(other)?;
-                typed(format!(
-                    "(select local_id from pgwake_bridge.links where resource = {} and remote_id = {})",
-                    literal(other),
-                    value("->>")
-                ))
-            }
+            (Some(_), Some(other), None) => typed(format!(
+                "(select local_id from pgwake_bridge.links where resource = {} and remote_id = {})",
+                literal(other),
+                value("->>")
+            )),
             (_, None, Some(sql)) => format!(
                 "select ({sql}\n) from (select $1::jsonb as record, {} as value) r",
                 value("->>")
@@ -151,6 +186,8 @@ impl Reading<'_> {
             is_text: *is_text,
             field,
             references,
+            is_circular,
+            echo,
             sql,
         })
     }
@@ -180,6 +217,13 @@ impl Resource {
         let [key] = Vec::from_iter(table.columns.iter().filter(|it| it.is_key))[..] else {
             return Err(fault(format!("table {} needs a primary key of one column", config.table)));
         };
+        ensure!(
+            !table.hides_rows,
+            fault(format!(
+                "row-level security may hide rows of {}, which would pass for deleted; log in as its owner, or with BYPASSRLS",
+                config.table
+            ))
+        );
         let deleted_at = config.deleted_at_column.as_deref().unwrap_or(DELETED_AT);
         ensure!(
             table.column(deleted_at).is_some(),
@@ -193,7 +237,7 @@ impl Resource {
             file.error(config.update.span(), "`update` needs :id where the remote's id goes")
         );
         let (reading, id_field) = (
-            Reading { session, file, table: &table, others: all },
+            Reading { session, file, table: &table, config, others: all },
             config.id_field.clone().unwrap_or("id".into()),
         );
         if let Some(name) = &config.remote_id_column {
@@ -230,9 +274,10 @@ impl Resource {
                     ),
                 );
             }
-            parents.extend(column.as_ref().zip(references.as_ref()).map(|(column, other)| {
-                format!("(select array[{}, t.{1}::text] where t.{1} is not null and not exists (select {2}))", literal(other), quoted(column), parent(other, column))
-            }));
+            if let Some((column, other)) = column.as_ref().zip(references.as_ref()) {
+                let (other, _) = reading.referenced(other).await?;
+                parents.push(format!("(select array[{}, t.{1}::text] where t.{1} is not null and not exists (select {2}))", literal(&other), quoted(column), parent(&other, column)));
+            }
         }
         wanted.extend(
             config.receive.iter().flatten().map(|(column, entry)| {
@@ -260,8 +305,7 @@ impl Resource {
             .map(|it| if it == "character" { "bpchar" } else { it })
             .unwrap_or_default();
         Ok(Resource {
-            name: config.table.clone(),
-            stream_name: TableName::new(&table.bare_schema, &table.name),
+            name: table.as_pgwake_names_it(),
             key: (key.name.clone(), key_type.into()),
             remote_id_column: config.remote_id_column.as_ref().map(|it| quoted(it.get_ref())),
             index: config.index.0.clone(),
@@ -284,6 +328,7 @@ impl Resource {
                 "(select coalesce(json_agg(it), '[]') from (values ({})) parents (it) where it is not null)",
                 parents.join("), (")
             ),
+            outgoing: outgoing.into_iter().map(|(field, sql)| (field.to_owned(), sql)).collect(),
             incoming,
             table,
         })
@@ -305,13 +350,19 @@ impl Resource {
         Ok(request)
     }
 
-    /// From inside its wrapping, if it has that.
+    /// From inside its wrapping, if it has that, and without fields that are not needed and that Postgres cannot store.
     pub fn unwrapped(&self, record: Record) -> Record {
         let inner = self
             .wrap
             .as_ref()
             .filter(|_| record.get(&self.id_field).is_none())
             .and_then(|it| record.get(it));
-        inner.and_then(|json| Record::parse(json.as_bytes()).ok()).unwrap_or(record)
+        let mut record =
+            inner.and_then(|json| Record::parse(json.as_bytes()).ok()).unwrap_or(record);
+        record.0.retain(|field, json| {
+            !json.get().contains("\\u0000")
+                || self.incoming.iter().any(|it| it.field.as_ref() == Some(field))
+        });
+        record
     }
 }

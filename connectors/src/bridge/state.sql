@@ -1,10 +1,25 @@
 create table pgwake_bridge.format as select 1 as version;
 
+create table pgwake_bridge.resources (
+    resource text primary key,
+    table_name text not null,
+    table_oid oid not null,
+    -- The URL of its index.
+    remote text not null,
+    -- The SQL for each field that is sent, and for each that is received.
+    sent jsonb not null,
+    received jsonb not null
+);
+
 -- In milliseconds: from when the next poll lists changes, by the API's clock, and when the last one began.
-create table pgwake_bridge.cursors (resource text primary key, since bigint not null, began bigint);
+create table pgwake_bridge.cursors (
+    resource text primary key references pgwake_bridge.resources on update cascade on delete cascade,
+    since bigint not null,
+    began bigint
+);
 
 create table pgwake_bridge.links (
-    resource text not null,
+    resource text not null references pgwake_bridge.resources on update cascade on delete cascade,
     local_id text not null,
     remote_id text,
     -- A digest of the row when both sides last agreed. NULL while a send is owed or has no answer.
@@ -19,7 +34,7 @@ create table pgwake_bridge.links (
 
 -- Rows that may have something to send. It is always the row as it is now that goes.
 create table pgwake_bridge.outbox (
-    resource text not null,
+    resource text not null references pgwake_bridge.resources on update cascade on delete cascade,
     local_id text not null,
     -- NULL once it has run out of tries.
     due_at timestamptz default now(),

@@ -2,32 +2,36 @@
 //! missed, the tables are compared with what was last synced.
 
 use super::Bridge;
-use super::ledger::Ledger;
+use super::ledger::{self, Ledger};
 use crate::fields::{Message, Txn, is_of_type};
 use crate::link::Link;
-use crate::rest::database;
 use crate::rest::pages::text;
 use crate::retry::interrupted;
 use anyhow::{Result, bail};
 use futures::FutureExt;
-use pgwake::protocol::{ChangeKind, Code, Request, Response, Subscribe, Subset};
+use pgwake::postgres::{Session, Text};
+use pgwake::protocol::{ChangeKind, Code, Request, Response, Subscribe, Subset, TableName};
 use serde_json::value::to_raw_value;
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 /// More are found as quickly by a comparison.
 const MAX_IDS: usize = 10_000;
+const SEEN_PAUSE: Duration = Duration::from_millis(5);
+/// For rows that a policy hides from the token.
+const COMPARE_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// For each resource. `None` stands for all of its rows.
 type Written = Vec<Option<BTreeSet<String>>>;
 
 pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
     let (session, mut link) = (
-        database::connect(&bridge.database).await?,
+        ledger::connect(&bridge.database).await?,
         Link::open(&bridge.token.login(&bridge.url)?).await?,
     );
     let subsets =
-        bridge.resources.iter().map(|it| to_raw_value(&Subset::whole(it.stream_name.clone())));
+        bridge.resources.iter().map(|it| to_raw_value(&Subset::whole(TableName(it.name.clone()))));
     let subsets = Some(subsets.collect::<Result<_, _>>()?);
     link.send(&Request::Subscribe(Subscribe {
         subsets,
@@ -35,13 +39,32 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
         ..Subscribe::default()
     }))
     .await?;
+    // Those that were under way at the last comparison. The stream may start after the commit of one.
+    let mut unseen = Vec::new();
+    let mut compared_at = Instant::now();
     loop {
-        let mut written: Written = vec![Some(BTreeSet::new()); bridge.resources.len()];
+        let (mut written, mut xids): (Written, _) =
+            (vec![Some(BTreeSet::new()); bridge.resources.len()], Vec::new());
         let mut frame = Some(link.frame().await);
         // With those that have arrived behind it.
         while let Some(next) = frame {
-            note(bridge, &link, &next?, &mut written)?;
-            frame = link.frame().now_or_never();
+            note(bridge, &link, &next?, &mut written, &mut xids)?;
+            frame = (xids.len() < MAX_IDS).then(|| link.frame().now_or_never()).flatten();
+        }
+        // A commit is in the stream before queries see it, and long before if it waits for a standby.
+        while !are_seen(&session, &xids).await? {
+            tokio::time::sleep(SEEN_PAUSE).await;
+        }
+        if written.iter().all(Option::is_none) {
+            unseen = session
+                .row("select array(select pg_snapshot_xip(pg_current_snapshot())::text)", &[])
+                .await?
+                .try_get(0)?;
+        } else if compared_at.elapsed() > COMPARE_INTERVAL
+            || (!unseen.is_empty() && are_seen(&session, &unseen).await?)
+        {
+            (unseen, compared_at) = (Vec::new(), Instant::now());
+            written.fill(None);
         }
         for (resource, ids) in bridge
             .resources
@@ -55,21 +78,37 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
     }
 }
 
-fn note(bridge: &Bridge, link: &Link, frame: &str, written: &mut Written) -> Result<()> {
+async fn are_seen(session: &Session, xids: &[String]) -> Result<bool> {
+    let sql = "select from unnest($1::xid8[]) xid where not pg_visible_in_snapshot(xid, pg_current_snapshot()) limit 1";
+    Ok(session.optional_row(sql, &[Text::array(xids)]).await?.is_none())
+}
+
+fn note(
+    bridge: &Bridge,
+    link: &Link,
+    frame: &str,
+    written: &mut Written,
+    xids: &mut Vec<String>,
+) -> Result<()> {
     if !is_of_type(frame, "TXN") {
         match link.parse(frame)? {
             Some(Response::Ready(_)) => written.fill(None),
             Some(Response::Error(report)) if report.code == Code::LsnUnavailable => {
                 return Err(interrupted(report.message));
             }
-            Some(Response::Error(report)) => bail!("pgwake says: {}", report.message),
+            Some(Response::Error(report)) => bail!(
+                "pgwake says: {}. Each table must be enabled, and granted to the token's role",
+                report.message
+            ),
             _ => {}
         }
         return Ok(());
     }
-    for change in serde_json::from_str::<Message<Txn<'_>>>(frame)?.payload.changes {
+    let Txn { xid, changes, .. } = serde_json::from_str::<Message<_>>(frame)?.payload;
+    xids.push(xid.to_string());
+    for change in changes {
         for (resource, ids) in
-            bridge.resources.iter().zip(&mut *written).filter(|it| it.0.stream_name == change.table)
+            bridge.resources.iter().zip(&mut *written).filter(|it| it.0.name == change.table.0)
         {
             ids.take_if(|ids| change.kind == ChangeKind::Truncate || ids.len() > MAX_IDS);
             let keys = [&change.prior, &change.post]

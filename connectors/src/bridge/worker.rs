@@ -1,11 +1,12 @@
 //! One resource's polls and sends, one after the other, so that no poll brings back what a send has replaced.
 
-use super::ledger::Ledger;
+use super::Bridge;
+use super::ledger::{self, Ledger};
 use super::outbox::{Entry, Job};
+use super::poll::Poller;
 use super::record::{EXTERNAL_ID, Record};
 use super::resource::Resource;
-use super::{Bridge, poll};
-use crate::rest::database::{self, is_outage};
+use crate::rest::database::is_outage;
 use crate::rest::http::{Failure, Request};
 use crate::rest::pages::Pages;
 use crate::retry::interrupted;
@@ -26,6 +27,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(3600);
 struct Worker<'a> {
     bridge: &'a Bridge,
     ledger: Ledger<'a>,
+    poller: Poller<'a>,
     poll_at: Instant,
     failed_polls: u32,
     /// When this round's last poll ended, and why it failed.
@@ -33,10 +35,11 @@ struct Worker<'a> {
     /// As the remote has asked.
     quiet_until: Instant,
     warning: String,
+    has_doubted: bool,
 }
 
 pub async fn work(bridge: &Bridge, resource: &Resource) -> Result<Infallible> {
-    let (session, mut news) = (database::connect(&bridge.database).await?, bridge.news.subscribe());
+    let (session, mut news) = (ledger::connect(&bridge.database).await?, bridge.news.subscribe());
     let ledger = Ledger { session: &session, resource };
     let lock = format!(
         "select pg_try_advisory_lock(hashtextextended('pgwake bridge ' || {}, 0))",
@@ -50,18 +53,20 @@ pub async fn work(bridge: &Bridge, resource: &Resource) -> Result<Infallible> {
     let mut worker = Worker {
         bridge,
         ledger,
+        poller: Poller::new(bridge, ledger),
         poll_at: now,
         failed_polls: 0,
         polled: None,
         quiet_until: now,
         warning: String::new(),
+        has_doubted: false,
     };
     loop {
         tokio::time::sleep_until(worker.quiet_until).await;
         let (entries, next) = ledger.due().await?;
         worker.polled = None;
         if worker.poll_at <= Instant::now() {
-            worker.poll().await?;
+            worker.poll(true).await?;
         }
         for entry in &entries {
             worker.attempt(entry).await?;
@@ -84,25 +89,26 @@ impl Worker<'_> {
         failure
     }
 
-    async fn poll(&mut self) -> Result<()> {
-        let (fault, has_listed) = match poll::poll(self.bridge, self.ledger).await {
+    /// One that is not due comes before a PUT.
+    async fn poll(&mut self, is_due: bool) -> Result<()> {
+        let fault = match self.poller.poll(is_due).await {
             Err(error) if is_outage(&error) => return Err(error),
-            Err(error) => (Some(error), false),
-            Ok(fault) => (fault, true),
+            outcome => outcome.err(),
         };
         fault.iter().for_each(|error| _ = self.heed(error));
-        let warning = fault.map(|error| format!("{error:#}"));
+        let fault = fault.map(|error| format!("{error:#}"));
+        let (warning, interval) =
+            (fault.clone().or_else(|| self.poller.obstacle()), self.bridge.poll_interval);
         if let Some(warning) = warning.as_ref().filter(|it| **it != self.warning) {
             eprintln!("warning: {}: {warning}", self.ledger.resource.name);
         }
-        let interval = self.bridge.poll_interval;
-        self.failed_polls = warning.as_ref().map_or(0, |_| self.failed_polls + 1);
-        self.poll_at = Instant::now()
-            + warning.as_ref().map_or(interval, |_| {
-                self.bridge.api.pause_after(self.failed_polls, interval).min(interval)
-            });
-        self.warning = warning.clone().unwrap_or_default();
-        self.polled = Some((Instant::now(), warning.filter(|_| !has_listed)));
+        self.failed_polls = warning.as_ref().map_or(0, |_| self.failed_polls + u32::from(is_due));
+        let pause = warning.as_ref().map_or(interval, |_| {
+            self.bridge.api.pause_after(self.failed_polls, interval).min(interval)
+        });
+        self.poll_at =
+            if is_due { Instant::now() + pause } else { self.poll_at.min(Instant::now() + pause) };
+        (self.warning, self.polled) = (warning.unwrap_or_default(), Some((Instant::now(), fault)));
         Ok(())
     }
 
@@ -136,13 +142,14 @@ impl Worker<'_> {
         match ledger.examine(id, None).await? {
             None => return Ok(()),
             Some(Job { remote_id: None, .. }) => self.look_up(id).await?,
-            Some(_) => {
+            Some(Job { remote_id: Some(remote_id), .. }) => {
+                self.poller.take_again(&remote_id).await?;
                 if self
                     .polled
                     .as_ref()
                     .is_none_or(|(time, fault)| fault.is_none() && time.elapsed() > FRESH)
                 {
-                    self.poll().await?;
+                    self.poll(false).await?;
                 }
                 if let Some((_, Some(fault))) = &self.polled {
                     return Err(anyhow!("the poll before it failed: {fault}"));
@@ -178,7 +185,16 @@ impl Worker<'_> {
             is_its_own || job.remote_id.is_some(),
             "the answer to its POST has no \"{id_field}\", so it will be looked up"
         );
-        ledger.note_success(id, job, remote_id).await?;
+        if job.remote_id.is_none()
+            && record.id(EXTERNAL_ID).as_deref() != Some(id)
+            && !std::mem::replace(&mut self.has_doubted, true)
+        {
+            eprintln!(
+                "warning: {}: the answer to a POST lacks our {EXTERNAL_ID}. Unless the remote stores it, a lost answer makes a duplicate",
+                ledger.resource.name
+            );
+        }
+        ledger.note_success(id, job, &record).await?;
         self.bridge.news.send_replace(());
         // A poll will bring it again, and say why it cannot be taken in.
         match is_its_own {

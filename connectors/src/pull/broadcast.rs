@@ -29,9 +29,10 @@ pub async fn listen(broadcast: &Broadcast, due: &Notify) -> Result<Infallible> {
     loop {
         let Err(error) = connection(broadcast, due).await;
         retries
-            .after(interrupted(
-                error.context(format!("the broadcast at {} is away", broadcast.url)),
-            ))
+            .after(interrupted(format!(
+                "the broadcast at {} is away, or has another `version`: {error}",
+                broadcast.url
+            )))
             .await?;
     }
 }
@@ -47,13 +48,13 @@ async fn connection(
     let connecting = timeout(CONNECT_TIMEOUT, tokio_tungstenite::connect_async(url))
         .await
         .context("no answer")?;
-    let (mut socket, _) = connecting.context("check its `url` and `version`")?;
+    let (mut socket, _) = connecting?;
     let (mut interval, mut patience) = (CONNECT_TIMEOUT, CONNECT_TIMEOUT);
     let (mut heard, mut pinged, mut has_joined) = (Instant::now(), Instant::now(), false);
     loop {
         let message = tokio::select! {
             message = socket.next() => message.context("it closed the connection")??,
-            () = sleep_until(heard + patience) => bail!("it is silent; check its `version`"),
+            () = sleep_until(heard + patience) => bail!("it is silent"),
             // In version 4 the server asks.
             () = sleep_until(pinged + interval), if *is_version_2 => {
                 pinged = Instant::now();

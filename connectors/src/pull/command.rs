@@ -9,7 +9,7 @@ use crate::stop;
 use anyhow::{Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -128,29 +128,52 @@ impl Runner<'_> {
             }
         };
         let syncing = async {
-            let schedule = mirror.schedule.iter().filter(|_| self.options.schedule);
-            let mut timers = Vec::from_iter(
-                schedule.map(|(method, period)| (Instant::now() + *period, *method, *period)),
+            let periods = BTreeMap::from_iter(
+                mirror.schedule.iter().copied().filter(|_| self.options.schedule),
             );
-            let mut method = self.options.method.unwrap_or(mirror.method);
+            let mut timers = BTreeMap::from_iter(
+                periods.iter().map(|(method, period)| (*method, Instant::now() + *period)),
+            );
+            timers.insert(self.options.method.unwrap_or(mirror.method), Instant::now());
+            let mut failures = BTreeMap::<Method, u32>::new();
             loop {
-                let mut failures = 0;
-                while let Err(error) = self.sync(mirror, method).await {
-                    failures += 1;
-                    let asked = error.downcast_ref().and_then(|it: &Failure| it.retry_after);
-                    sleep(pause(FIRST_PAUSE, failures, LAST_PAUSE).max(asked.unwrap_or_default()))
-                        .await;
-                }
-                timers.sort_unstable();
-                method = tokio::select! {
+                let next =
+                    timers.iter().min_by_key(|it| it.1).map(|(method, time)| (*method, *time));
+                let (method, time) = next.unwrap_or((mirror.method, Instant::now()));
+                tokio::select! {
                     // First, or a busy broadcast would keep a full sync from its turn.
                     biased;
-                    () = sleep_until(timers.first().map_or_else(Instant::now, |it| it.0)), if !timers.is_empty() => {
-                        timers[0].0 = Instant::now() + timers[0].2;
-                        timers[0].1
+                    () = sleep_until(time), if next.is_some() => {}
+                    () = due.notified() => {
+                        // One that is failing keeps its pause.
+                        let asked = broadcast.map(|it| it.method).filter(|it| !failures.contains_key(it));
+                        timers.extend(asked.map(|method| (method, Instant::now())));
+                        continue;
                     }
-                    () = due.notified() => broadcast.map_or(method, |it| it.method),
-                };
+                }
+                timers.remove(&method);
+                match self.sync(mirror, method).await {
+                    Ok(()) => {
+                        failures.remove(&method);
+                        timers.extend(
+                            periods.get(&method).map(|period| (method, Instant::now() + *period)),
+                        );
+                    }
+                    Err(error) => {
+                        let count = failures.entry(method).and_modify(|it| *it += 1).or_insert(1);
+                        timers.insert(
+                            method,
+                            Instant::now() + pause(FIRST_PAUSE, *count, LAST_PAUSE),
+                        );
+                        sleep(
+                            error
+                                .downcast_ref()
+                                .and_then(|it: &Failure| it.retry_after)
+                                .unwrap_or_default(),
+                        )
+                        .await;
+                    }
+                }
             }
         };
         tokio::select! {

@@ -9,6 +9,7 @@ use crate::rest::pages::Layout;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, ensure};
 use pgwake::postgres::Database;
+use regex::Regex;
 use reqwest::Url;
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -227,7 +228,15 @@ impl Mirror {
 
 impl std::fmt::Display for Mirror {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{} from {}{}", self.table, self.api.base, self.path)
+        let secret = Regex::new(r"(?i)([?&][^=&]*(?:key|token|secret|password|signature)=)[^&]*")
+            .map_err(|_| std::fmt::Error)?;
+        write!(
+            out,
+            "{} from {}{}",
+            self.table,
+            self.api.base,
+            secret.replace_all(&self.path, "$1…")
+        )
     }
 }
 

@@ -1,5 +1,6 @@
 //! From an item of a list to a line for `COPY`. No I/O.
 
+use super::Method;
 use super::config::{Mirror, without_query};
 use crate::fields::Fields;
 use crate::rest::pages::{field, text, time};
@@ -23,9 +24,9 @@ pub struct Line {
     pub modified: Option<Timestamp>,
 }
 
-#[derive(Default)]
 struct Resource<'a> {
     href: Cow<'a, str>,
+    listed_as: Option<Cow<'a, str>>,
     key: Option<Cow<'a, str>>,
     modified: Option<&'a str>,
     kind: Option<Cow<'a, str>>,
@@ -52,6 +53,7 @@ fn of_sri(item: &str) -> Result<Resource<'_>> {
     let of_meta = |name| meta.as_ref()?.get(name, 0).filter(|it| *it != "null");
     Ok(Resource {
         href: text(of_meta("permalink").or(outer.get("href", 0)).context("an item has neither `href` nor `$$meta.permalink`; if this is not SRI, set format = \"json\"")?),
+        listed_as: expanded.and(outer.get("href", 0)).map(text),
         key: fields.get("key", 0).filter(|it| *it != "null").map(text),
         modified: of_meta("modified"),
         kind: of_meta("type").map(text),
@@ -73,17 +75,28 @@ fn resource<'a>(mirror: &Mirror, item: &'a str) -> Result<Resource<'a>> {
         json: Some(item),
         is_deleted: is_set(field(&fields, &plain.deleted)),
         kind: None,
+        listed_as: None,
     })
 }
 
 /// It has the columns `href`, `key`, `modified`, `resourcetype`, `jsondata` and `is_deleted`, or for members only the first.
-pub fn line(mirror: &Mirror, purpose: Purpose, item: &str) -> Result<Line> {
-    let Resource { href, key, modified, kind, json, is_deleted } = resource(mirror, item)?;
+pub fn line(mirror: &Mirror, method: Method, purpose: Purpose, item: &str) -> Result<Line> {
+    let Resource { href, listed_as, key, modified, kind, json, is_deleted } =
+        resource(mirror, item)?;
+    let is_told_by_its_link = method == Method::Full || listed_as.is_none_or(|it| it == href);
+    ensure!(
+        is_told_by_its_link,
+        "{href} is listed under another link than its permalink, so only a full sync can tell what has gone"
+    );
     let modified = modified
         .filter(|_| purpose != Purpose::Deletions)
         .map(time)
         .transpose()
         .with_context(|| format!("in {href}"))?;
+    ensure!(
+        method == Method::Full || mirror.plain.is_none() || modified.is_some(),
+        "{href} has no time where `modified` says"
+    );
     let is_deleted = is_deleted || purpose == Purpose::Deletions;
     ensure!(
         purpose != Purpose::Resources || json.is_some(),

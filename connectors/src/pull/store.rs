@@ -36,8 +36,12 @@ pub fn definition(table: &str, is_shared: bool) -> String {
     } else {
         ("", "")
     };
+    let schema =
+        table.rsplit_once('.').filter(|it| it.0 != "public" && it.0.matches('"').count() % 2 == 0);
+    let schema =
+        schema.map(|it| format!("create schema if not exists {};\n", it.0)).unwrap_or_default();
     format!(
-        "create table {table} (\n  href varchar not null,\n  key varchar not null,\n  modified timestamptz,\n  resourcetype varchar,\n  jsondata jsonb,{scope}\n  primary key ({key}href)\n);"
+        "{schema}create table {table} (\n  href varchar not null,\n  key varchar not null,\n  modified timestamptz,\n  resourcetype varchar,\n  jsondata jsonb,{scope}\n  primary key ({key}href)\n);"
     )
 }
 

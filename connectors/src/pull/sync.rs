@@ -23,6 +23,7 @@ const MAX_HREFS_BYTES: usize = 1_800;
 struct Sync<'a> {
     mirror: &'a Mirror,
     store: &'a Store,
+    method: Method,
     newest: Option<Timestamp>,
     date: Option<Timestamp>,
     progress: Progress,
@@ -40,6 +41,7 @@ impl Mirror {
         let outcome = Sync {
             mirror: self,
             store: &store,
+            method: run.method,
             newest: None,
             date: None,
             progress: Progress::default(),
@@ -123,25 +125,22 @@ impl<'a> Sync<'a> {
         ))
     }
 
-    /// Pages by position skip an item when one before it goes, so a list that may have done that is read again.
-    /// `is_whole` says that rows which it lacks will be deleted.
+    /// A list that may have skipped an item is read again. `is_whole` says that rows which it lacks will be deleted.
     async fn list(&mut self, url: Url, purpose: Purpose, is_whole: bool) -> Result<()> {
         let into = if purpose == Purpose::Members { MEMBERS } else { STAGED };
         for pass in 1..=MAX_PASSES {
             let pages = self.stage(url.clone(), purpose, into).await?;
-            let (may_have_skipped, promised) = (
-                pass == 1 && pages.pages > 1 && !pages.is_by_key,
-                pages.counts.map_or(0, |it| it.0),
-            );
-            let listed = if is_whole && promised > 0 && (pass > 1 || may_have_skipped) {
+            let (may_have_skipped, promised) =
+                (pass == 1 && pages.may_have_skipped(), pages.promised.unwrap_or(0));
+            let listed = if is_whole && (pass > 1 || may_have_skipped) {
                 self.store.distinct(into).await?
             } else {
                 pages.items
             };
-            let is_in_doubt = match is_whole {
-                true => may_have_skipped && self.store.has_unlisted_rows(into).await?,
-                false => may_have_skipped && pages.counts.is_none_or(|(low, high)| low != high),
-            };
+            let is_in_doubt = may_have_skipped
+                && (!is_whole
+                    || listed < pages.items
+                    || self.store.has_unlisted_rows(into).await?);
             if listed >= promised && !is_in_doubt {
                 break;
             }
@@ -153,12 +152,13 @@ impl<'a> Sync<'a> {
     }
 
     async fn stage(&mut self, url: Url, purpose: Purpose, into: &str) -> Result<Pages<'a>> {
-        let (mirror, store) = (self.mirror, self.store);
+        let (mirror, store, method) = (self.mirror, self.store, self.method);
         let (mut pages, (sender, mut chunks)) =
             (Pages::new(&mirror.api, &mirror.layout, Request::get(url)), mpsc::channel(1));
         let download = async {
             let (sender, mut chunk) = (sender, Vec::new());
-            while let Some(lines) = pages.next(|item| resource::line(mirror, purpose, item)).await?
+            while let Some(lines) =
+                pages.next(|item| resource::line(mirror, method, purpose, item)).await?
             {
                 for line in lines {
                     chunk.extend(line.text);

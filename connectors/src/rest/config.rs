@@ -103,6 +103,10 @@ fn route(text: &str) -> Result<Route> {
     if !text.starts_with('/') || text.contains('#') {
         bail!("a path begins with / and has no #, as in \"/things\"");
     }
+    ensure!(
+        !text.contains("${"),
+        "a path is stored and shown, so it takes no variable; send a key in `headers`"
+    );
     Ok(Route(text.into()))
 }
 

@@ -14,6 +14,8 @@ use reqwest::header::{
 use reqwest::{Client, Method, StatusCode, Url, redirect};
 use std::time::Duration;
 
+/// A shorter value is more likely a version or a language.
+const MIN_SECRET_BYTES: usize = 4;
 const MAX_REDIRECTS: usize = 5;
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// Rather than wait longer for a retry, the request fails.
@@ -25,6 +27,8 @@ pub struct Api {
     pub base: String,
     origin: Url,
     credentials: HeaderMap,
+    /// An error's body may quote them.
+    secrets: Vec<String>,
     pub timeout: Duration,
     retries: u32,
     backoff: Duration,
@@ -97,6 +101,7 @@ impl Api {
     pub fn new(http: Http) -> Result<Api> {
         let (origin, mut credentials) =
             (http.url.context("`url` is missing from [http]")?.0, HeaderMap::new());
+        let mut secrets = Vec::from_iter(http.password.iter().map(|it| it.0.clone()));
         if http.user.is_some() || http.password.is_some() {
             let [user, password] =
                 [http.user, http.password].map(|it| it.map(|it| it.0).unwrap_or_default());
@@ -111,6 +116,12 @@ impl Api {
                 "[http] has both a login and an Authorization header"
             );
         }
+        secrets.extend(
+            credentials
+                .values()
+                .filter_map(|it| Some(it.to_str().ok()?.rsplit(' ').next()?.to_owned())),
+        );
+        secrets.retain(|it| it.len() >= MIN_SECRET_BYTES);
         let client = Client::builder()
             .redirect(redirect::Policy::none())
             .user_agent(concat!("pgwake-connect/", env!("CARGO_PKG_VERSION")));
@@ -119,6 +130,7 @@ impl Api {
             base: origin.as_str().trim_end_matches('/').into(),
             origin,
             credentials,
+            secrets,
             timeout: http
                 .timeout
                 .map_or(Ok(Duration::from_secs(30)), |it| it.above_zero("timeout"))?,
@@ -183,11 +195,13 @@ impl Api {
                 _ if status.is_success() => return Ok(reply),
                 Some(url) if status.is_redirection() && keeps_its_method => request.url = url,
                 _ => {
-                    let text = String::from_utf8_lossy(&reply.body[..reply.body.len().min(300)])
+                    let text = String::from_utf8_lossy(&reply.body[..reply.body.len().min(8_000)])
                         .replace(char::is_control, " ");
+                    let text =
+                        self.secrets.iter().fold(text, |text, secret| text.replace(secret, "…"));
                     let may_pass =
                         status.is_server_error() || matches!(status.as_u16(), 408 | 425 | 429);
-                    let failure = request.failure(format!("{status} {text}").trim(), may_pass);
+                    let failure = request.failure(format!("{status} {text:.300}").trim(), may_pass);
                     return Err(Failure {
                         is_in_doubt: matches!(status.as_u16(), 502 | 504),
                         retry_after: reply.retry_after(),

@@ -38,12 +38,12 @@ pub struct Pages<'a> {
     due: Option<Request>,
     /// Hashes of the pages that had items, and of their URLs.
     seen: HashSet<u64>,
-    pub pages: usize,
+    pages: usize,
     pub items: u64,
-    /// The lowest and the highest number of items that a page gave for the whole list.
-    pub counts: Option<(u64, u64)>,
+    /// The lowest number of items that a page gave for the whole list.
+    pub promised: Option<u64>,
     /// Each link goes on after a key, so a list that changes meanwhile skips nothing.
-    pub is_by_key: bool,
+    is_by_key: bool,
     pub first_date: Option<Timestamp>,
 }
 
@@ -98,10 +98,15 @@ impl<'a> Pages<'a> {
             seen: HashSet::new(),
             pages: 0,
             items: 0,
-            counts: None,
+            promised: None,
             is_by_key: true,
             first_date: None,
         }
+    }
+
+    /// Pages by position skip an item when one before it goes, or moves to the end.
+    pub fn may_have_skipped(&self) -> bool {
+        self.pages > 1 && !self.is_by_key
     }
 
     /// `read` gets each item's JSON.
@@ -114,11 +119,14 @@ impl<'a> Pages<'a> {
         ensure!(is_new, "{} gives the same page again; check how it pages", request.url.path());
         (self.pages, self.items) = (self.pages + 1, self.items + items.len() as u64);
         self.first_date = self.first_date.or(date);
-        if let Some(count) = count {
-            self.counts = Some(
-                self.counts.map_or((count, count), |(low, high)| (low.min(count), high.max(count))),
-            );
-        }
+        self.promised = self.promised.into_iter().chain(count).min();
+        let is_uncounted =
+            self.promised.is_none() && !self.layout.count.0.is_empty() && !self.layout.is_sri;
+        ensure!(
+            !is_uncounted,
+            "the reply has no number at \"{}\", which `count` names",
+            self.layout.count.0.join(".")
+        );
         if let Some(parameter) = &self.layout.offset {
             // Not at a short page, since a server may have a lower limit than it was asked for.
             let goes_on = !items.is_empty() && (next.is_some() || !self.layout.is_sri);
@@ -151,8 +159,7 @@ impl<'a> Pages<'a> {
                 .context("the reply is no list in JSON")?,
             (_, Some(list)) => serde_json::from_str(list)?,
             (Some(fields), None) => bail!(
-                "the reply has no list at \"{}\"; its fields are {:.200}, and `items` names the one with the list",
-                items.0.join("."),
+                "the reply has no list where `items` says; its fields are {:.200}",
                 Vec::from_iter(fields.iter().map(|it| it.0)).join(", ")
             ),
         };

@@ -43,6 +43,13 @@ pub async fn run(options: Options) -> Result<()> {
     let text = declaration::file(offers, &ValueTypes { library: &catalog.library, declared });
     match options.out {
         Some(path) => {
+            let has_folder =
+                path.parent().is_none_or(|it| it.as_os_str().is_empty() || it.is_dir());
+            anyhow::ensure!(
+                has_folder,
+                "cannot write {}: its folder does not exist",
+                path.display()
+            );
             replace(&path, &text).with_context(|| format!("cannot write {}", path.display()))
         }
         None => match io::stdout().write_all(text.as_bytes()) {

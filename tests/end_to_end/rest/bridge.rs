@@ -120,6 +120,9 @@ async fn children_wait_for_their_parents_either_way_and_the_cursor_for_them() {
     api.state().create("author", json!({"name": "mentor"}), hours_ago(8));
     api.state().create("article", json!({"title": "child", "author_id": 101}), hours_ago(7));
     api.state().create("article", json!({"title": "later"}), hours_ago(1));
+    for (name, mentor) in [("own", 105), ("hen", 107), ("egg", 106)] {
+        api.state().create("author", json!({"name": name, "mentor_id": mentor}), hours_ago(6));
+    }
     db.run("insert into author (name, mentor) values ('one', 2), ('other', 1), ('self', 3); insert into article (author, title) values (1, 'ours')").await;
     let _bridge = it.start().await;
     db.until("exists (select from article where title = 'later') and exists (select from pgwake_bridge.outbox where error = 'it waits for author 1')").await;
@@ -130,7 +133,7 @@ async fn children_wait_for_their_parents_either_way_and_the_cursor_for_them() {
     );
     api.behave();
     it.until_equal().await;
-    assert_eq!(api.state().records.len(), 8);
+    assert_eq!(api.state().records.len(), 11);
 }
 
 #[tokio::test]
@@ -167,7 +170,14 @@ async fn inbound_routes_need_the_secret_and_make_no_duplicate() {
             r#"{"id": "a/1", "title": "stale", "updated_at": "2024-01-01T00:00:00Z"}"#,
             200,
         ),
-        ("PUT", "/article/1", INBOUND_SECRET, r#"{"id": "a/1", "price": -1}"#, 422),
+        (
+            "PUT",
+            "/article/1",
+            INBOUND_SECRET,
+            r#"{"article": {"id": "a/1", "price": -1, "x": "\u0000"}}"#,
+            422,
+        ),
+        ("PUT", "/article/1", INBOUND_SECRET, r#"{"article": {"id": "a/1", "x": "\u0000"}}"#, 200),
         ("POST", "/article", INBOUND_SECRET, r#"{"id": 2, "author_id": 9}"#, 409),
         ("POST", "/article", INBOUND_SECRET, r#"{"title": "no id"}"#, 400),
         ("POST", "/article", INBOUND_SECRET, "{", 400),

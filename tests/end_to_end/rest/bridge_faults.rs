@@ -151,3 +151,50 @@ async fn through_faults_and_kills_both_sides_end_equal_with_no_duplicate_and_no_
     assert!(overwritten.len() > 3);
     assert_eq!(in_order(recorded.as_array().unwrap().clone()), in_order(overwritten));
 }
+
+#[tokio::test]
+async fn an_edit_is_sent_although_queries_see_its_commit_only_long_after_the_stream() {
+    let it = Bridged::new("poll = '1h'", "30s").await;
+    it.db.set("synchronous_commit", "local").await;
+    it.db.set("synchronous_standby_names", "absent").await;
+    let (_bridge, mut browser, writer) =
+        (it.start().await, it.wake.subscriber().await, it.db.session().await);
+    it.db.run("insert into article (title) values ('first')").await;
+    it.until_equal().await;
+    let release = async {
+        browser.until_heard("awaited").await;
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        it.db
+            .run("select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'")
+            .await;
+    };
+    tokio::join!(
+        writer.run("set synchronous_commit = on; update article set title = 'awaited'"),
+        release
+    )
+    .0
+    .unwrap();
+    it.until_equal().await;
+}
+
+#[tokio::test]
+async fn a_record_that_slides_to_an_earlier_page_is_not_missed() {
+    let it = Bridged::new("poll = '1h'", "30s").await;
+    for hours in 1..=25 {
+        it.api.state().create(
+            "article",
+            json!({"title": format!("{hours}")}),
+            it.api.now() - jiff::SignedDuration::from_hours(99 - hours),
+        );
+    }
+    it.api.state().page_size = Some(10);
+    let mut is_due = true;
+    it.api.meddle(move |asked, rails| {
+        if asked.query.contains_key("page") && std::mem::take(&mut is_due) {
+            rails.change(103, json!({"title": "moved"}), asked.time);
+        }
+        None
+    });
+    let _bridge = it.start().await;
+    it.until_equal().await;
+}

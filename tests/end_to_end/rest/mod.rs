@@ -1,6 +1,7 @@
 //! `pgwake-connect pull` and `bridge`.
 
 mod bridge;
+mod bridge_changes;
 mod bridge_faults;
 mod configuration;
 mod listening;

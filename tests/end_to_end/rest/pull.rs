@@ -119,7 +119,7 @@ async fn an_installation_of_sri2db_carries_on_and_several_apis_fail_apart() {
         json!([["1", null, true], ["2", null, false], ["2", null, false], ["4", "old", false]])
     );
 
-    pull.configure(&config("shared"));
+    pull.configure(&config("mirror.shared"));
     db.run(&pull.succeeds(&["--print-schema"]).await).await;
     assert_mentions(&pull.fails(&[]).await, "colour=red: 3 inserted");
     db.run(TABLE).await;
@@ -167,6 +167,8 @@ async fn plain_lists_page_by_link_header_or_offset_and_have_deltas() {
     );
     pull.configure(&config("/bare", "paging = 'offset'").replace("'skip'", "'ignored'"));
     assert_mentions(&pull.fails(&[]).await, "gives the same page again");
+    pull.configure(&(config("/body", "").replace("links.next", "next") + "\ncount = 'total'"));
+    assert_mentions(&pull.fails(&[]).await, "which `count` names");
     pull.configure(&config("/body", "").replace("data.all", "items"));
     assert_mentions(&pull.fails(&[]).await, "its fields are data, links");
     assert_eq!(db.value("select count(*) from thing").await, 6);

@@ -85,6 +85,7 @@ async fn credentials_stay_with_their_origin_and_replies_are_bounded() {
         ),
         "/moved" => Answer::new(302, "").with("location", format!("{elsewhere}/things")),
         "/renamed" => Answer::new(301, "").with("location", "/things"),
+        "/refused" => Answer::new(401, format!("{:?}", asked.headers)),
         "/large" => Answer::new(200, format!("[{}]", " ".repeat(2000))),
         _ => Answer::new(200, "[]"),
     };
@@ -105,9 +106,12 @@ async fn credentials_stay_with_their_origin_and_replies_are_bounded() {
         ("/schemeless", "gets the credentials"),
         ("/moved", "gets the credentials"),
         ("/large", "max_reply"),
+        ("/refused?api_key=hush", "401"),
     ] {
         pull.configure(&config(path));
-        assert_mentions(&pull.fails(&[]).await, message);
+        let printed = pull.fails(&[]).await;
+        assert_mentions(&printed, message);
+        assert!(!printed.contains("hush") && !printed.contains("YW5u"), "{printed}");
     }
     assert!(other.requests().is_empty());
     pull.configure(&format!("{}[[api]]\nhttp.url = '{}'", config("/things"), other.url));

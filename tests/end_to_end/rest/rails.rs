@@ -8,12 +8,13 @@ pub const INBOUND_SECRET: &str = "a-secret-for-the-inbound-routes";
 const SCHEMA: &str = "
     create table author (id int generated always as identity primary key, name text, mentor int references author, external_id text, deleted_at timestamptz);
     create table article (id uuid primary key default gen_random_uuid(), author int references author, title text, cents int check (cents >= 0), done boolean,
-                          slug text, private text, deleted_at timestamptz)";
+                          slug text, private text, t text, deleted_at timestamptz)";
 
 #[derive(Default)]
 pub struct Rails {
     /// By their ids, which the two resources share.
     pub records: BTreeMap<u64, (&'static str, Value)>,
+    pub page_size: Option<usize>,
 }
 
 impl Rails {
@@ -47,7 +48,10 @@ impl Rails {
 }
 
 impl Service for Rails {
-    fn answer(&mut self, Asked { method, path, query, body, time, .. }: &Asked) -> Answer {
+    fn answer(
+        &mut self,
+        Asked { method, path, query, raw_query, body, time, .. }: &Asked,
+    ) -> Answer {
         let resource = if path.starts_with("/authors") { "author" } else { "article" };
         let parameter = |name: &str| {
             query.get(name).cloned().or_else(|| Some(body.get(name)?.as_str()?.to_owned()))
@@ -67,7 +71,20 @@ impl Service for Rails {
                     Some(it["updated_at"].as_str().unwrap().parse().unwrap()) > since
                         && parameter("external_id").is_none_or(|id| it["external_id"] == id)
                 };
-                Answer::new(200, Value::from_iter(self.all(resource).into_iter().filter(is_wanted)))
+                let mut all = Vec::from_iter(self.all(resource).into_iter().filter(is_wanted));
+                all.sort_by_key(|it| it["updated_at"].to_string());
+                let (page, size) = (
+                    parameter("page").map_or(0, |it| it.parse().unwrap()),
+                    self.page_size.unwrap_or(usize::MAX),
+                );
+                let answer =
+                    Answer::new(200, json!(all.chunks(size).nth(page).unwrap_or_default()));
+                let first = raw_query.split("&page").next().unwrap();
+                if all.chunks(size).len() > page + 1 {
+                    answer.with("link", format!("<?{first}&page={}>; rel=next", page + 1))
+                } else {
+                    answer
+                }
             }
             _ if body[resource]["title"] == "refused" || body[resource].get("id").is_some() => {
                 Answer::new(422, json!({"title": ["is not allowed"]}))

@@ -223,6 +223,10 @@ impl Configured {
         std::fs::write(self.folder.path().join("sync.toml"), toml).unwrap();
     }
 
+    pub fn toml(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("sync.toml")).unwrap()
+    }
+
     fn command(&self, flags: &[&str]) -> Command {
         let mut command = Command::new(connector());
         command
