@@ -40,7 +40,7 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
     }))
     .await?;
     // Those that were under way at the last comparison. The stream may start after the commit of one.
-    let mut unseen = Vec::new();
+    let mut under_way = Vec::new();
     let mut compared_at = Instant::now();
     loop {
         let (mut written, mut xids): (Written, _) =
@@ -52,18 +52,14 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
             frame = (xids.len() < MAX_IDS).then(|| link.frame().now_or_never()).flatten();
         }
         // A commit is in the stream before queries see it, and long before if it waits for a standby.
-        while !are_seen(&session, &xids).await? {
+        while !unseen_among(&session, &xids).await?.is_empty() {
             tokio::time::sleep(SEEN_PAUSE).await;
         }
+        let has_one_ended = unseen_among(&session, &under_way).await?.len() < under_way.len();
         if written.iter().all(Option::is_none) {
-            unseen = session
-                .row("select array(select pg_snapshot_xip(pg_current_snapshot())::text)", &[])
-                .await?
-                .try_get(0)?;
-        } else if compared_at.elapsed() > COMPARE_INTERVAL
-            || (!unseen.is_empty() && are_seen(&session, &unseen).await?)
-        {
-            (unseen, compared_at) = (Vec::new(), Instant::now());
+            under_way = running_now(&session).await?;
+        } else if has_one_ended || compared_at.elapsed() > COMPARE_INTERVAL {
+            (under_way, compared_at) = (unseen_among(&session, &under_way).await?, Instant::now());
             written.fill(None);
         }
         for (resource, ids) in bridge
@@ -78,9 +74,19 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
     }
 }
 
-async fn are_seen(session: &Session, xids: &[String]) -> Result<bool> {
-    let sql = "select from unnest($1::xid8[]) xid where not pg_visible_in_snapshot(xid, pg_current_snapshot()) limit 1";
-    Ok(session.optional_row(sql, &[Text::array(xids)]).await?.is_none())
+async fn running_now(session: &Session) -> Result<Vec<String>> {
+    // A snapshot lists only those that are older than one that has ended.
+    session.run("select pg_current_xact_id()").await?;
+    let sql = "select array(select pg_snapshot_xip(pg_current_snapshot())::text)";
+    Ok(session.row(sql, &[]).await?.try_get(0)?)
+}
+
+async fn unseen_among(session: &Session, xids: &[String]) -> Result<Vec<String>> {
+    if xids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let sql = "select array(select xid::text from unnest($1::xid8[]) xid where not pg_visible_in_snapshot(xid, pg_current_snapshot()))";
+    Ok(session.row(sql, &[Text::array(xids)]).await?.try_get(0)?)
 }
 
 fn note(

@@ -157,24 +157,30 @@ async fn an_edit_is_sent_although_queries_see_its_commit_only_long_after_the_str
     let it = Bridged::new("poll = '1h'", "30s").await;
     it.db.set("synchronous_commit", "local").await;
     it.db.set("synchronous_standby_names", "absent").await;
-    let (_bridge, mut browser, writer) =
+    let (mut bridge, mut browser, writer) =
         (it.start().await, it.wake.subscriber().await, it.db.session().await);
+    let long_lived = it.db.session().await;
+    long_lived.run("begin; select pg_current_xact_id()").await.unwrap();
     it.db.run("insert into article (title) values ('first')").await;
     it.until_equal().await;
-    let release = async {
-        browser.until_heard("awaited").await;
-        tokio::time::sleep(Duration::from_millis(300)).await;
-        it.db
-            .run("select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'")
-            .await;
-    };
-    tokio::join!(
-        writer.run("set synchronous_commit = on; update article set title = 'awaited'"),
-        release
-    )
-    .0
-    .unwrap();
-    it.until_equal().await;
+    for (title, starts_after_it) in [("awaited", false), ("passed", true)] {
+        let update = format!("set synchronous_commit = on; update article set title = '{title}'");
+        let release = async {
+            browser.until_heard(title).await;
+            if starts_after_it {
+                bridge.kill().await.unwrap();
+                bridge = it.start().await;
+            }
+            // Time for the bridge to compare too early.
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let waiting = "from pg_stat_activity where wait_event = 'SyncRep'";
+            it.db.run(&format!("select pg_cancel_backend(pid) {waiting}")).await;
+        };
+        tokio::join!(writer.run(&update), release).0.unwrap();
+        // Spares the wait for a heartbeat.
+        it.db.run("insert into author (name) values ('other')").await;
+        it.until_equal().await;
+    }
 }
 
 #[tokio::test]
