@@ -1,21 +1,35 @@
 //! Installs the schema `pgwake_bridge`, and makes sure that what it has of a resource is still true of it.
 
-use super::record::UPDATED_AT;
+use super::ledger::Ledger;
 use super::resource::{GONE, Resource};
+use crate::rest::database::literal;
 use anyhow::{Result, ensure};
 use pgwake::postgres::{Session, Text};
-use std::collections::BTreeMap;
 
 const FORMAT: i32 = 1;
 /// After a change of the maps, all is listed and compared again. A field that is new counts as having been
 /// null, so a row with a value for it is sent, and one without takes the remote's.
-const REMAP: &str = ", forgotten as (delete from pgwake_bridge.cursors where resource = $1)
+const REMAP: &str = "with earlier as (select * from pgwake_bridge.resources where resource = $1 and (sent, received) <> ($2::jsonb, $3::jsonb)),
+    stored as (update pgwake_bridge.resources set (sent, received) = ($2, $3) where resource = (select resource from earlier)),
+    forgotten as (delete from pgwake_bridge.cursors where resource = (select resource from earlier))
     update pgwake_bridge.links l set
         version = case when version = 'gone' then version when version is not null then 'remapped' end,
-        sent = (select jsonb_object_agg(field, coalesce(l.sent -> field, 'null')) from jsonb_object_keys($5) field where l.sent is not null),
-        remote = l.remote - array(select key from jsonb_each($6) where value is distinct from r.received -> key
-                                  union select key from jsonb_each($5) where not r.sent ? key)
-    from pgwake_bridge.resources r where r.resource = $1 and l.resource = $1";
+        sent = (select jsonb_object_agg(field, coalesce(l.sent -> field, case when r.received ? field then l.remote -> field end, 'null'))
+                from jsonb_object_keys($2) field where l.sent is not null),
+        remote = l.remote - array(select key from jsonb_each($3) where value is distinct from r.received -> key
+                                  union select key from jsonb_each($2) where not (r.sent || r.received) ? key)
+    from earlier r where l.resource = $1";
+
+/// What only the user can know.
+#[derive(clap::Args)]
+pub struct Assurances {
+    /// The API is the same as before, with the same ids, though its URL has changed
+    #[arg(long)]
+    moved: bool,
+    /// A table that was made anew has the rows of the old one, under the same keys
+    #[arg(long)]
+    same_rows: bool,
+}
 
 pub async fn install(session: &Session) -> Result<()> {
     session
@@ -45,54 +59,43 @@ pub async fn install(session: &Session) -> Result<()> {
 /// `remote` is the URL of its index.
 pub async fn enrol(
     session: &Session,
-    resource: &Resource,
+    Resource { name, table, maps, .. }: &Resource,
     remote: &str,
-    has_moved: bool,
+    Assurances { moved, same_rows }: &Assurances,
 ) -> Result<()> {
-    let Resource { name, table, outgoing, incoming, .. } = resource;
-    let received = BTreeMap::from_iter(
-        incoming.iter().map(|it| (it.field.as_deref().unwrap_or(UPDATED_AT), &it.sql)),
-    );
-    let values = [
-        name.clone(),
-        table.sql.clone(),
-        table.oid.to_string(),
-        remote.into(),
-        serde_json::to_string(outgoing)?,
-        serde_json::to_string(&received)?,
-    ]
-    .map(Text::of);
-    let run = async |sql: &str| {
-        let given = "with given (name, table_name, table_oid, remote, sent, received) as (select $1::text, $2::text, $3::oid, $4::text, $5::jsonb, $6::jsonb)";
-        session.optional_row(&format!("{given} {sql}"), &values).await
-    };
-    session.run("begin").await?;
-    run("update pgwake_bridge.resources set resource = $1
-         where resource = (select min(resource) from pgwake_bridge.resources where remote = $4 and to_regclass(table_name) is null)
-           and not exists (select from pgwake_bridge.resources where resource = $1)").await?;
-    let forget = "delete its row from pgwake_bridge.resources, and empty any remote_id_column";
+    let identity = [Text::of(name), Text::of(table.oid), Text::of(remote)];
+    // Its own, or one from before a rename, or that of a dropped table whose place it takes.
     let known = format!(
-        "select remote, table_oid <> $3 and not exists (select from {} t) and exists (select from pgwake_bridge.links where resource = $1 and version <> '{GONE}'), (sent, received) <> ($5, $6)
-         from pgwake_bridge.resources where resource = $1 for update",
-        table.sql
+        "select resource, remote, relation <> $2::oid and exists (select from pgwake_bridge.links l where l.resource = r.resource and version is distinct from '{GONE}')
+         from pgwake_bridge.resources r
+         where resource = $1 or relation = $2::oid or remote = $3 and not exists (select from pg_class where oid = relation)
+         order by resource = $1 desc, relation = $2::oid desc limit 1"
     );
-    if let Some(row) = run(&known).await? {
-        let known: &str = row.try_get(0)?;
-        // Another API's ids would name other records.
-        ensure!(
-            known == remote || has_moved,
-            "table {name} was bridged to {known}, not to {remote}. If that API has moved, run once with --moved. If this is another, {forget}"
-        );
-        ensure!(
-            !row.try_get::<_, bool>(1)?,
-            "table {name} was made anew and is empty, so every record would be sent as deleted. To fill it from the remote instead, {forget}"
-        );
-        if row.try_get(2)? {
-            run(REMAP).await?;
-        }
-    }
-    run("insert into pgwake_bridge.resources table given on conflict (resource)
-         do update set (table_name, table_oid, remote, sent, received) = ($2, $3, $4, $5, $6)")
-    .await?;
-    session.run("commit").await
+    let Some(row) = session.optional_row(&known, &identity).await? else {
+        let sql = "insert into pgwake_bridge.resources values ($1, $2::oid, $3, $4, $5) on conflict do nothing";
+        return session.optional_row(sql, &[&identity[..], maps].concat()).await.map(drop);
+    };
+    let (known_name, known_remote): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+    let forget = format!(
+        "empty any remote_id_column, and `delete from pgwake_bridge.resources where resource = {}`",
+        literal(known_name)
+    );
+    // Another API's ids would name other records, and another table's keys other rows.
+    ensure!(
+        known_remote == remote || *moved,
+        "table {name} was bridged to {known_remote}, not to {remote}. If that API has moved, run once with --moved. If this is another, {forget}"
+    );
+    ensure!(
+        !row.try_get::<_, bool>(2)? || *same_rows,
+        "table {name} was made anew, so its rows would replace the remote's records, and those that it lacks would be deleted there. If it has the old rows, run once with --same-rows. To pair afresh, {forget}"
+    );
+    let sql = "update pgwake_bridge.resources set (resource, relation, remote) = ($1, $2::oid, $3) where resource = $4";
+    session.optional_row(sql, &[&identity[..], &[Text::of(known_name)]].concat()).await.map(drop)
+}
+
+/// Only for the bridge that serves the resource: another would list and compare by its own maps.
+pub async fn bring_maps_into_force(ledger: Ledger<'_>) -> Result<()> {
+    let values = [&[Text::of(&ledger.resource.name)], &ledger.resource.maps[..]].concat();
+    ledger.begin_with_any_maps().await?;
+    ledger.end(ledger.session.optional_row(REMAP, &values).await.map(drop)).await
 }

@@ -120,9 +120,10 @@ impl Inbound {
         self.store(resource, &record, may_insert).await.map_err(|error| match () {
             () if error.is::<Unknown>() => (StatusCode::NOT_FOUND, error.to_string()),
             () if error.is::<Orphan>() => (StatusCode::CONFLICT, error.to_string()),
-            () if may_pass(&error) => {
-                (StatusCode::SERVICE_UNAVAILABLE, "Postgres is away or busy".into())
-            }
+            () if may_pass(&error) => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                "Postgres is away or busy, or another bridge is serving".into(),
+            ),
             () => (StatusCode::UNPROCESSABLE_ENTITY, format!("{error:#}")),
         })
     }

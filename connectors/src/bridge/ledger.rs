@@ -3,9 +3,11 @@
 use super::record::{DELETED_AT, Record};
 use super::resource::{GONE, Resource, VERSION};
 use crate::rest::database::{self, is_outage, literal, quoted};
-use anyhow::Result;
+use crate::retry::interrupted;
+use anyhow::{Context, Result};
 use pgwake::postgres::{Database, Session, Text};
 use serde::Deserialize;
+use std::collections::BTreeSet;
 
 /// One resource's part of them.
 #[derive(Clone, Copy)]
@@ -21,6 +23,7 @@ pub struct Link {
     pub version: Option<String>,
     pub sent: Option<Record>,
     pub remote: Record,
+    pub pending: BTreeSet<String>,
 }
 
 /// A row as it is now.
@@ -69,11 +72,35 @@ impl Ledger<'_> {
 
     /// One at a time for each resource, in whichever process.
     pub async fn begin(&self) -> Result<()> {
-        let lock = format!(
-            "select pg_advisory_xact_lock(hashtextextended('pgwake bridge rows ' || {}, 0))",
-            self.name()
+        if !self.begin_with_any_maps().await? {
+            self.session.run("rollback").await?;
+            return Err(interrupted("another bridge serves it, with other maps"));
+        }
+        Ok(())
+    }
+
+    /// Returns whether ours are in force.
+    pub async fn begin_with_any_maps(&self) -> Result<bool> {
+        let (name, Resource { table, maps, .. }) = (self.name(), self.resource);
+        let locks = format!(
+            "begin; set local lock_timeout = '10s'; select pg_advisory_xact_lock(hashtextextended('pgwake bridge rows ' || {name}, 0)); select from {} limit 0",
+            table.sql
         );
-        self.session.run(&format!("begin; set local lock_timeout = '10s'; {lock}")).await
+        let check = format!(
+            "select (sent, received) = ($1::jsonb, $2::jsonb) from pgwake_bridge.resources where resource = {name} and relation = to_regclass({})",
+            literal(&table.sql)
+        );
+        let outcome = async {
+            self.session.run(&locks).await?;
+            let row = self.session.optional_row(&check, maps).await?;
+            Ok(row
+                .context("its table was made anew, or forgotten; start the bridge again")?
+                .try_get(0)?)
+        };
+        match outcome.await {
+            Err(error) => self.end(Err(error)).await,
+            is_in_force => is_in_force,
+        }
     }
 
     /// Commits, unless the work has failed.
@@ -110,11 +137,11 @@ impl Ledger<'_> {
 
     pub async fn save(
         &self,
-        Link { local_id, remote_id, version, sent, remote }: &Link,
+        Link { local_id, remote_id, version, sent, remote, pending }: &Link,
     ) -> Result<()> {
         let sql = format!(
-            "insert into pgwake_bridge.links values ({}, $1, $2, $3, $4, $5) on conflict (resource, local_id)
-             do update set (remote_id, version, sent, remote) = (excluded.remote_id, excluded.version, excluded.sent, excluded.remote)",
+            "insert into pgwake_bridge.links values ({}, $1, $2, $3, $4, $5, $6) on conflict (resource, local_id)
+             do update set (remote_id, version, sent, remote, pending) = ($2, $3, $4, $5, $6)",
             self.name()
         );
         let values = [
@@ -123,6 +150,7 @@ impl Ledger<'_> {
             version.clone(),
             sent.as_ref().map(Record::to_json),
             Some(remote.to_json()),
+            Text::array(pending).0,
         ];
         self.session.optional_row(&sql, &values.map(Text)).await.map(drop)
     }

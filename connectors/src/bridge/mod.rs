@@ -49,9 +49,8 @@ pub struct Options {
     /// Give the sends that have run out of tries new ones, for the running bridge to make, and end
     #[arg(long)]
     resend: bool,
-    /// The API is the same as before, with the same ids, though its URL has changed
-    #[arg(long)]
-    moved: bool,
+    #[command(flatten)]
+    assurances: enrolment::Assurances,
 }
 
 struct Bridge {
@@ -103,7 +102,7 @@ pub async fn run(options: Options) -> Result<()> {
             let resource = Resource::read(&session, &file, &resource, place).await?;
             let remote =
                 format!("{}{}", api.base, resource.index.split('?').next().unwrap_or_default());
-            enrolment::enrol(&session, &resource, &remote, options.moved).await?;
+            enrolment::enrol(&session, &resource, &remote, &options.assurances).await?;
             let ledger = Ledger { session: &session, resource: &resource };
             match options.resend {
                 true => resent += ledger.resend().await?,

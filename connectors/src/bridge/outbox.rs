@@ -3,7 +3,6 @@
 use super::ledger::{Ledger, Link, Local};
 use super::record::{DELETED_AT, EXTERNAL_ID, Record, UPDATED_AT};
 use super::resource::GONE;
-use crate::rest::database::Table;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use pgwake::postgres::{Text, explain};
@@ -115,15 +114,6 @@ impl Ledger<'_> {
                 }
             }
             None => {
-                let Table { sql, oid, .. } = &self.resource.table;
-                let is_same = self
-                    .session
-                    .optional_row(
-                        "select where to_regclass($1) = $2::oid",
-                        &[Text::of(sql), Text::of(oid)],
-                    )
-                    .await?;
-                ensure!(is_same.is_some(), "its table was made anew; start the bridge again");
                 let mut document = link.sent.clone().unwrap_or_default();
                 document.set(EXTERNAL_ID, id)?;
                 if document.id(DELETED_AT).is_none() {
@@ -156,6 +146,10 @@ impl Ledger<'_> {
 
     /// New rows that refer to each other in a circle cannot all wait. The one that would close it goes first, without its reference.
     async fn is_awaited_by(&self, id: &str, parent: &[String; 2]) -> Result<bool> {
+        // Or the workers of two resources could close a circle at once, and neither see it.
+        self.session
+            .run("select pg_advisory_xact_lock(hashtextextended('pgwake bridge circles', 0))")
+            .await?;
         let sql = format!(
             "with recursive waiting (name) as (
                  select array[{0}, $1::text]
@@ -175,6 +169,8 @@ impl Ledger<'_> {
             if let Some(remote_id) =
                 reply.id(&self.resource.id_field).filter(|_| link.remote_id.is_none())
             {
+                // A child that goes at once needs it as the remote wrote it, a number or a string.
+                link.remote.set(&self.resource.id_field, &reply.0[&self.resource.id_field])?;
                 self.set_remote_id(&mut link, remote_id).await?;
             }
             // Unless an inbound request has told of it already, and perhaps of more.

@@ -8,7 +8,7 @@ use super::record::{Record, UPDATED_AT};
 use crate::rest::cursor::{Cursor, Run};
 use crate::rest::database::{CLOCK, is_outage};
 use crate::rest::pages::Pages;
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
 use pgwake::postgres::Text;
 use std::collections::HashMap;
 use std::time::Instant;
@@ -40,12 +40,13 @@ impl<'a> Poller<'a> {
         ))
     }
 
-    /// Before a PUT, so that what it replaces is recorded even if the table has refused that.
+    /// Before a PUT, which must replace nothing that is neither taken in nor recorded.
     pub async fn take_again(&mut self, id: &str) -> Result<()> {
-        match self.failed.remove(id) {
-            Some((_, record, _)) => self.take(record).await,
-            None => Ok(()),
+        if let Some((_, record, _)) = self.failed.get(id) {
+            self.ledger.receive(record, true).await.context("its record cannot be taken in yet")?;
+            self.failed.remove(id);
         }
+        Ok(())
     }
 
     /// Unless it `is_thorough`, it does not list again the records that have failed.

@@ -90,27 +90,21 @@ impl Ledger<'_> {
         if let Some(remote_id) = remote_id.filter(|_| link.remote_id.is_none()) {
             self.set_remote_id(&mut link, remote_id).await?;
         }
-        let (local, mut news) = (self.local(&link.local_id).await?, record.clone());
+        let (mut local, mut news) = (self.local(&link.local_id).await?, record.clone());
+        if link.is_unsent(local.as_ref()) && self.fill_blanks(record, &link, local.as_ref()).await?
+        {
+            local = self.local(&link.local_id).await?;
+        }
         news.0.retain(|field, _| !record.agrees_on(field, &link.remote));
         if link.is_unsent(local.as_ref())
             && !local.as_ref().is_some_and(|it| has_arrived(record, &link, it))
         {
-            // Fields that are only received stay news, until the record is listed again after the send.
-            let mut noted = news.clone();
-            noted.0.retain(|field, _| {
-                !self
-                    .resource
-                    .incoming
-                    .iter()
-                    .any(|it| it.echo == Echo::None && it.field.as_ref() == Some(field))
-            });
-            if self.note_conflict(record, &link, local.as_ref()).await?
-                || noted.0.len() < news.0.len()
-            {
+            if self.note_conflict(record, &link, local.as_ref()).await? {
                 // It is sent even if it is undone meanwhile.
                 link.version = None;
             }
-            link.remote.take_in(&noted);
+            link.remote.take_in(&news);
+            link.pending.extend(news.0.into_keys());
             self.save(&link).await?;
             self.mark(Some(std::slice::from_ref(&link.local_id))).await?;
         } else {
@@ -120,6 +114,25 @@ impl Ledger<'_> {
         Ok(link.local_id)
     }
 
+    /// A NULL is no edit of a field that was never taken in, such as one that is new to the maps. Returns whether there was any.
+    async fn fill_blanks(
+        &self,
+        record: &Record,
+        link: &Link,
+        local: Option<&Local>,
+    ) -> Result<bool> {
+        let Some((sent, local)) = link.sent.as_ref().zip(local) else { return Ok(false) };
+        let is_blank = |it: &Incoming| {
+            it.field.as_ref().is_some_and(|field| {
+                link.remote.get(field).is_none()
+                    && [sent, &local.document].map(|it| it.get(field)) == [Some("null"); 2]
+                    && record.get(field).is_some_and(|it| it != "null")
+            })
+        };
+        self.update(record, &link.local_id, is_blank).await?;
+        Ok(self.resource.incoming.iter().any(is_blank))
+    }
+
     /// For a row with nothing to send: it gets the fields that have changed on the remote, and the two then agree.
     pub async fn settle(
         &self,
@@ -127,10 +140,12 @@ impl Ledger<'_> {
         local: Option<&Local>,
         news: &Record,
     ) -> Result<()> {
+        let pending = std::mem::take(&mut link.pending);
         match (local, &link.remote_id) {
             (Some(local), _) => {
                 let is_due = |it: &Incoming| match &it.field {
-                    None => !news.0.is_empty(),
+                    None => !news.0.is_empty() || !pending.is_empty(),
+                    Some(field) if it.echo == Echo::None && pending.contains(field) => true,
                     Some(_) if it.echo == Echo::OfAnother => true,
                     // What it would send anyway may not convert back to the same.
                     Some(field) => {

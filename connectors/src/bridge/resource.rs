@@ -1,13 +1,13 @@
 //! A table and its REST resource, checked against the database, and the SQL of their field maps.
 
 use super::config::{self, Entry, Place, Received, Sent, SinceFormat};
-use super::record::{DELETED_AT, EXTERNAL_ID, Record};
+use super::record::{DELETED_AT, EXTERNAL_ID, Record, UPDATED_AT};
 use crate::rest::database::{Column, Table, is_outage, literal, quoted};
 use crate::rest::http::{Api, Request};
 use crate::rest::pages::Layout;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, bail, ensure};
-use pgwake::postgres::{Session, explain};
+use pgwake::postgres::{Session, Text, explain};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use toml::Spanned;
@@ -32,8 +32,8 @@ pub struct Resource {
     pub id_field: String,
     pub since_format: SinceFormat,
     parameters_in: Place,
-    /// The SQL for each field that is sent.
-    pub outgoing: BTreeMap<String, String>,
+    /// As the columns `sent` and `received` of `pgwake_bridge.resources`.
+    pub maps: [Text; 2],
     /// A JSON object of the row `t`, as the remote gets it.
     pub document: String,
     /// An array of a resource and an id for each parent of `t` that has no remote id.
@@ -295,6 +295,12 @@ impl Resource {
             );
             incoming.push(reading.at(span, reading.received(column, received).await)?);
         }
+        let mut received = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for Incoming { field, column, sql, .. } in &incoming {
+            received.entry(field.as_deref().unwrap_or(UPDATED_AT)).or_default().insert(column, sql);
+        }
+        let maps =
+            [serde_json::to_string(&outgoing)?, serde_json::to_string(&received)?].map(Text::of);
         let fields = outgoing
             .iter()
             .map(|(field, sql)| format!("jsonb_build_object({}, ({sql}))", literal(field)));
@@ -328,7 +334,7 @@ impl Resource {
                 "(select coalesce(json_agg(it), '[]') from (values ({})) parents (it) where it is not null)",
                 parents.join("), (")
             ),
-            outgoing: outgoing.into_iter().map(|(field, sql)| (field.to_owned(), sql)).collect(),
+            maps,
             incoming,
             table,
         })

@@ -2,11 +2,11 @@ create table pgwake_bridge.format as select 1 as version;
 
 create table pgwake_bridge.resources (
     resource text primary key,
-    table_name text not null,
-    table_oid oid not null,
+    -- Not an oid, so that it outlasts a dump.
+    relation regclass not null,
     -- The URL of its index.
     remote text not null,
-    -- The SQL for each field that is sent, and for each that is received.
+    -- The SQL for each field that is sent, and the columns and their SQL for each that is received.
     sent jsonb not null,
     received jsonb not null
 );
@@ -28,6 +28,8 @@ create table pgwake_bridge.links (
     sent jsonb,
     -- The remote's record, as far as it is known.
     remote jsonb not null default '{}',
+    -- Its fields that changed while the row was unsent. Afterwards the row gets those that are only received.
+    pending text[] not null default '{}',
     primary key (resource, local_id),
     unique (resource, remote_id)
 );

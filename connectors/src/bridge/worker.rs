@@ -1,6 +1,7 @@
 //! One resource's polls and sends, one after the other, so that no poll brings back what a send has replaced.
 
 use super::Bridge;
+use super::enrolment::bring_maps_into_force;
 use super::ledger::{self, Ledger};
 use super::outbox::{Entry, Job};
 use super::poll::Poller;
@@ -48,6 +49,7 @@ pub async fn work(bridge: &Bridge, resource: &Resource) -> Result<Infallible> {
     if !session.row(&lock, &[]).await?.try_get::<_, bool>(0)? {
         return Err(interrupted(format!("another bridge is serving {}", resource.name)));
     }
+    bring_maps_into_force(ledger).await?;
     ledger.mark(None).await?;
     let now = Instant::now();
     let mut worker = Worker {
@@ -143,7 +145,6 @@ impl Worker<'_> {
             None => return Ok(()),
             Some(Job { remote_id: None, .. }) => self.look_up(id).await?,
             Some(Job { remote_id: Some(remote_id), .. }) => {
-                self.poller.take_again(&remote_id).await?;
                 if self
                     .polled
                     .as_ref()
@@ -154,6 +155,7 @@ impl Worker<'_> {
                 if let Some((_, Some(fault))) = &self.polled {
                     return Err(anyhow!("the poll before it failed: {fault}"));
                 }
+                self.poller.take_again(&remote_id).await?;
             }
         }
         let Some(job) = ledger.examine(id, Some(api.timeout)).await? else { return Ok(()) };

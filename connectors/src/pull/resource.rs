@@ -93,10 +93,6 @@ pub fn line(mirror: &Mirror, method: Method, purpose: Purpose, item: &str) -> Re
         .map(time)
         .transpose()
         .with_context(|| format!("in {href}"))?;
-    ensure!(
-        method == Method::Full || mirror.plain.is_none() || modified.is_some(),
-        "{href} has no time where `modified` says"
-    );
     let is_deleted = is_deleted || purpose == Purpose::Deletions;
     ensure!(
         purpose != Purpose::Resources || json.is_some(),

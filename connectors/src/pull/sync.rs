@@ -72,8 +72,14 @@ impl<'a> Sync<'a> {
             self.list(url, Purpose::Deletions, false).await?;
         }
         let (url, purpose) = self.resources(&changes)?;
-        self.list(url, purpose, method == Method::Full).await?;
+        let listed = self.list(url, purpose, method == Method::Full).await?;
         let (took, newest) = (clock.elapsed(), self.newest);
+        // Or every delta would list everything.
+        let is_first_delta = method != Method::Full && cursor.since == cursor::Cursor::FIRST.since;
+        ensure!(
+            !(is_first_delta && mirror.plain.is_some() && listed > 0 && newest.is_none()),
+            "no item has a time where `modified` says"
+        );
         if method == Method::SafeDelta {
             self.list(self.url(&mirror.path, &[("expand", "NONE")])?, Purpose::Members, true)
                 .await?;
@@ -126,9 +132,12 @@ impl<'a> Sync<'a> {
     }
 
     /// A list that may have skipped an item is read again. `is_whole` says that rows which it lacks will be deleted.
-    async fn list(&mut self, url: Url, purpose: Purpose, is_whole: bool) -> Result<()> {
+    /// Returns how many it has.
+    async fn list(&mut self, url: Url, purpose: Purpose, is_whole: bool) -> Result<u64> {
         let into = if purpose == Purpose::Members { MEMBERS } else { STAGED };
-        for pass in 1..=MAX_PASSES {
+        let mut pass = 0;
+        loop {
+            pass += 1;
             let pages = self.stage(url.clone(), purpose, into).await?;
             let (may_have_skipped, promised) =
                 (pass == 1 && pages.may_have_skipped(), pages.promised.unwrap_or(0));
@@ -142,13 +151,12 @@ impl<'a> Sync<'a> {
                     || listed < pages.items
                     || self.store.has_unlisted_rows(into).await?);
             if listed >= promised && !is_in_doubt {
-                break;
+                return Ok(listed);
             }
             if pass == MAX_PASSES {
                 bail!("the list is cut off: it counts {promised} resources, and has {listed}");
             }
         }
-        Ok(())
     }
 
     async fn stage(&mut self, url: Url, purpose: Purpose, into: &str) -> Result<Pages<'a>> {

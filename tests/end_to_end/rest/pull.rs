@@ -133,7 +133,7 @@ async fn plain_lists_page_by_link_header_or_offset_and_have_deltas() {
     let api = MockApi::start(
         |asked: &Asked| {
             let offset = asked.query.get("skip").map_or(0, |it| it.parse().unwrap());
-            let item = |id: usize| json!({"ids": {"own": id}, "at": 1_700_000_000 + 100 * id, "gone": asked.query.contains_key("after") && id == 7});
+            let item = |id: usize| json!({"ids": {"own": id}, "at": (id != 2).then_some(1_700_000_000 + 100 * id), "gone": asked.query.contains_key("after") && id == 7});
             let since = asked.query.get("after").map_or(0, |it| it.parse::<jiff::Timestamp>().unwrap().as_second());
             // Fewer than it is asked for.
             let page = Vec::from_iter((1..=7).filter(|id| 1_700_000_000 + 100 * *id as i64 >= since).skip(offset).take(3).map(item));
@@ -158,9 +158,12 @@ async fn plain_lists_page_by_link_header_or_offset_and_have_deltas() {
     for (path, more) in [("/body", ""), ("/header", ""), ("/bare", "paging = 'offset'")] {
         pull.configure(&config(path, more));
         assert_mentions(&pull.succeeds(&[]).await, "7 inserted");
-        let last = "select json_build_array(count(*), max(href), max(key), extract(epoch from max(modified))::int) from thing";
+        let last = "select json_build_array(count(*), max(href), max(key), extract(epoch from max(modified) filter (where key <> '2'))::int) from thing";
         assert_eq!(db.value(last).await, json!([7, format!("{path}/7"), "7", 1_700_000_700]));
     }
+    pull.configure(&config("/bare", "paging = 'offset'").replace("'at'", "'absent'"));
+    assert_mentions(&pull.fails(&["--method", "delta"]).await, "no item has a time");
+    pull.configure(&config("/bare", "paging = 'offset'"));
     assert_mentions(
         &pull.succeeds(&["--method", "delta"]).await,
         "0 inserted, 0 updated, 1 deleted",

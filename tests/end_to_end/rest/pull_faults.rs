@@ -151,6 +151,8 @@ async fn two_runs_never_overlap_and_faults_and_kills_leave_the_table_equal() {
         puller.kill().await.unwrap();
     }
     assert_mentions(&pull.printed(), " updated");
+    // Only a puller that has started can bring this, and only such a one handles the signal.
+    api.state().put(60, "last", api.now());
     let mut puller = pull.spawn(&["--schedule", "--method", "delta"]);
     eventually("the table to be equal", async || {
         mirrored(&db, "thing").await == api.state().live("red")
