@@ -112,7 +112,9 @@ impl Link {
         // Not before a moment, since frames may have waited unread while we were busy.
         let deadline = (self.heard + SILENCE_LIMIT).max(Instant::now() + Duration::from_millis(50));
         let frame = timeout_at(deadline, self.client.receive_frame()).await;
-        let frame = frame.map_err(|_| interrupted("the server is silent"))?.map_err(interrupted)?;
+        let frame = frame.map_err(|_| interrupted("the server is silent"))?;
+        // Its message has its cause already.
+        let frame = frame.map_err(|error| interrupted(error.to_string()))?;
         self.heard = Instant::now();
         Ok(frame)
     }
