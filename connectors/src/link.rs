@@ -52,7 +52,9 @@ impl TokenOptions {
                 bail!("both --token and --token-file are set, as flags or as variables; keep one")
             }
             (token, None) => token.map(|it| it.trim_start_matches('\u{feff}').to_owned()),
-            (None, Some(file)) => Some(text_file::secret(file)?),
+            (None, Some(file)) => {
+                Some(text_file::secret(file).context("the token file is of no use")?)
+            }
         };
         Ok(Login { url: url.into(), token, is_renewed: self.token_file.is_some() })
     }

@@ -14,7 +14,7 @@ fn each_mistake_is_named_before_any_file_is_made() {
         (&format!("{start}subset = [{{table = 'a'}}, {{table = 'public.a'}}]"), "", "two subsets"),
         (start, "--where done", "TABLE=…"),
         (start, "--token secret", "not a JWT"),
-        (start, "--token-file missing", "--token-file"),
+        (start, "--token-file missing", "token file is of no use: cannot read missing"),
         (start, "--file sync.toml", "not a database"),
     ] {
         std::fs::write(folder.path().join("sync.toml"), config).unwrap();
