@@ -73,12 +73,7 @@ async fn through_faults_and_kills_both_sides_end_equal_with_no_duplicate_and_no_
         let mut bridge = it.start().await;
         for step in 0..rng.u8(10..40) {
             let (cents, title) = (rng.u64(1..30) * 100, format!("{round} {step}"));
-            let remote = it
-                .api
-                .state()
-                .all("article")
-                .into_iter()
-                .find(|it| it["price"].as_f64() == Some(cents as f64 / 100.0));
+            let remote = it.api.state().article_at(cents);
             match (cents % 200 == 0, remote) {
                 (true, _) if expected.contains_key(&cents) => {
                     it.db
@@ -119,12 +114,7 @@ async fn through_faults_and_kills_both_sides_end_equal_with_no_duplicate_and_no_
         // Whatever it had sent has arrived by now.
         tokio::time::sleep(Duration::from_millis(100)).await;
         let cents = rng.u64(1..15) * 200;
-        let remote = it
-            .api
-            .state()
-            .all("article")
-            .into_iter()
-            .find(|it| it["price"].as_f64() == Some(cents as f64 / 100.0));
+        let remote = it.api.state().article_at(cents);
         if let Some(record) = remote.filter(|it| !overwritten.contains(&it["title"])) {
             it.api.state().change(
                 record["id"].as_u64().unwrap(),

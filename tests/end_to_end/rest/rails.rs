@@ -42,6 +42,12 @@ impl Rails {
         self.records.values().filter(|it| it.0 == resource).map(|it| it.1.clone()).collect()
     }
 
+    pub fn article_at(&self, cents: u64) -> Option<Value> {
+        self.all("article")
+            .into_iter()
+            .find(|it| it["price"].as_f64() == Some(cents as f64 / 100.0))
+    }
+
     pub fn with(&self, field: &str, value: &str) -> Option<Value> {
         self.records.values().map(|it| it.1.clone()).find(|it| it[field] == value)
     }

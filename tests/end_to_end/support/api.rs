@@ -1,4 +1,4 @@
-use super::{Value, connector, free_port, outcome};
+use super::{Value, connector, free_port, run_expecting};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};
 use jiff::{SignedDuration, Timestamp};
@@ -239,15 +239,11 @@ impl Configured {
     }
 
     pub async fn succeeds(&self, flags: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(flags)).await;
-        assert!(succeeded, "{printed}");
-        printed
+        run_expecting(true, &mut self.command(flags)).await
     }
 
     pub async fn fails(&self, flags: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(flags)).await;
-        assert!(!succeeded, "{printed}");
-        printed
+        run_expecting(false, &mut self.command(flags)).await
     }
 
     pub fn spawn(&self, flags: &[&str]) -> Child {

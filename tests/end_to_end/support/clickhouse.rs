@@ -1,4 +1,4 @@
-use super::{Value, connector, eventually, free_port, listening, outcome, terminate};
+use super::{Value, connector, eventually, free_port, listening, run_expecting, terminate};
 use reqwest::Url;
 use std::process::Stdio;
 use tempfile::{NamedTempFile, TempDir};
@@ -155,8 +155,7 @@ impl Historian {
     }
 
     async fn once(&self, more: &[&str], succeeds: bool) -> String {
-        let (succeeded, printed) = outcome(self.command(&["--once"]).args(more)).await;
-        assert_eq!(succeeded, succeeds, "{printed}");
+        let printed = run_expecting(succeeds, self.command(&["--once"]).args(more)).await;
         std::io::Write::write_all(&mut self.open_log(), printed.as_bytes()).unwrap();
         printed
     }

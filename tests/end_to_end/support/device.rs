@@ -1,4 +1,4 @@
-use super::{PATIENCE, Postgres, Value, in_order, json, outcome, token};
+use super::{PATIENCE, Postgres, Value, in_order, json, run_expecting, token};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 use std::path::{Path, PathBuf};
@@ -69,15 +69,11 @@ impl Device {
     }
 
     pub async fn sync_with(&self, more: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(more)).await;
-        assert!(succeeded, "{printed}");
-        printed
+        run_expecting(true, &mut self.command(more)).await
     }
 
     pub async fn fails(&self, more: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(more)).await;
-        assert!(!succeeded, "{printed}");
-        printed
+        run_expecting(false, &mut self.command(more)).await
     }
 
     #[track_caller]

@@ -28,6 +28,13 @@ pub async fn outcome(command: &mut Command) -> (bool, String) {
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
+/// What it printed. It must succeed, or fail, as said.
+pub async fn run_expecting(success: bool, command: &mut Command) -> String {
+    let (succeeded, printed) = outcome(command).await;
+    assert_eq!(succeeded, success, "{:?}: {printed}", Vec::from_iter(command.as_std().get_args()));
+    printed
+}
+
 pub async fn terminate(process: &mut Child) -> ExitStatus {
     kill(Pid::from_raw(process.id().unwrap() as i32), Signal::SIGTERM).unwrap();
     tokio::time::timeout(PATIENCE, process.wait()).await.expect("it ignored SIGTERM").unwrap()
@@ -122,15 +129,11 @@ impl Sidecar {
     }
 
     pub async fn succeeds(&self, arguments: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(arguments)).await;
-        assert!(succeeded, "{arguments:?}: {printed}");
-        printed
+        run_expecting(true, &mut self.command(arguments)).await
     }
 
     pub async fn fails(&self, arguments: &[&str]) -> String {
-        let (succeeded, printed) = outcome(&mut self.command(arguments)).await;
-        assert!(!succeeded, "{arguments:?}: {printed}");
-        printed
+        run_expecting(false, &mut self.command(arguments)).await
     }
 
     pub fn spawn(&mut self) {
