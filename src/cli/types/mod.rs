@@ -43,13 +43,6 @@ pub async fn run(options: Options) -> Result<()> {
     let text = declaration::file(offers, &ValueTypes { library: &catalog.library, declared });
     match options.out {
         Some(path) => {
-            let has_folder =
-                path.parent().is_none_or(|it| it.as_os_str().is_empty() || it.is_dir());
-            anyhow::ensure!(
-                has_folder,
-                "cannot write {}: its folder does not exist",
-                path.display()
-            );
             replace(&path, &text).with_context(|| format!("cannot write {}", path.display()))
         }
         None => match io::stdout().write_all(text.as_bytes()) {
@@ -96,7 +89,12 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(path.parent().unwrap_or(&path))
         // Its message would name the temporary file.
-        .map_err(|error| error.kind())?;
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+                io::Error::other("its folder does not exist")
+            }
+            kind => kind.into(),
+        })?;
     if let Some(existing) = existing {
         file.as_file().set_permissions(existing.permissions())?;
     }
