@@ -6,7 +6,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use pgwake::client::{Client, Frame};
-use pgwake::protocol::{Code, ErrorReport, Request, Response};
+use pgwake::protocol::{Code, ErrorReport, Request, Response, Subscribe, Subset, TableName};
+use serde_json::value::to_raw_value;
+use std::borrow::Borrow;
 use std::path::PathBuf;
 use std::time::Duration;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -161,4 +163,15 @@ impl Link {
             _ => Ended { code, message }.into(),
         }
     }
+}
+
+pub fn subscription(subsets: impl Iterator<Item = impl Borrow<Subset>>) -> Result<Subscribe> {
+    let subsets = subsets.map(|it| to_raw_value(it.borrow())).collect::<Result<_, _>>()?;
+    Ok(Subscribe { subsets: Some(subsets), ..Subscribe::default() })
+}
+
+/// To the changes of whole tables, without their rows.
+pub fn changes_of<'a>(tables: impl IntoIterator<Item = &'a String>) -> Result<Subscribe> {
+    let subsets = tables.into_iter().map(|name| Subset::whole(TableName(name.clone())));
+    Ok(Subscribe { snapshot: Some(false), ..subscription(subsets)? })
 }

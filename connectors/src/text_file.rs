@@ -33,8 +33,8 @@ pub fn secret(path: &Path) -> Result<String> {
 
 /// A configuration file. Its errors name the line, but do not show it, since it may have a secret.
 pub struct Toml {
-    pub name: String,
-    pub text: String,
+    name: String,
+    text: String,
 }
 
 impl Toml {
@@ -47,15 +47,8 @@ impl Toml {
             .map_err(|error| self.error(error.span().unwrap_or_default(), error.message()))
     }
 
-    pub fn line(&self, span: Range<usize>) -> String {
-        format!(
-            "{}, line {}",
-            self.name,
-            1 + self.text.bytes().take(span.start).filter(|it| *it == b'\n').count()
-        )
-    }
-
     pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
-        anyhow!("{}: {message:#}", self.line(span))
+        let line = 1 + self.text.bytes().take(span.start).filter(|it| *it == b'\n').count();
+        anyhow!("{}, line {line}: {message:#}", self.name)
     }
 }

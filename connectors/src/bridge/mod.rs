@@ -21,6 +21,7 @@ mod worker;
 use crate::link::TokenOptions;
 use crate::listener;
 use crate::progress::say;
+use crate::rest::config::without_query;
 use crate::rest::cursor::DEFAULT_OVERLAP;
 use crate::rest::database::{self, may_pass};
 use crate::rest::http::Api;
@@ -100,8 +101,7 @@ pub async fn run(options: Options) -> Result<()> {
         enrolment::install(&session).await?;
         for place in 0..resource.len() {
             let resource = Resource::read(&session, &file, &resource, place).await?;
-            let remote =
-                format!("{}{}", api.base, resource.index.split('?').next().unwrap_or_default());
+            let remote = format!("{}{}", api.base, without_query(&resource.index));
             enrolment::enrol(&session, &resource, &remote, &options.assurances).await?;
             let ledger = Ledger { session: &session, resource: &resource };
             match options.resend {

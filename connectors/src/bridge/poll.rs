@@ -92,9 +92,7 @@ impl<'a> Poller<'a> {
     async fn list(&mut self, parameters: &Record, run: &mut Run, clock: Instant) -> Result<bool> {
         let (api, resource) = (&self.bridge.api, self.ledger.resource);
         let mut pages = Pages::new(api, &resource.layout, resource.listing(api, parameters)?);
-        while let Some(records) =
-            pages.next(|json| Ok(resource.unwrapped(Record::parse(json.as_bytes())?))).await?
-        {
+        while let Some(records) = pages.next(|json| resource.record(json.as_bytes())).await? {
             (run.took, run.date) = (clock.elapsed(), run.date.or(pages.first_date));
             for record in records {
                 run.newest = run.newest.max(record.updated_at());
@@ -137,11 +135,7 @@ impl<'a> Poller<'a> {
             for (_, record) in orphans.iter().filter(|_| is_last && !circular.is_empty()) {
                 let mut bare = record.clone();
                 bare.0.retain(|field, _| !circular.contains(&field));
-                self.ledger
-                    .receive(&bare, true)
-                    .await
-                    .map(drop)
-                    .or_else(|error| if is_outage(&error) { Err(error) } else { Ok(()) })?;
+                self.ledger.try_to_receive(&bare, true).await?;
             }
             for (_, record) in orphans {
                 self.take(record).await?;

@@ -3,7 +3,7 @@
 use super::ledger::{Ledger, Link, Local};
 use super::record::{DELETED_AT, EXTERNAL_ID, Record};
 use super::resource::{Echo, Incoming};
-use crate::rest::database::quoted;
+use crate::rest::database::{is_outage, quoted};
 use anyhow::{Context, Result, ensure};
 use pgwake::postgres::{Text, sqlstate};
 
@@ -30,6 +30,14 @@ impl Ledger<'_> {
         }
         self.begin().await?;
         self.end(self.take_in(record, may_insert).await).await
+    }
+
+    /// For a record that a poll will bring again. That poll says why, if it cannot be taken in.
+    pub async fn try_to_receive(&self, record: &Record, may_insert: bool) -> Result<()> {
+        match self.receive(record, may_insert).await {
+            Err(error) if is_outage(&error) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     async fn by_remote_id(&self, record: &Record) -> Result<Option<Link>> {

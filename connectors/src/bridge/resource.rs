@@ -2,6 +2,7 @@
 
 use super::config::{self, Entry, Place, Received, Sent, SinceFormat};
 use super::record::{DELETED_AT, EXTERNAL_ID, Record, UPDATED_AT};
+use crate::rest::config::without_query;
 use crate::rest::database::{Column, Table, is_outage, literal, quoted};
 use crate::rest::http::{Api, Request};
 use crate::rest::pages::Layout;
@@ -315,10 +316,10 @@ impl Resource {
             key: (key.name.clone(), key_type.into()),
             remote_id_column: config.remote_id_column.as_ref().map(|it| quoted(it.get_ref())),
             index: config.index.0.clone(),
-            create: config.create.as_ref().map_or_else(
-                || config.index.0.split('?').next().unwrap_or_default().into(),
-                |it| it.0.clone(),
-            ),
+            create: config
+                .create
+                .as_ref()
+                .map_or_else(|| without_query(&config.index.0).into(), |it| it.0.clone()),
             update: config.update.get_ref().0.clone(),
             wrap: config.wrap.clone(),
             layout: Layout {
@@ -354,6 +355,10 @@ impl Resource {
             )),
         }
         Ok(request)
+    }
+
+    pub fn record(&self, json: &[u8]) -> Result<Record> {
+        Record::parse(json).map(|it| self.unwrapped(it))
     }
 
     /// From inside its wrapping, if it has that, and without fields that are not needed and that Postgres cannot store.

@@ -4,14 +4,13 @@
 use super::Bridge;
 use super::ledger::{self, Ledger};
 use crate::fields::{Message, Txn, is_of_type};
-use crate::link::Link;
+use crate::link::{Link, changes_of};
 use crate::rest::pages::text;
 use crate::retry::interrupted;
 use anyhow::{Result, bail};
 use futures::FutureExt;
 use pgwake::postgres::{Session, Text};
-use pgwake::protocol::{ChangeKind, Code, Request, Response, Subscribe, Subset, TableName};
-use serde_json::value::to_raw_value;
+use pgwake::protocol::{ChangeKind, Code, Request, Response};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -30,15 +29,8 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
         ledger::connect(&bridge.database).await?,
         Link::open(&bridge.token.login(&bridge.url)?).await?,
     );
-    let subsets =
-        bridge.resources.iter().map(|it| to_raw_value(&Subset::whole(TableName(it.name.clone()))));
-    let subsets = Some(subsets.collect::<Result<_, _>>()?);
-    link.send(&Request::Subscribe(Subscribe {
-        subsets,
-        snapshot: Some(false),
-        ..Subscribe::default()
-    }))
-    .await?;
+    let tables = bridge.resources.iter().map(|it| &it.name);
+    link.send(&Request::Subscribe(changes_of(tables)?)).await?;
     // Those that were under way at the last comparison. The stream may start after the commit of one.
     let mut under_way = Vec::new();
     let mut compared_at = Instant::now();
@@ -55,12 +47,14 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
         while !unseen_among(&session, &xids).await?.is_empty() {
             tokio::time::sleep(SEEN_PAUSE).await;
         }
-        let has_one_ended = unseen_among(&session, &under_way).await?.len() < under_way.len();
         if written.iter().all(Option::is_none) {
             under_way = running_now(&session).await?;
-        } else if has_one_ended || compared_at.elapsed() > COMPARE_INTERVAL {
-            (under_way, compared_at) = (unseen_among(&session, &under_way).await?, Instant::now());
-            written.fill(None);
+        } else {
+            let remaining = unseen_among(&session, &under_way).await?;
+            if remaining.len() < under_way.len() || compared_at.elapsed() > COMPARE_INTERVAL {
+                (under_way, compared_at) = (remaining, Instant::now());
+                written.fill(None);
+            }
         }
         for (resource, ids) in bridge
             .resources

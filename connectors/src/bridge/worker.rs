@@ -178,8 +178,7 @@ impl Worker<'_> {
         let reply = api
             .send(Request { method, url: api.url(&route)?, json: Some(body.to_json().into()) })
             .await?;
-        let record =
-            Record::parse(&reply.body).map(|it| ledger.resource.unwrapped(it)).unwrap_or_default();
+        let record = ledger.resource.record(&reply.body).unwrap_or_default();
         let remote_id = record.id(id_field);
         let is_its_own =
             remote_id.is_some() && (job.remote_id.is_none() || job.remote_id == remote_id);
@@ -198,15 +197,10 @@ impl Worker<'_> {
         }
         ledger.note_success(id, job, &record).await?;
         self.bridge.news.send_replace(());
-        // A poll will bring it again, and say why it cannot be taken in.
-        match is_its_own {
-            true => ledger
-                .receive(&record, false)
-                .await
-                .map(drop)
-                .or_else(|error| if is_outage(&error) { Err(error) } else { Ok(()) }),
-            false => Ok(()),
+        if is_its_own {
+            ledger.try_to_receive(&record, false).await?;
         }
+        Ok(())
     }
 
     /// An earlier POST may have arrived, though its answer has not.
@@ -215,9 +209,7 @@ impl Worker<'_> {
             (self.ledger, &self.bridge.api, Record::default());
         parameters.set(EXTERNAL_ID, id)?;
         let mut pages = Pages::new(api, &resource.layout, resource.listing(api, &parameters)?);
-        while let Some(records) =
-            pages.next(|json| Ok(resource.unwrapped(Record::parse(json.as_bytes())?))).await?
-        {
+        while let Some(records) = pages.next(|json| resource.record(json.as_bytes())).await? {
             // Not every remote filters.
             for record in records.iter().filter(|it| it.id(EXTERNAL_ID).as_deref() == Some(id)) {
                 self.ledger.receive(record, true).await.context("the remote has it already")?;

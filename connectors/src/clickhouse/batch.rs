@@ -1,10 +1,8 @@
 //! Changes that wait to be inserted, already encoded.
 
-use super::destination::CHANGELOG;
 use super::encode::{push_length, push_string};
 use super::plan::{Pair, Plan};
 use super::rules::{Rules, unfed};
-use super::server::list;
 use super::source::{Action, Cell, Change, Place, Shape};
 use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
@@ -124,8 +122,7 @@ impl Batch {
                 .filter(|it| self.warned.insert(it.clone()))
                 .for_each(|it| eprintln!("warning: {it}"));
         }
-        let names = plan.names().chain(CHANGELOG.map(|(name, _)| name.into()));
-        let (table, sql) = (shape.table.clone(), format!("({}) {}", list(names), plan.format()));
+        let (table, sql) = (shape.table.clone(), format!("({}) {}", plan.columns(), plan.format()));
         let place = self.segments.iter().position(|it| (&it.table, &it.sql) == (&table, &sql));
         let place = place.unwrap_or_else(|| {
             self.segments.push(Segment { table, sql, ..Segment::default() });

@@ -2,7 +2,7 @@
 //! the history then lacks is added to it, so a dump can be repeated.
 
 use super::batch::MAX_BYTES;
-use super::destination::{ACTION, CHANGELOG, DUMP, EVENT, SERVER, TIME, TRANSACTION};
+use super::destination::{ACTION, DUMP, EVENT, SERVER, TIME, TRANSACTION};
 use super::lease::Lease;
 use super::plan::{Field, Pair, Plan};
 use super::rules::Rules;
@@ -139,7 +139,7 @@ impl<'a> Staging<'a> {
             let sql = format!(
                 "INSERT INTO {history} ({}) SELECT {}, '{action}', fromUnixTimestamp64Nano(greatest(toInt64({earliest}), pgwake_time + 1)),
                  '{DUMP}', {} + rowNumberInAllBlocks(), 1, [] FROM ({rows}) SETTINGS {SPILLING}",
-                list(plan.names().chain(CHANGELOG.map(|(name, _)| name.into()))),
+                plan.columns(),
                 list((0..plan.fields.len()).map(|place| format!("pgwake_{place}"))),
                 totals().await?.1 + 1,
             );

@@ -1,10 +1,10 @@
 //! How rows of one shape become rows of their table in ClickHouse. No I/O.
 
-use super::destination::Target;
+use super::destination::{CHANGELOG, Target};
 use super::encode::{Misfit, encode};
 use super::mask::Treatment;
 use super::rules::{Rules, supported};
-use super::server::quoted;
+use super::server::{list, quoted};
 use super::source::{Cell, Column, Shape, Value};
 use super::state::Inherited;
 use super::types::Type;
@@ -79,8 +79,10 @@ impl Plan {
         Ok(Plan { shape, pair, fields, rules })
     }
 
-    pub fn names(&self) -> impl Iterator<Item = String> {
-        self.fields.iter().map(|it| quoted(&it.name))
+    /// The columns of an `INSERT` into the history.
+    pub fn columns(&self) -> String {
+        let own = self.fields.iter().map(|it| quoted(&it.name));
+        list(own.chain(CHANGELOG.map(|(name, _)| name.into())))
     }
 
     /// What follows the list of columns in an `INSERT`.

@@ -1,7 +1,7 @@
 //! The configuration of `pull`. Its top is the base, which each `[[api]]` overrides.
 
 use super::Method;
-use crate::rest::config::{Address, FieldPath, Http, Postgres, Route, Span};
+use crate::rest::config::{Address, FieldPath, Http, Postgres, Route, Span, without_query};
 use crate::rest::cursor::DEFAULT_OVERLAP;
 use crate::rest::database;
 use crate::rest::http::Api;
@@ -106,10 +106,7 @@ pub(super) struct Broadcast {
 
 impl Config {
     pub fn read(path: &Path) -> Result<Config> {
-        Config::from_toml(&Toml::read(path)?)
-    }
-
-    pub fn from_toml(file: &Toml) -> Result<Config> {
+        let file = Toml::read(path)?;
         let mut base: Layer = file.parse()?;
         let mut layers = std::mem::take(&mut base.api);
         layers.extend(layers.is_empty().then(|| Spanned::new(0..0, Layer::default())));
@@ -238,8 +235,4 @@ impl std::fmt::Display for Mirror {
             secret.replace_all(&self.path, "$1…")
         )
     }
-}
-
-pub(super) fn without_query(path: &str) -> &str {
-    path.split_once('?').map_or(path, |it| it.0)
 }

@@ -1,8 +1,9 @@
 //! From an item of a list to a line for `COPY`. No I/O.
 
 use super::Method;
-use super::config::{Mirror, without_query};
+use super::config::Mirror;
 use crate::fields::Fields;
+use crate::rest::config::without_query;
 use crate::rest::pages::{field, text, time};
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;

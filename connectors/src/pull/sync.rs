@@ -1,10 +1,11 @@
 //! One sync: what it lists, and when a listing can be trusted.
 
-use super::config::{Mirror, without_query};
+use super::config::Mirror;
 use super::resource::{self, Purpose};
 use super::store::{MEMBERS, STAGED, Store};
 use super::{Method, Outcome, Run};
 use crate::progress::Progress;
+use crate::rest::config::without_query;
 use crate::rest::cursor;
 use crate::rest::http::Request;
 use crate::rest::pages::Pages;

@@ -110,6 +110,10 @@ fn route(text: &str) -> Result<Route> {
     Ok(Route(text.into()))
 }
 
+pub fn without_query(path: &str) -> &str {
+    path.split_once('?').map_or(path, |it| it.0)
+}
+
 impl From<&str> for FieldPath {
     fn from(text: &str) -> FieldPath {
         FieldPath(text.split('.').filter(|it| !it.is_empty()).map(str::to_owned).collect())

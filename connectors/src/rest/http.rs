@@ -53,7 +53,7 @@ pub struct Reply {
 #[error("{message}")]
 pub struct Failure {
     message: String,
-    pub may_pass: bool,
+    may_pass: bool,
     /// The server may yet act on the request.
     pub is_in_doubt: bool,
     pub retry_after: Option<Duration>,

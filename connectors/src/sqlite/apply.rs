@@ -16,6 +16,8 @@ pub struct Applier<'a> {
     claims: Option<Claims<'a>>,
     /// For the table, and for what is held aside.
     upserts: [CachedStatement<'a>; 2],
+    /// Likewise, what follows `FROM` to find a key's row.
+    at_key: [String; 2],
     finds_row: CachedStatement<'a>,
     /// During a reload over earlier rows, it notes the keys that came.
     notes_key: Option<CachedStatement<'a>>,
@@ -32,6 +34,7 @@ impl<'a> Applier<'a> {
                 db.prepare_cached(&table.upsert(&rows))?,
                 db.prepare_cached(&table.upsert(&held))?,
             ],
+            at_key: [&rows, &held].map(|from| format!("{from} WHERE {}", table.key_is("", "?"))),
             finds_row: db.prepare_cached(&table.finding(&rows))?,
             notes_key: None,
         })
@@ -64,10 +67,9 @@ impl<'a> Applier<'a> {
     }
 
     pub fn remove(&mut self, row: &Fields<'_>) -> Result<()> {
-        let (key, names) = (self.table.decode_key(row)?, Names::of(&self.table.name));
-        let from = if self.is_claimed(&key)? { names.held } else { names.rows };
-        let rows = format!("{from} WHERE {}", self.table.key_is("", "?"));
-        delete(self.db, self.table, &rows, params_from_iter(&key))
+        let key = self.table.decode_key(row)?;
+        let is_claimed = self.is_claimed(&key)?;
+        delete(self.db, self.table, &self.at_key[usize::from(is_claimed)], params_from_iter(&key))
     }
 
     /// `is_own` says that one of this file's writes made it.

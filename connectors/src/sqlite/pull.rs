@@ -2,9 +2,8 @@
 //! locked while the network is awaited.
 
 use super::load::{self, Load};
-use super::selection::subscription;
 use super::session::Session;
-use crate::link::Link;
+use crate::link::{Link, subscription};
 use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result};

@@ -3,7 +3,7 @@
 use super::file::Tables;
 use super::options::Settings;
 use super::table::Table;
-use crate::link::Link;
+use crate::link::{Link, subscription};
 use anyhow::Result;
 use pgwake::protocol::{
     Code, ForeignKey, Lsn, Refusal, Request, Response, Subscribe, Subset, TableName,
@@ -26,13 +26,6 @@ pub enum Fit {
     /// Other columns are asked for, but the server still has the file's.
     Reselected,
     Migrated,
-}
-
-pub fn subscription<'a>(subsets: impl Iterator<Item = &'a Subset>) -> Result<Subscribe> {
-    Ok(Subscribe {
-        subsets: Some(subsets.map(to_raw_value).collect::<Result<_, _>>()?),
-        ..Subscribe::default()
-    })
 }
 
 impl Selection {
@@ -66,7 +59,11 @@ impl Selection {
         }))
         .await?;
         // At once, since this connection is to hear no changes.
-        link.send(&Request::Subscribe(Subscribe { reference, ..subscription([].iter())? })).await?;
+        link.send(&Request::Subscribe(Subscribe {
+            reference,
+            ..subscription(std::iter::empty::<Subset>())?
+        }))
+        .await?;
         let mut answers_due = 2;
         while answers_due > 0 {
             match link.next().await? {

@@ -7,13 +7,11 @@ use super::dump::Staging;
 use super::source::{self, Gap, Source, Stretch, Table};
 use super::state::{GTID_KEY, State};
 use crate::fields::{Message, Snapshot, is_of_type};
-use crate::link::{Link, TokenOptions};
+use crate::link::{self, Link, TokenOptions};
 use crate::retry::interrupted;
 use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
-use pgwake::protocol::{
-    Code, HistoryId, LastTxn, Lsn, Ready, Request, Response, Subscribe, Subset, TableName,
-};
+use pgwake::protocol::{Code, HistoryId, LastTxn, Lsn, Ready, Request, Response, Subscribe};
 use rows::Reader;
 use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
@@ -49,9 +47,7 @@ impl From<&Ready> for Position {
 }
 
 fn changes_of(tables: &[String]) -> Result<Subscribe> {
-    let subsets = tables.iter().map(|name| to_raw_value(&Subset::whole(TableName(name.clone()))));
-    let subsets = Some(subsets.collect::<Result<_, _>>()?);
-    Ok(Subscribe { subsets, snapshot: Some(false), numbered: Some(true), ..Subscribe::default() })
+    Ok(Subscribe { numbered: Some(true), ..link::changes_of(tables)? })
 }
 
 impl<'a> Pgwake<'a> {
