@@ -13,6 +13,7 @@
 //! | [`fanout`] | which connections to wake |
 //! | [`mod@write`] | clients' transactions |
 //! | [`limits`] | what clients may ask for |
+//! | [`turns`], [`offload`] | sharing connections and threads among users |
 //! | [`server`] | HTTP, and each connection |
 //! | [`client`] | a Rust client |
 //! | [`cli`] | the commands |
@@ -27,10 +28,12 @@ pub mod fanout;
 pub mod filter;
 pub mod limits;
 pub mod log;
+pub mod offload;
 pub mod postgres;
 pub mod protocol;
 pub mod replication;
 pub mod server;
 pub mod snapshot;
 mod tcp;
+pub mod turns;
 pub mod write;

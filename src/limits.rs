@@ -20,6 +20,9 @@ pub struct Limits {
     /// One message from a client
     #[arg(long, value_name = "SIZE", env = "PGWAKE_MAX_MESSAGE_BYTES", default_value = "8MiB", value_parser = message_size)]
     pub max_message_bytes: usize,
+    /// One row, as JSON; at most 256MiB
+    #[arg(long, value_name = "SIZE", env = "PGWAKE_MAX_ROW_BYTES", default_value = "32MiB", value_parser = row_size)]
+    pub max_row_bytes: usize,
     /// Changes in one write
     #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_CHANGES", default_value = "10000", value_parser = count)]
     pub max_changes: usize,
@@ -32,6 +35,9 @@ pub struct Limits {
     /// One statement of a write
     #[arg(long, value_name = "TIME", env = "PGWAKE_STATEMENT_TIMEOUT", default_value = "30s", value_parser = time)]
     pub statement_timeout: Duration,
+    /// How long a write to a table in the midst of a migration may hold up its connection's other writes
+    #[arg(long, value_name = "TIME", env = "PGWAKE_MIGRATION_TIMEOUT", default_value = "5m", value_parser = time)]
+    pub migration_timeout: Duration,
     /// Subsets on one connection
     #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_SUBSETS", default_value = "1000", value_parser = count)]
     pub max_subsets: usize,
@@ -102,5 +108,12 @@ fn size(text: &str) -> Result<u64> {
 fn message_size(text: &str) -> Result<usize> {
     let bytes = size(text)?;
     ensure!(bytes <= 1 << 30, "give at most 1GiB");
+    Ok(bytes as usize)
+}
+
+/// Postgres prints an update's two rows into one message, which cannot pass 1 GB.
+fn row_size(text: &str) -> Result<usize> {
+    let bytes = size(text)?;
+    ensure!(bytes <= 256 << 20, "give at most 256MiB");
     Ok(bytes as usize)
 }

@@ -2,6 +2,7 @@
 
 use super::Verifier;
 use crate::protocol::{Code, Refusal};
+use crate::turns::User;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use std::sync::Arc;
@@ -18,6 +19,10 @@ pub struct Identity {
 }
 
 impl Identity {
+    pub fn user(&self) -> User {
+        User(super::short_digest_of(&(&self.role, &self.subject)))
+    }
+
     pub fn has_expired(&self) -> bool {
         self.expires.is_some_and(|expiry| expiry <= SystemTime::now())
     }

@@ -1,12 +1,18 @@
-//! Pools of sessions, handed out in the order asked.
+//! Pools of sessions, which users share by [`Turns`].
+//!
+//! Work that is slow, or waits for a lock, also needs a long turn, of which there are half as many.
+//! So however many users have such work, the rest of the pool keeps turning over.
 
 use super::{Database, Session};
+use crate::turns::{Turn, Turns, User};
 use anyhow::{Result, anyhow};
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::runtime::Handle;
+
+const EXTENSION_RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 #[error("every connection to Postgres stayed busy")]
@@ -15,6 +21,8 @@ pub struct Crowded;
 #[derive(Clone)]
 pub struct Pool {
     sessions: managed::Pool<Opener>,
+    turns: Turns,
+    long_turns: Turns,
     patience: Duration,
 }
 
@@ -36,7 +44,8 @@ impl managed::Manager for Opener {
 impl Pool {
     pub fn new(database: Arc<Database>, size: usize) -> Result<Pool> {
         let sessions = managed::Pool::builder(Opener(database)).max_size(size).build()?;
-        Ok(Pool { sessions, patience: Duration::MAX })
+        let (turns, long_turns) = (Turns::new(size), Turns::new(size.div_ceil(2)));
+        Ok(Pool { sessions, turns, long_turns, patience: Duration::MAX })
     }
 
     /// A longer wait for a lease fails as [`Crowded`].
@@ -44,11 +53,29 @@ impl Pool {
         Pool { patience, ..self }
     }
 
-    pub async fn lease(&self) -> Result<Lease> {
-        match tokio::time::timeout(self.patience, self.sessions.get()).await.map_err(|_| Crowded)? {
-            Ok(session) => Ok(Lease(Some(session))),
-            Err(PoolError::Backend(error)) => Err(error),
-            Err(other) => Err(anyhow!("{other}")),
+    pub async fn lease(&self, user: User) -> Result<Lease> {
+        let leasing = async { (self.turns.take(user).await, self.sessions.get().await) };
+        match tokio::time::timeout(self.patience, leasing).await.map_err(|_| Crowded)? {
+            (turn, Ok(session)) => Ok(Lease { session: Some(session), _turn: turn }),
+            (_, Err(PoolError::Backend(error))) => Err(error),
+            (_, Err(other)) => Err(anyhow!("{other}")),
+        }
+    }
+
+    /// Wait for it without a lease, and then take one.
+    pub async fn long_turn(&self, user: User) -> Result<Turn> {
+        let turn = tokio::time::timeout(self.patience, self.long_turns.take(user)).await;
+        Ok(turn.map_err(|_| Crowded)?)
+    }
+
+    /// For work that has a lease and has turned out slow. `None` once it must give way.
+    pub async fn extend_turn(&self, user: User) -> Option<Turn> {
+        loop {
+            let turn = self.long_turns.try_take(user);
+            if turn.is_some() || self.turns.is_anyone_waiting() {
+                return turn;
+            }
+            tokio::time::sleep(EXTENSION_RETRY).await;
         }
     }
 
@@ -61,12 +88,15 @@ impl Pool {
 
 /// A pooled session. Unless it is released it is closed, so that no one inherits an open
 /// transaction or another user's role.
-pub struct Lease(Option<Object<Opener>>);
+pub struct Lease {
+    session: Option<Object<Opener>>,
+    _turn: Turn,
+}
 
 impl Lease {
     /// Call only when no transaction is open.
     pub fn release(mut self) {
-        self.0.take();
+        self.session.take();
     }
 }
 
@@ -74,13 +104,13 @@ impl Deref for Lease {
     type Target = Session;
 
     fn deref(&self) -> &Session {
-        self.0.as_ref().expect("held until the lease ends")
+        self.session.as_ref().expect("held until the lease ends")
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(object) = self.0.take() else { return };
+        let Some(object) = self.session.take() else { return };
         let database = Object::pool(&object).map(|pool| pool.manager().0.clone());
         let session = Object::take(object);
         if let (Some(database), Ok(runtime), false) =

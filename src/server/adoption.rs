@@ -89,7 +89,11 @@ async fn program_of(
     let rule = rule.ok_or_else(|| {
         Code::Unavailable.because("a lock keeps the table's policies from being read")
     })?;
-    means.shared.compiler.compile(rule, view.library(), &means.identity.claims, answers).await
+    means
+        .shared
+        .compiler
+        .compile(rule, view.library(), (means.identity.user(), &means.identity.claims), answers)
+        .await
 }
 
 fn may_change_to(subscription: &Subscription, program: &Program) -> bool {

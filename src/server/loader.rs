@@ -175,7 +175,12 @@ async fn compile(
         match means
             .shared
             .compiler
-            .compile(rule, &catalog.library, &means.identity.claims, &mut answers)
+            .compile(
+                rule,
+                &catalog.library,
+                (means.identity.user(), &means.identity.claims),
+                &mut answers,
+            )
             .await
         {
             Ok(program) => drop(programs.insert(id, program)),

@@ -3,6 +3,7 @@
 use super::Shared;
 use crate::postgres::{Pool, Text};
 use crate::protocol::{Code, Lsn, ResetReason, Response};
+use crate::turns::User;
 use anyhow::Result;
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -153,7 +154,7 @@ async fn slot_figures(pool: &Pool, slot: &str) -> Result<Option<[Option<f64>; 3]
                       (pg_current_wal_flush_lsn() - restart_lsn)::float8,
                       nullif(pg_size_bytes(current_setting('max_slot_wal_keep_size')), -1)::float8
                from pg_replication_slots where slot_name = $1";
-    let lease = pool.lease().await?;
+    let lease = pool.lease(User::NOBODY).await?;
     let row = lease.optional_row(sql, &[Text::of(slot)]).await?;
     lease.release();
     row.map(|row| Ok([row.try_get(0)?, row.try_get(1)?, row.try_get(2)?])).transpose()

@@ -204,12 +204,7 @@ pub async fn run(
         snapshots,
         compiler: Compiler::new(compilers),
         unindexed: Arc::new(Semaphore::new(limits.max_unindexed as usize)),
-        writer: Writer {
-            pool: writers,
-            watcher: watcher.clone(),
-            max_changes: limits.max_changes,
-            statement_timeout: limits.statement_timeout,
-        },
+        writer: Writer::new(writers, watcher.clone(), &limits),
         limits,
         following: status.clone(),
         holds_slot: Arc::default(),

@@ -6,6 +6,7 @@ use crate::catalog::{Collation, Library};
 use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule};
 use crate::postgres::{Pool, ServerError, Session, Text};
 use crate::protocol::{Code, Refusal};
+use crate::turns::User;
 use anyhow::Result;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl Compiler {
         &self,
         rule: &Rule,
         library: &Library,
-        claims: &str,
+        (user, claims): (User, &str),
         answers: &mut Answers,
     ) -> Result<Arc<Program>> {
         loop {
@@ -42,7 +43,8 @@ impl Compiler {
                 Compiled::Done(program) => return Ok(program),
                 Compiled::Asking(questions) => questions,
             };
-            let (lease, mut asked, mut texts) = (self.pool.lease().await?, Vec::new(), Vec::new());
+            let (lease, mut asked, mut texts) =
+                (self.pool.lease(user).await?, Vec::new(), Vec::new());
             for question in questions {
                 texts.push(match &question {
                     // The CASE keeps it from being evaluated.

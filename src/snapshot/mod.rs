@@ -52,7 +52,7 @@ impl Snapshot {
     ) -> Result<Snapshot> {
         let tables: BTreeMap<String, bool> =
             tables.into_iter().map(|table| (table.sql_rows(), table.restricts_server)).collect();
-        let lease = pool.lease().await?;
+        let lease = pool.lease(identity.user()).await?;
         // The lock comes before the first query, or a rewrite in between would empty the table.
         // Planning a query locks the indexes too, so that no wait is left for after the first row.
         // It would also run policies, which are not meant for the server's role.

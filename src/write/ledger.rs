@@ -7,6 +7,7 @@ use super::failure::Failure;
 use crate::catalog::Table;
 use crate::postgres::{Pool, Session, Text, redacted};
 use crate::protocol::{Lsn, Rejected, TxnId, Xid};
+use crate::turns::User;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -138,7 +139,7 @@ async fn prune(pool: &Pool) -> Result<()> {
                      returning lsn)
                  update pgwake.installation set forgotten_lsn = greatest(forgotten_lsn, (select max(lsn) from dropped))
                  where exists (select from dropped) returning true";
-    let lease = pool.lease().await?;
+    let lease = pool.lease(User::NOBODY).await?;
     while lease.optional_row(batch, &[]).await?.is_some() {}
     lease.release();
     Ok(())

@@ -15,6 +15,7 @@ use crate::access::Identity;
 use crate::catalog::{Catalog, Table, Watcher};
 use crate::failpoint;
 use crate::fanout::{Awaited, Fanout};
+use crate::limits::Limits;
 use crate::postgres::{Pool, Session};
 use crate::protocol::{
     Accepted, ChangeKind, ChangeRequest, Code, Rejected, Response, TxnId, Write, Xid,
@@ -39,7 +40,9 @@ pub struct Writer {
     pub pool: Pool,
     pub watcher: Watcher,
     pub max_changes: usize,
+    pub max_row_bytes: usize,
     pub statement_timeout: Duration,
+    pub migration_timeout: Duration,
 }
 
 pub enum Answer {
@@ -63,6 +66,12 @@ struct Submission<'a> {
 }
 
 impl Writer {
+    pub fn new(pool: Pool, watcher: Watcher, limits: &Limits) -> Writer {
+        let Limits { max_changes, max_row_bytes, statement_timeout, migration_timeout, .. } =
+            *limits;
+        Writer { pool, watcher, max_changes, max_row_bytes, statement_timeout, migration_timeout }
+    }
+
     pub async fn submit(
         &self,
         fanout: &Fanout,
@@ -79,7 +88,7 @@ impl Writer {
         let (digest, statement_timeout) = (digest::of(identity, write), self.statement_timeout);
         let claim = Claim { id, digest, since: write.since, statement_timeout };
         let changes = write.changes(self.max_changes);
-        let lease = self.pool.lease().await?;
+        let lease = self.pool.lease(identity.user()).await?;
         lease.keep_prepared(ledger::STATEMENTS).await?;
         let answer =
             Submission { session: &lease, watcher: &self.watcher, identity, changes, claim }

@@ -8,6 +8,7 @@ use crate::filter::{Answers, Rule};
 use crate::postgres::{Database, Pool, Session};
 use crate::protocol::{Code, Refusal};
 use crate::snapshot::Compiler;
+use crate::turns::User;
 use anyhow::{Result, ensure};
 use postgres_protocol::escape::escape_identifier;
 use std::collections::BTreeSet;
@@ -89,7 +90,9 @@ impl Examiner<'_> {
             Code::Unavailable.because("a lock keeps its policies from being read; try again")
         );
         let mut answers = Answers { has_no_claims: true, ..Answers::default() };
-        self.compiler.compile(rule, &self.catalog.library, "{}", &mut answers).await?;
+        self.compiler
+            .compile(rule, &self.catalog.library, (User::NOBODY, "{}"), &mut answers)
+            .await?;
         let followed = BTreeSet::from_iter(rule.inner_tables().map(|table| table.name().0));
         // Supabase's helpers fall back on the claims from these older settings.
         let is_covered =

@@ -1,0 +1,1 @@
+//! Writes beside an application's own migrations, triggers and constraints.

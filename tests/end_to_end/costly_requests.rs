@@ -1,0 +1,1 @@
+//! No request costs more than its length, or holds up another client.

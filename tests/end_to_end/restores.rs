@@ -1,0 +1,1 @@
+//! What pgwake keeps about tables means the same after a dump is restored.

@@ -1,0 +1,1 @@
+//! No row that is written after access was taken away reaches the user.
