@@ -13,6 +13,7 @@ mod definitions;
 mod follower;
 mod history;
 mod interim;
+mod login;
 mod overlap;
 mod pacer;
 mod partitions;
