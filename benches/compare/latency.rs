@@ -1,6 +1,6 @@
 //! From a commit to its receipt, at a steady pace.
 
-use crate::database::{self, EVENT, values};
+use crate::database::{self, EVENT, ME, values};
 use crate::report::{Row, Target, percentile};
 use crate::server::{Kind, Server, both};
 use crate::subscriber::{Subscriber, numbers};
@@ -14,15 +14,27 @@ const SECONDS: usize = 3;
 const WARM_UP_DELIVERIES: usize = 100_000;
 
 pub async fn run() -> Vec<Row> {
-    let (db, mut rows) = (database::start(EVENT).await, Vec::new());
+    let membership = format!(
+        "{EVENT}; alter table event enable row level security;
+         create table seat (person int, done boolean, primary key (person, done));
+         insert into seat select n / 2, n % 2 = 0 from generate_series(0, 1999) n; analyze seat;
+         create policy seated on event using (done in (select done from seat where person = {ME}))"
+    );
+    let mut rows = compare(EVENT, "", &LOADS, 1.0).await;
+    rows.extend(compare(&membership, ", membership policy", &LOADS[..2], 1.3).await);
+    rows
+}
+
+async fn compare(schema: &str, label: &str, loads: &[(usize, usize)], target: f64) -> Vec<Row> {
+    let (db, mut rows) = (database::start(schema).await, Vec::new());
     db.set("fsync", "on").await;
-    for (subscribers, pace) in LOADS {
+    for &(subscribers, pace) in loads {
         let row = |name| {
             let work = format!(
-                "{name} latency, {pace}/s to {}",
+                "{name} latency, {pace}/s to {}{label}",
                 if subscribers == 1_000 { "1,000".into() } else { subscribers.to_string() }
             );
-            Row::new(work, "ms", "relay", Target::AtMost(1.0))
+            Row::new(work, "ms", "relay", Target::AtMost(target))
         };
         let (mut median, mut tail) = (row("p50"), row("p99"));
         for round in 0..rounds() {

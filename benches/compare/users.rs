@@ -90,5 +90,7 @@ async fn costs(db: &Postgres, table: &str, users: usize) -> Vec<f64> {
 
 fn logged_queries(db: &Postgres) -> usize {
     let log = std::fs::read_to_string(db.home().join("log")).unwrap();
-    ["LOG:  statement", "LOG:  execute"].iter().map(|mark| log.matches(mark).count()).sum()
+    let count = |mark| log.matches(mark).count();
+    // The check of the rules is for a batch, however many users there are.
+    count("LOG:  statement") + count("LOG:  execute") - count("-- Runs for each batch")
 }

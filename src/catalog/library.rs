@@ -1,5 +1,6 @@
 //! What conditions can refer to besides tables: types, collations, functions and schemas.
 
+use super::Mark;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -36,6 +37,12 @@ pub struct Role {
     pub schemas: Vec<String>,
     /// Whether the server may `SET ROLE` to it.
     pub is_assumable: bool,
+    /// Its own OID, and that of each role that it is a member of, directly or not.
+    #[serde(default)]
+    pub groups: Vec<u32>,
+    /// Of those memberships, and of the roles' attributes.
+    #[serde(default)]
+    pub marks: Vec<Mark>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

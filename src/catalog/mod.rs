@@ -7,12 +7,16 @@ mod chores;
 mod defaults;
 pub mod install;
 mod library;
+mod marks;
 mod read;
+mod rule_check;
 mod sources;
 mod watcher;
 
 pub use library::{Builtin, Collation, Library, Parameter, Role, Routine, UserType};
+pub use marks::Mark;
 pub use read::{describe_columns, read_once};
+pub use rule_check::RuleCheck;
 pub use watcher::{Reading, Watcher};
 
 use crate::postgres::value::{Encoding, RowEncoder};
@@ -155,6 +159,9 @@ pub struct Grant {
     /// A row is visible if each of these sets of policies lets it through. There is none where
     /// row security does not apply, and two where the stream may have had either.
     pub policies: Vec<Vec<Policy>>,
+    /// Of the table, its columns and its schema.
+    #[serde(default)]
+    pub marks: Vec<Mark>,
 }
 
 /// One that applies to `SELECT`.

@@ -2,6 +2,7 @@
 
 use super::chores::Chore;
 use super::defaults::Defaults;
+use super::marks::Marks;
 use super::sources::Sources;
 use super::{Catalog, Column, Table};
 use crate::postgres::value::Encoding;
@@ -12,13 +13,9 @@ use serde::Deserialize;
 use std::collections::HashMap;
 use std::fmt::Write;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
-
-/// The privilege functions use a cache that hears of a commit just after queries see it. So a new
-/// checksum is trusted only once the catalog has been read this much later.
-const CACHE_LAG: Duration = Duration::from_millis(500);
 
 pub struct Reader {
     pub session: Session,
@@ -26,9 +23,8 @@ pub struct Reader {
     checksum_query: Statement,
     tables_query: Statement,
     types_query: Statement,
-    checksum: String,
-    /// `None` once the checksum is trusted.
-    changed_at: Option<Instant>,
+    /// Of the rows that `catalog` was read from. `None` if it must be read again in any case.
+    checksum: Option<String>,
     used_types: Vec<u32>,
     sources: Sources,
     pub catalog: Arc<Catalog>,
@@ -70,8 +66,7 @@ impl Reader {
             tables_query: prepare(include_str!("tables.sql")).await?,
             types_query: prepare(TYPES).await?,
             session,
-            checksum: String::new(),
-            changed_at: None,
+            checksum: None,
             used_types: Vec::new(),
             sources: Sources::default(),
             catalog,
@@ -82,16 +77,35 @@ impl Reader {
     /// Brings `catalog` and `chores` up to date. The catalog stays the same `Arc` unless it changed.
     pub async fn refresh(&mut self, roles: &[String]) -> Result<Moment> {
         let (moment, checksum) = self.probe().await?;
-        if checksum != self.checksum {
-            (self.checksum, self.changed_at) = (checksum, Some(Instant::now()));
+        if self.checksum.as_ref() == Some(&checksum) {
+            return Ok(moment);
         }
-        let Some(changed_at) = self.changed_at else { return Ok(moment) };
-        let is_recent = changed_at.elapsed() < CACHE_LAG;
+        self.until_caches_are_current(&moment.visibility).await?;
         let sql = "select $1::text[] || array(select name::text from pgwake.roles)";
         let roles: Vec<String> = self.session.row(sql, &[Text::array(roles)]).await?.try_get(0)?;
         self.read(&roles).await?;
-        self.changed_at = (is_recent || self.sources.is_incomplete).then_some(changed_at);
+        self.checksum = (!self.sources.is_incomplete).then_some(checksum);
         Ok(Moment { visibility: moment.visibility, began: moment.began, ..self.probe().await?.0 })
+    }
+
+    /// The privilege functions use a cache that hears of a commit just after queries see it, and just
+    /// before the transaction lets go of its locks.
+    async fn until_caches_are_current(&self, visibility: &Visibility) -> Result<()> {
+        let sql = "select array_agg(transactionid::text::oid) from pg_locks
+                   where locktype = 'transactionid' and mode = 'ExclusiveLock' and granted
+                   group by virtualtransaction";
+        let has_ended = |xid: &u32| visibility.sees(visibility.first_unseen.nearest(*xid));
+        loop {
+            let mut is_any_ending = false;
+            for holder in self.session.rows(sql, &[]).await.map_err(explain)? {
+                // A snapshot does not list subtransactions as running.
+                is_any_ending |= holder.try_get::<_, Vec<u32>>(0)?.iter().all(has_ended);
+            }
+            if !is_any_ending {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     async fn probe(&self) -> Result<(Moment, String)> {
@@ -127,7 +141,7 @@ impl Reader {
             chores: Vec<Chore>,
         }
 
-        let library = self.sources.read(&self.session, roles).await?;
+        let mut library = self.sources.read(&self.session, roles).await?;
         let roles: Vec<&String> = library.roles.keys().collect();
         let row = self.session.query_one(&self.tables_query, &[&roles]).await.map_err(explain)?;
         let entries: Vec<Entry> = serde_json::from_str(row.try_get(0)?)?;
@@ -139,6 +153,7 @@ impl Reader {
         // After the tables, so that no default is older than its column's revision.
         let defaults = Defaults::read(&self.session).await?;
 
+        let mut marks = Marks::read(&self.session, &library).await?;
         self.chores.clear();
         if entries.iter().any(|entry| entry.lacks_publication) {
             let damage = Some("the publication pgwake was dropped or edited".into());
@@ -162,9 +177,11 @@ impl Reader {
             {
                 policy.condition = self.sources.policy(policy.oid);
             }
+            marks.move_to_table(&mut table);
             tables.push(Arc::new(table));
             self.chores.extend(chores);
         }
+        marks.move_to_roles(&mut library);
         let catalog = Catalog::new(tables, Arc::new(library));
         if catalog != *self.catalog {
             self.catalog = Arc::new(catalog.sharing(&self.catalog));

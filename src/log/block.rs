@@ -240,6 +240,17 @@ impl Block {
         &self.bytes[part.changes.clone()]
     }
 
+    /// Some of its bytes, which keep it in memory.
+    pub fn share(self: &Arc<Block>, bytes: &[u8]) -> Bytes {
+        struct Owner(Arc<Block>);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                &self.0.bytes
+            }
+        }
+        Bytes::from_owner(Owner(self.clone())).slice_ref(bytes)
+    }
+
     pub fn each_change(&self, part: &Part) -> impl Iterator<Item = Change<'_>> {
         let mut rest = self.changes(part);
         std::iter::from_fn(move || Change::read(&mut rest).ok())

@@ -9,7 +9,7 @@
 
 use super::Damaged;
 use crate::catalog::TableOid;
-use crate::postgres::value::{Mismatch, RowEncoder};
+use crate::postgres::value::{RowEncoder, RowError, require_room_for};
 use crate::protocol::ChangeKind;
 use bytes::{Buf, BufMut};
 
@@ -53,7 +53,17 @@ impl<'a> Row<'a> {
         encoder: &RowEncoder,
         values: impl IntoIterator<Item = Option<&'v [u8]>>,
         out: &mut Vec<u8>,
-    ) -> Result<(), Mismatch> {
+    ) -> Result<(), RowError> {
+        Row::write_within(usize::MAX, encoder, values, out)
+    }
+
+    /// `max_bytes` is for its JSON.
+    pub fn write_within<'v>(
+        max_bytes: usize,
+        encoder: &RowEncoder,
+        values: impl IntoIterator<Item = Option<&'v [u8]>>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), RowError> {
         out.put_u16_le(encoder.width() as u16);
         let lengths = out.len();
         out.put_bytes(0, 4 * (1 + encoder.width()));
@@ -64,13 +74,15 @@ impl<'a> Row<'a> {
         };
         let mut pushed = 0;
         for value in values {
+            let room = max_bytes.saturating_sub(out.len() - json);
+            require_room_for(value.unwrap_or_default(), room)?;
             encoder.push(pushed, value, out)?;
             pushed += 1;
             note_length(out, pushed, if value.is_none() { SQL_NULL } else { 0 });
         }
         encoder.finish(pushed, out)?;
         note_length(out, 0, 0);
-        Ok(())
+        if out.len() - json <= max_bytes { Ok(()) } else { Err(RowError::TooLarge) }
     }
 
     pub fn read(bytes: &mut &'a [u8]) -> Result<Row<'a>, Damaged> {

@@ -8,6 +8,7 @@ mod block;
 mod change;
 mod cursor;
 pub mod embedded;
+mod in_use;
 mod recent;
 mod scratch;
 pub mod shared;

@@ -3,6 +3,7 @@
 //! Query connections and the replication connection share [`Database::dial`], so a connection
 //! string means the same for both and both run under the same pinned settings.
 
+mod capped;
 mod conninfo;
 mod dial;
 mod pool;
@@ -11,6 +12,7 @@ mod tls;
 pub mod value;
 mod visibility;
 
+pub use capped::OVERSIZED_ROW;
 pub use dial::{
     ChannelBinding, Database, Link, POOLER_HINT, STANDBY_REFUSAL, Stream, late_settings,
 };

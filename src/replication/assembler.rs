@@ -18,6 +18,8 @@ use uuid::Uuid;
 const ENROLMENT_COLUMN: usize = 3;
 /// Likewise, of `digest` in `pgwake.announcement`.
 const DIGEST_COLUMN: usize = 1;
+/// Headers, and the length of each of up to 1,600 columns.
+const CHANGE_OVERHEAD: usize = 32 << 10;
 
 pub struct Assembler<'a> {
     pub recorder: &'a mut Recorder,
@@ -28,6 +30,7 @@ pub struct Assembler<'a> {
     open: Option<Transaction>,
     spare_buffer: Vec<u8>,
     scratch: &'a Scratch,
+    max_row_bytes: usize,
     ledger: Option<TableOid>,
     registry: Option<TableOid>,
     announcement: Option<TableOid>,
@@ -45,6 +48,7 @@ impl<'a> Assembler<'a> {
         overlap: Option<Overlap>,
         signer: Signer,
         scratch: &'a Scratch,
+        max_row_bytes: usize,
     ) -> Result<Self> {
         if overlap.is_none() {
             recorder.sink.begin(signer.clone(), recorder.progress())?;
@@ -57,6 +61,7 @@ impl<'a> Assembler<'a> {
             open: None,
             spare_buffer: Vec::new(),
             scratch,
+            max_row_bytes,
             ledger: None,
             registry: None,
             announcement: None,
@@ -100,6 +105,40 @@ impl<'a> Assembler<'a> {
         Ok(())
     }
 
+    /// A longer message cannot be a change between two rows within the limit.
+    pub fn max_change_bytes(&self) -> usize {
+        2 * self.max_row_bytes + CHANGE_OVERHEAD
+    }
+
+    pub async fn oversized(&mut self, table: TableOid) -> Result<()> {
+        self.prepare_for(table).await?;
+        let transaction = self.open.as_mut().ok_or(Malformed)?;
+        if let Some(layout) = self.definitions.layout(table) {
+            // It still tells which partition lacks its identity.
+            let read_at = self.definitions.latest.catalog_lsn;
+            self.partitions.trust(Some(&layout.table), &transaction.commit, read_at);
+            transaction.note_oversized(&layout.table);
+        }
+        Ok(())
+    }
+
+    /// Logs the open transaction as a gap, and returns a position from which the slot leaves it out.
+    /// What it changed after the point at which Postgres failed is not known, so it may be anything.
+    pub async fn skip_open_transaction(&mut self) -> Result<Option<Lsn>> {
+        let Some(Transaction { commit, .. }) = self.open.take() else { return Ok(None) };
+        self.wait_until_seen(commit.xid).await?;
+        let mut gap = Transaction::begin(commit.xid, commit.lsn, commit.time, Vec::new());
+        gap.commit.id = commit.id;
+        for table in self.definitions.in_force.tables() {
+            gap.note_gap(table.oid, GapKind::Missing);
+        }
+        let past_its_start = Lsn(commit.lsn.0 + 1);
+        self.open = Some(gap);
+        self.commit(past_its_start).await?;
+        self.recorder.publish();
+        Ok(Some(past_its_start))
+    }
+
     pub async fn keepalive(&mut self, lsn: Lsn) -> Result<()> {
         if self.open.is_none() {
             self.verify(lsn, None).await?;
@@ -114,11 +153,6 @@ impl<'a> Assembler<'a> {
             self.reach(self.recorder.position);
         }
         self.recorder.publish();
-    }
-
-    pub fn settle(&mut self) {
-        self.definitions.observe();
-        self.recorder.settle(&self.definitions.latest.visibility);
     }
 
     fn reach(&mut self, lsn: Lsn) {
@@ -141,14 +175,17 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    async fn change(
-        &mut self,
-        table: TableOid,
-        kind: ChangeKind,
-        prior: Option<Tuple<'_>>,
-        post: Option<Tuple<'_>>,
-    ) -> Result<()> {
+    /// Puts in force the rules and the definition that the open transaction had for this table.
+    async fn prepare_for(&mut self, table: TableOid) -> Result<()> {
         let commit = self.open.as_ref().ok_or(Malformed)?.commit;
+        let is_logged_already = commit.lsn < self.recorder.position;
+        if !is_logged_already {
+            if self.definitions.needs_vouching(table, commit.xid) {
+                self.recorder.publish_pending();
+                self.definitions.vouch_for(commit.xid).await?;
+            }
+            self.definitions.narrow_for(table, &commit);
+        }
         if self.definitions.needs_check(table, commit.xid) {
             self.wait_until_seen(commit.xid).await?;
             let before = self.definitions.in_force.get(table).cloned();
@@ -159,12 +196,23 @@ impl<'a> Assembler<'a> {
                 open.note_redefinition(&before, after);
             }
         }
+        Ok(())
+    }
+
+    async fn change(
+        &mut self,
+        table: TableOid,
+        kind: ChangeKind,
+        prior: Option<Tuple<'_>>,
+        post: Option<Tuple<'_>>,
+    ) -> Result<()> {
+        self.prepare_for(table).await?;
         let transaction = self.open.as_mut().ok_or(Malformed)?;
         let (layout, read_at) =
             (self.definitions.layout(table), self.definitions.latest.catalog_lsn);
         let definition =
             layout.filter(|_| kind != ChangeKind::Truncate).map(|layout| &*layout.table);
-        let trust = self.partitions.trust(definition, &commit, read_at);
+        let trust = self.partitions.trust(definition, &transaction.commit, read_at);
         let inserted_uuid = |column| {
             post.filter(|_| kind == ChangeKind::Insert).and_then(|row| parsed::<Uuid>(row, column))
         };
@@ -178,7 +226,8 @@ impl<'a> Assembler<'a> {
             if trust.has_left {
                 transaction.note_gap(table, GapKind::Departed);
             }
-            transaction.push(layout, kind, prior.filter(|_| !trust.doubts_prior), post);
+            let prior = prior.filter(|_| !trust.doubts_prior);
+            transaction.push(layout, kind, prior, post, self.max_row_bytes);
             transaction
                 .set_aside_if_large(self.scratch, self.recorder.sink.largest_transaction())?;
         }
@@ -214,7 +263,7 @@ impl<'a> Assembler<'a> {
 
     async fn wait_until_seen(&mut self, xid: Xid) -> Result<()> {
         if !self.definitions.has_seen(xid) {
-            self.recorder.publish();
+            self.recorder.publish_pending();
             self.definitions.wait_until_seen(xid).await?;
         }
         Ok(())

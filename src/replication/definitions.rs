@@ -1,11 +1,13 @@
 //! Which definition of each table is in force at each point of the stream.
 //!
 //! Readings of the catalog tell of now, and the stream may be behind. A reading takes effect when
-//! the stream reaches it. Until then, a table that the stream hints has changed gets an [`interim`]
-//! definition.
+//! the stream reaches it. No change is logged until a check of the rules has seen its commit. If
+//! they may have changed by then, it gets an [`interim`] catalog, less what is in [`Doubts`].
 
+use super::doubts::{Doubts, Moment};
 use super::interim;
 use super::pgoutput::Relation;
+use super::vouching::Vouching;
 use crate::catalog::{self, Catalog, Column, Reading, Table, TableOid, Watcher};
 use crate::log::Commit;
 use crate::postgres::value::RowEncoder;
@@ -30,6 +32,8 @@ struct Described {
     layout: Option<Layout>,
     /// The transaction for which `layout` was last checked against the catalog.
     checked_for: Option<Xid>,
+    /// No change has been logged since the stream described it.
+    is_new: bool,
 }
 
 pub struct Definitions {
@@ -37,6 +41,14 @@ pub struct Definitions {
     /// No catalog that was announced up to here is newer than `in_force`.
     pub reflected: Lsn,
     pub latest: Arc<Reading>,
+    /// The last reading's catalog that took effect, from which `in_force` derives.
+    adopted: Arc<Catalog>,
+    vouching: Vouching,
+    /// Readings yet to take effect, whose rules the vouched transactions may have had. Oldest first.
+    possible: Vec<Arc<Reading>>,
+    /// How many of those `in_force` and `doubts` have taken in.
+    taken_in: usize,
+    doubts: Doubts,
     reached: Lsn,
     /// Catalogs before the latest that the stream has yet to reach, oldest first.
     superseded: VecDeque<Arc<Reading>>,
@@ -56,7 +68,12 @@ impl Definitions {
     ) -> Result<Definitions> {
         let (latest, readings) = (watcher.fresh().await?, watcher.readings());
         Ok(Definitions {
+            adopted: in_force.clone(),
             in_force,
+            vouching: Vouching::new(watcher.clone(), database.clone()),
+            possible: Vec::new(),
+            taken_in: 0,
+            doubts: Doubts::default(),
             reflected: Lsn(0),
             reached: Lsn(0),
             superseded: VecDeque::new(),
@@ -103,15 +120,72 @@ impl Definitions {
     fn adopt(&mut self, reading: &Reading, reflected: Lsn) {
         self.reflected = self.reflected.max(reflected);
         if !Arc::ptr_eq(&self.in_force, &reading.catalog) {
-            self.in_force = reading.catalog.clone();
+            (self.in_force, self.adopted) = (reading.catalog.clone(), reading.catalog.clone());
+            self.possible.retain(|later| later.catalog_lsn > reading.catalog_lsn);
+            (self.taken_in, self.doubts) = (0, Doubts::default());
             self.check_all_again();
         }
     }
 
     /// Postgres describes a table again after DDL or a change of grants, even if it reads the same.
     pub fn describe(&mut self, relation: Relation) {
-        self.described
-            .insert(relation.oid, Described { relation, layout: None, checked_for: None });
+        let described = Described { relation, layout: None, checked_for: None, is_new: true };
+        self.described.insert(described.relation.oid, described);
+    }
+
+    /// Whether [`Definitions::vouch_for`] must come before a change is logged.
+    pub fn needs_vouching(&self, table: TableOid, xid: Xid) -> bool {
+        !self.vouching.covers(xid) && self.described.contains_key(&table)
+    }
+
+    /// Learns which rules this transaction may have had, and so for all that committed meanwhile.
+    pub async fn vouch_for(&mut self, xid: Xid) -> Result<()> {
+        self.vouching.extend_to(xid).await?;
+        self.observe();
+        for reading in self.superseded.iter().chain([&self.latest]) {
+            let is_known = |catalog: &Arc<Catalog>| Arc::ptr_eq(catalog, &reading.catalog);
+            if !is_known(&self.adopted) && !self.possible.iter().any(|old| is_known(&old.catalog)) {
+                self.possible.push(reading.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves in force only the access that this change is known to have had at its commit.
+    pub fn narrow_for(&mut self, table: TableOid, commit: &Commit) {
+        let Some(described) = self.described.get_mut(&table) else { return };
+        let is_newly_described = std::mem::take(&mut described.is_new);
+        let Some(newest) = self.possible.last() else { return };
+        let was_unwatched = self.was_unwatched(commit, newest);
+
+        while let Some(reading) = self.possible.get(self.taken_in).cloned() {
+            let before = self.possible[..self.taken_in].last().map(|earlier| &earlier.catalog);
+            let (before, now) = (before.unwrap_or(&self.adopted).clone(), &reading.catalog);
+            self.doubts.add(&before, now, reading.visibility.first_unseen);
+            self.replace(interim::catalog(&self.in_force, &before, now));
+            // An enum's labels are part of its tables' policies.
+            if before.library.types != now.library.types {
+                self.check_all_again();
+            }
+            self.taken_in += 1;
+        }
+        let moment = Moment { table, xid: commit.xid, was_unwatched, is_newly_described };
+        if let Some(catalog) = self.doubts.apply(&self.in_force, moment) {
+            self.replace(catalog);
+        }
+    }
+
+    fn was_unwatched(&self, commit: &Commit, reading: &Reading) -> bool {
+        commit.lsn < self.watched_from || reading.time.duration_since(commit.time) > PROMPT
+    }
+
+    /// Connections review their subsets whenever it is another `Arc`.
+    fn replace(&mut self, catalog: Catalog) -> bool {
+        let is_other = catalog != *self.in_force;
+        if is_other {
+            self.in_force = Arc::new(catalog);
+        }
+        is_other
     }
 
     /// Whether [`Definitions::check`] must come before [`Definitions::layout`].
@@ -142,8 +216,7 @@ impl Definitions {
 
     /// Puts a definition in force that fits this point of the stream. The reading must have seen it.
     pub async fn check(&mut self, oid: TableOid, commit: &Commit) -> Result<()> {
-        let was_unwatched =
-            commit.lsn < self.watched_from || self.latest.time.duration_since(commit.time) > PROMPT;
+        let was_unwatched = self.was_unwatched(commit, &self.latest);
         let Some(described) = self.described.get(&oid) else { return Ok(()) };
         let table = match self.latest.catalog.get(oid) {
             Some(now) => {
@@ -187,9 +260,7 @@ impl Definitions {
         let changed = new.tables().filter(|table| !is_same(table));
         let tables: Vec<Arc<Table>> =
             old.tables().filter(is_same).chain(changed).cloned().collect();
-        let adopted = Catalog::new(tables, old.library.clone());
-        if adopted != *old {
-            self.in_force = Arc::new(adopted);
+        if self.replace(Catalog::new(tables, old.library.clone())) {
             self.check_all_again();
         }
     }

@@ -16,7 +16,7 @@ use crate::log::shared::{Presence, Unanswered};
 use crate::log::{Label, Scratch};
 use crate::postgres::{Database, Session, Text, redacted, sqlstate};
 use crate::protocol::{Lsn, Xid};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -38,10 +38,23 @@ pub struct Follower {
     pub slot: String,
     pub store: Store,
     pub scratch: Scratch,
+    pub max_row_bytes: usize,
     pub watcher: Watcher,
     /// `Some` while the stream is followed, by this instance or by one whose log it shares.
     pub following: watch::Sender<Option<Arc<Source>>>,
     pub holds_slot: Arc<AtomicBool>,
+}
+
+/// With a position from which the slot leaves that transaction out.
+#[derive(Debug, thiserror::Error)]
+#[error("Postgres cannot print a row, so its transaction is left out, and clients will reload")]
+struct Unprintable(Lsn);
+
+/// A row of over 1 GB as text: past a limit of Postgres's, out of memory, or a bad allocation.
+fn is_unprintable(error: &anyhow::Error) -> bool {
+    let states =
+        [SqlState::PROGRAM_LIMIT_EXCEEDED, SqlState::OUT_OF_MEMORY, SqlState::INTERNAL_ERROR];
+    sqlstate(error).is_some_and(|state| states.contains(state))
 }
 
 struct Stream {
@@ -169,7 +182,7 @@ impl Follower {
             let sink;
             (sink, fence) = self.store.open(needed).await?;
             if let Some(sink) = sink {
-                *recorder = Some(Recorder::new(sink).await?);
+                *recorder = Some(Recorder::new(sink));
             }
         }
         let timeout =
@@ -209,7 +222,7 @@ impl Follower {
                         "the log does not join the slot, so it starts anew; clients will reload"
                     );
                 }
-                recorder.insert(Recorder::new(sink).await?)
+                recorder.insert(Recorder::new(sink))
             }
         };
         if let Store::Shared(stream) = &self.store {
@@ -258,8 +271,14 @@ impl Follower {
         let Connection { mut receiver, mut sender } = connection;
         let Some(recorder) = recorder else { return Ok(()) };
         let (durable, signals) = (recorder.sink.durable(), pump::Signals::default());
-        let mut assembler =
-            Assembler::new(recorder, definitions, overlap, signer.clone(), &self.scratch)?;
+        let mut assembler = Assembler::new(
+            recorder,
+            definitions,
+            overlap,
+            signer.clone(),
+            &self.scratch,
+            self.max_row_bytes,
+        )?;
         let on_verified = |recorder: &Recorder| {
             tracing::info!("following the slot \"{}\" from LSN {}", self.slot, recorder.position);
             self.holds_slot.store(true, Ordering::Relaxed);
@@ -273,6 +292,16 @@ impl Follower {
             Err(error) = self.watch_server(&signer) => Err(error),
             () = stop.cancelled() => Ok(()),
         };
+        if let Err(error) = &outcome
+            && is_unprintable(error)
+            && let Some(lsn) = assembler.skip_open_transaction().await?
+        {
+            // The slot may pass the transaction only once its gap is stored.
+            let mut stored = durable.clone();
+            let is_stored = stored.wait_for(|durable| durable.lsn >= lsn);
+            tokio::time::timeout(LAST_RETRY, is_stored).await??;
+            return outcome.context(Unprintable(lsn));
+        }
         recorder.checkpoint();
         outcome?;
         recorder.sink.close().await;
@@ -308,6 +337,9 @@ impl Follower {
         if let Some(Diverged(history)) = error.downcast_ref() {
             *recorder = None;
             return history::replace(&Session::open(&self.database).await?, *history, None).await;
+        }
+        if let Some(Unprintable(lsn)) = error.downcast_ref() {
+            slot::advance(&Session::open(&self.database).await?, &self.slot, *lsn).await?;
         }
         recorder.take_if(|it| it.is_torn() || it.sink.durable().borrow().failure.is_some());
         // A slot never gets past text that has no UTF-8 form, nor, before Postgres 18, past a time

@@ -10,6 +10,7 @@
 
 mod assembler;
 mod definitions;
+mod doubts;
 mod follower;
 mod history;
 mod interim;
@@ -27,6 +28,7 @@ mod slot;
 mod source;
 mod standby;
 mod transaction;
+mod vouching;
 mod wire;
 
 pub use follower::Follower;

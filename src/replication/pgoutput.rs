@@ -71,6 +71,13 @@ pub enum Datum<'a> {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Tuple<'a>(&'a [u8]);
 
+impl Tuple<'_> {
+    /// Of its values' text, and a few more for each.
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+}
+
 impl<'a> Iterator for Tuple<'a> {
     type Item = Datum<'a>;
 
@@ -115,6 +122,14 @@ pub fn decode(mut bytes: &[u8]) -> Result<Message<'_>, Malformed> {
         _ => return Err(Malformed),
     };
     bytes.is_empty().then_some(message).ok_or(Malformed)
+}
+
+/// The table, if a message that starts with these bytes is a change to a row.
+pub fn changed_table(mut start: &[u8]) -> Option<TableOid> {
+    match start.try_get_u8().ok()? {
+        b'I' | b'U' | b'D' => table(&mut start).ok(),
+        _ => None,
+    }
 }
 
 fn table(bytes: &mut &[u8]) -> Result<TableOid, Malformed> {

@@ -43,7 +43,7 @@ pub async fn read(
     let (mut readings, mut ticks) = (watcher.readings(), each_second());
     let (mut heard, mut pacer) = (Instant::now(), Pacer::default());
     loop {
-        while let Some(event) = receiver.buffered_event()? {
+        while let Some(event) = receiver.buffered_event(assembler.max_change_bytes())? {
             match event {
                 Event::Data { sent, message } => {
                     let message = pgoutput::decode(&message)?;
@@ -53,6 +53,7 @@ pub async fn read(
                     pacer.sent = Some(sent);
                     assembler.message(message).await?;
                 }
+                Event::Oversized(table) => assembler.oversized(table).await?,
                 Event::Keepalive { lsn, wants_reply } => {
                     pacer.sent = None;
                     assembler.keepalive(lsn).await?;
@@ -77,7 +78,7 @@ pub async fn read(
                 heard = Instant::now();
                 pacer.note_read(count?);
             }
-            changed = readings.changed() => changed.map(|()| assembler.settle())?,
+            changed = readings.changed() => changed?,
             _ = ticks.tick() => {
                 ensure!(heard.elapsed() < SENDER_TIMEOUT, "Postgres has gone silent");
                 ensure!(!watcher.is_failing(), "the catalog cannot be read");

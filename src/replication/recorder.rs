@@ -5,8 +5,7 @@ use super::transaction::{PART_BYTES, Transaction};
 use crate::catalog::Catalog;
 use crate::failpoint;
 use crate::log::{BlockBuilder, Progress, Span};
-use crate::postgres::Visibility;
-use crate::protocol::{Lsn, Xid};
+use crate::protocol::Lsn;
 use anyhow::Result;
 use std::sync::Arc;
 
@@ -20,28 +19,19 @@ pub struct Recorder {
     /// The position at the end of the log.
     logged: Lsn,
     pending: BlockBuilder,
-    /// Transactions that queries may not see yet, each with the position before it.
-    unsettled: Vec<(Xid, Lsn)>,
 }
 
 impl Recorder {
-    pub async fn new(sink: Sink) -> Result<Recorder> {
-        let ((span, catalog), mut unsettled) = (sink.tip(), Vec::new());
-        if let Some(log) = sink.log() {
-            let mut commits = log.commits_after(span.settled);
-            while let Some((before, commit)) = commits.next().await? {
-                unsettled.push((commit.xid, before));
-            }
-        }
-        Ok(Recorder {
+    pub fn new(sink: Sink) -> Recorder {
+        let (span, catalog) = sink.tip();
+        Recorder {
             sink,
             position: span.end,
             catalog,
             reflected: Lsn(0),
             logged: span.end,
             pending: BlockBuilder::default(),
-            unsettled,
-        })
+        }
     }
 
     /// What was recorded so far keeps the catalog that it had.
@@ -68,16 +58,11 @@ impl Recorder {
         }
         let is_continued = self.logged == commit.lsn;
         self.pending.push(&commit, false, &transaction.gaps, &transaction.changes);
-        self.unsettled.push((commit.xid, self.position));
         self.position = commit.lsn;
         if is_continued || self.pending.size() >= PART_BYTES {
             self.append_and_announce();
         }
         Ok(())
-    }
-
-    pub fn settle(&mut self, visibility: &Visibility) {
-        self.unsettled.retain(|(xid, _)| !visibility.sees(*xid));
     }
 
     /// Shows connections all that was recorded.
@@ -86,6 +71,13 @@ impl Recorder {
             self.append();
         }
         self.sink.announce(self.progress());
+    }
+
+    /// Before a wait, which what has arrived whole need not share.
+    pub fn publish_pending(&mut self) {
+        if self.pending.size() > 0 {
+            self.append_and_announce();
+        }
     }
 
     /// Also logs a position that no transaction reached, so that the slot can be confirmed there.
@@ -100,14 +92,13 @@ impl Recorder {
         self.logged > self.position
     }
 
+    /// No change is recorded before queries see it, so all is settled.
     pub fn progress(&self) -> Progress {
-        let settled = self.unsettled.first().map_or(self.position, |(_, before)| *before);
-        Progress { lsn: self.position, settled, reflected: self.reflected }
+        Progress { lsn: self.position, settled: self.position, reflected: self.reflected }
     }
 
     fn append(&mut self) {
-        let span =
-            Span { after: self.logged, end: self.position, settled: self.progress().settled };
+        let span = Span { after: self.logged, end: self.position, settled: self.position };
         self.logged = self.position;
         self.sink.append(std::mem::take(&mut self.pending), span, &self.catalog);
     }

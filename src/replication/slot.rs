@@ -118,6 +118,13 @@ pub async fn confirmed(session: &Session, name: &str) -> Result<Option<Lsn>> {
     Ok(row.try_get::<_, Option<&str>>(0)?.map(str::parse).transpose()?)
 }
 
+/// Without decoding what it passes.
+pub async fn advance(session: &Session, name: &str, to: Lsn) -> Result<()> {
+    let sql = "select pg_replication_slot_advance(slot_name, $2::pg_lsn)::text
+               from pg_replication_slots where slot_name = $1 and confirmed_flush_lsn < $2::pg_lsn";
+    session.optional_row(sql, &[Text::of(name), Text::of(to.to_postgres())]).await.map(drop)
+}
+
 pub async fn remove(session: &Session, name: &str) -> Result<()> {
     session.row("select pg_drop_replication_slot($1)::text", &[Text::of(name)]).await.map(drop)
 }

@@ -7,7 +7,7 @@ use super::definitions::Layout;
 use super::pgoutput::{Datum, Tuple};
 use crate::catalog::{Column, Table, TableOid};
 use crate::log::{Change, Commit, Gap, GapKind, Overflow, Row, Scratch, is_disk_full};
-use crate::postgres::value::Mismatch;
+use crate::postgres::value::{RowError, off_thread_if_large};
 use crate::protocol::{ChangeKind, Lsn, TxnId, Xid};
 use std::collections::BTreeSet;
 use std::io;
@@ -72,14 +72,33 @@ impl Transaction {
         kind: ChangeKind,
         prior: Option<Tuple<'_>>,
         post: Option<Tuple<'_>>,
+        max_row_bytes: usize,
     ) {
         let start = self.changes.len();
         let needs_prior = matches!(kind, ChangeKind::Update | ChangeKind::Delete);
         let is_whole = prior.is_some() == needs_prior
             && !prior.or(post).is_some_and(|mut row| row.any(|datum| datum == Datum::Unchanged));
-        if !is_whole || encode(layout, kind, prior, post, &mut self.changes).is_err() {
+        if !is_whole {
+            return self.note_gap(layout.table.oid, GapKind::Missing);
+        }
+        let bytes = prior.iter().chain(&post).map(Tuple::bytes).sum();
+        let encode = || encode(layout, kind, prior, post, max_row_bytes, &mut self.changes);
+        if let Err(error) = off_thread_if_large(bytes, encode) {
             self.changes.truncate(start);
-            self.note_gap(layout.table.oid, GapKind::Missing);
+            match error {
+                RowError::TooLarge => self.note_oversized(&layout.table),
+                RowError::Mismatch(_) => self.note_gap(layout.table.oid, GapKind::Missing),
+            }
+        }
+    }
+
+    pub fn note_oversized(&mut self, table: &Table) {
+        if !self.gaps.contains(&Gap { table: table.oid, kind: GapKind::Missing }) {
+            let name = table.name();
+            tracing::warn!(
+                "a row of table \"{name}\" is past --max-row-bytes; its subsets reload or end"
+            );
+            self.note_gap(table.oid, GapKind::Missing);
         }
     }
 
@@ -100,6 +119,7 @@ impl Transaction {
         spool.tables.extend(std::iter::from_fn(|| Some(Change::read(&mut rest).ok()?.table)));
         let has_room = spool.push(&self.changes, scratch, limit)?;
         self.changes.clear();
+        self.changes.shrink_to(2 * PART_BYTES);
         if !has_room {
             for table in std::mem::take(&mut spool.tables) {
                 self.note_gap(table, GapKind::Missing);
@@ -157,11 +177,12 @@ fn encode(
     kind: ChangeKind,
     prior: Option<Tuple<'_>>,
     post: Option<Tuple<'_>>,
+    max_row_bytes: usize,
     out: &mut Vec<u8>,
-) -> Result<(), Mismatch> {
+) -> Result<(), RowError> {
     Change::write(kind, layout.table.oid, out);
     if let Some(prior) = prior {
-        Row::write(&layout.encoder, prior.map(text), out)?;
+        Row::write_within(max_row_bytes, &layout.encoder, prior.map(text), out)?;
     }
     if let Some(post) = post {
         let mut before = prior.into_iter().flatten();
@@ -169,7 +190,7 @@ fn encode(
             (Datum::Unchanged, Some(kept)) => text(kept),
             _ => text(datum),
         });
-        Row::write(&layout.encoder, values, out)?;
+        Row::write_within(max_row_bytes, &layout.encoder, values, out)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The replication connection. tokio-postgres has no CopyBoth mode, so this speaks the protocol.
 
 use super::pgoutput::{self, Malformed};
+use crate::catalog::TableOid;
 use crate::postgres::{ServerError, Stream};
 use crate::protocol::Lsn;
 use anyhow::{Result, bail, ensure};
@@ -16,12 +17,17 @@ use tokio_postgres::error::SqlState;
 pub const SENDER_TIMEOUT: Duration = Duration::from_secs(60);
 const READ_BYTES: usize = 256 << 10;
 const COPY_BOTH_RESPONSE: u8 = b'W';
+const COPY_DATA: u8 = b'd';
+/// The header of `CopyData`, and that of the WAL data in it.
+const DATA_STARTS_AT: usize = 5 + 25;
 
 pub enum Event {
     Data {
         sent: jiff::Timestamp,
         message: Bytes,
     },
+    /// A change that was too large to take in.
+    Oversized(TableOid),
     /// Between transactions, it says that every commit up to `lsn` has been sent.
     Keepalive {
         lsn: Lsn,
@@ -37,6 +43,8 @@ pub struct Connection {
 pub struct Receiver {
     stream: ReadHalf<Box<dyn Stream>>,
     buffer: BytesMut,
+    /// What has yet to arrive of an oversized change.
+    to_discard: usize,
 }
 
 pub struct Sender(WriteHalf<Box<dyn Stream>>);
@@ -46,7 +54,7 @@ impl Connection {
     pub(super) fn over(stream: Box<dyn Stream>) -> Connection {
         let (stream, writing) = tokio::io::split(stream);
         Connection {
-            receiver: Receiver { stream, buffer: BytesMut::new() },
+            receiver: Receiver { stream, buffer: BytesMut::new(), to_discard: 0 },
             sender: Sender(writing),
         }
     }
@@ -86,17 +94,38 @@ impl Receiver {
     }
 
     /// `None` when what was received has been used up.
-    pub fn buffered_event(&mut self) -> Result<Option<Event>> {
-        while let Some(message) = self.buffered_message()? {
-            match message {
-                Message::CopyData(data) => return Ok(Some(event(data.into_bytes())?)),
-                Message::CopyDone | Message::CommandComplete(_) => {
+    pub fn buffered_event(&mut self, max_change_bytes: usize) -> Result<Option<Event>> {
+        loop {
+            let discarded = self.to_discard.min(self.buffer.len());
+            self.buffer.advance(discarded);
+            self.to_discard -= discarded;
+            let Some(header) = Header::parse(&self.buffer)? else { return Ok(None) };
+            let length = 1 + header.len() as usize;
+            if header.tag() == COPY_DATA && length > max_change_bytes {
+                let Some(start) = self.buffer.get(DATA_STARTS_AT..DATA_STARTS_AT + 5) else {
+                    return Ok(None);
+                };
+                if let Some(table) = pgoutput::changed_table(start) {
+                    self.to_discard = length;
+                    return Ok(Some(Event::Oversized(table)));
+                }
+            }
+            match Message::parse(&mut self.buffer)? {
+                None => return Ok(None),
+                Some(Message::CopyData(data)) => {
+                    // Otherwise the buffer would keep a large message's room for good.
+                    if length > 4 * READ_BYTES {
+                        self.buffer = BytesMut::from(&self.buffer[..]);
+                    }
+                    return Ok(Some(event(data.into_bytes())?));
+                }
+                Some(Message::ErrorResponse(body)) => bail!(server_error(&body)?),
+                Some(Message::CopyDone | Message::CommandComplete(_)) => {
                     bail!("Postgres ended the replication stream")
                 }
-                _ => {}
+                Some(_) => {}
             }
         }
-        Ok(None)
     }
 
     fn buffered_message(&mut self) -> Result<Option<Message>> {

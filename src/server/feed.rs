@@ -279,7 +279,13 @@ impl Feed {
     }
 
     /// Returns whether the part is used up.
-    fn pump_changes(&mut self, pass: Pass, block: &Block, part: &Part, out: &mut Outbox) -> bool {
+    fn pump_changes(
+        &mut self,
+        pass: Pass,
+        block: &Arc<Block>,
+        part: &Part,
+        out: &mut Outbox,
+    ) -> bool {
         let changes = block.changes(part);
         let mut rest = &changes[self.next_change..];
         while let Ok(change) = Change::read(&mut rest) {
@@ -322,7 +328,7 @@ impl Feed {
                     Ok(Some(seen)) => {
                         let number =
                             self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
-                        self.txn.push(block.opening(part), subscription.shape(), &seen, number, out)
+                        self.txn.push((block, part), subscription.shape(), &seen, number, out)
                     }
                     Ok(None) => {}
                     Err(_) => self.screening.note_fault(place),

@@ -1,15 +1,19 @@
 //! Assembles `TXN` and `SNAPSHOT` frames from rows that are already JSON.
 
+use super::batch::Batch;
 use super::outbox::{BATCH_BYTES, Outbox};
 use crate::access::View;
-use crate::log::{Change, Row};
+use crate::log::{Block, Change, Part, Row};
 use crate::postgres::value::push_json_string;
 use crate::protocol::{ChangeKind, MAX_FRAME_BYTES, SubsetId};
 use std::collections::HashSet;
 use std::io::Write;
+use std::sync::Arc;
 
 const TXN_END: &[u8] = b"]}}";
 const TXN_PART_END: &[u8] = br#"],"more":true}}"#;
+/// What a change has besides its rows and its address, at most.
+const CHANGE_OVERHEAD: usize = 64;
 
 /// Some of a row's columns, each by its `"name"` in JSON.
 pub struct Columns(HashSet<Vec<u8>>);
@@ -19,15 +23,17 @@ impl Columns {
         Columns(names.into_iter().map(|name| json_string(name)).collect())
     }
 
-    fn push_from(&self, row: Row<'_>, out: &mut Vec<u8>) {
-        out.push(b'{');
-        for (index, field) in
-            row.fields().filter(|field| self.0.contains(name_of(field))).enumerate()
-        {
-            out.extend((index > 0).then_some(b','));
-            out.extend_from_slice(field);
+    /// Visits the pieces of the JSON object that has these.
+    fn pick<'r>(&self, row: Row<'r>, mut visit: impl FnMut(&'r [u8])) {
+        visit(b"{");
+        let fields = row.fields().filter(|field| self.0.contains(name_of(field)));
+        for (index, field) in fields.enumerate() {
+            if index > 0 {
+                visit(b",");
+            }
+            visit(field);
         }
-        out.push(b'}');
+        visit(b"}");
     }
 }
 
@@ -67,72 +73,90 @@ impl Shape {
 
     pub fn row(&self, row: Row<'_>) -> Vec<u8> {
         let mut json = Vec::new();
-        self.push_row(row, &mut json);
+        self.pick(row, |piece| json.extend_from_slice(piece));
         json
     }
 
     pub fn key(&self, row: Row<'_>) -> Vec<u8> {
         let mut json = Vec::new();
-        self.key.push_from(row, &mut json);
+        self.key.pick(row, |piece| json.extend_from_slice(piece));
         json
     }
 
-    fn push_row(&self, row: Row<'_>, out: &mut Vec<u8>) {
+    #[inline]
+    fn pick<'r>(&self, row: Row<'r>, mut visit: impl FnMut(&'r [u8])) {
         match &self.shown {
-            Some(columns) => columns.push_from(row, out),
-            None => out.extend_from_slice(row.json),
+            Some(columns) => columns.pick(row, visit),
+            None => visit(row.json),
         }
     }
 
-    fn push_change(&self, change: &Change<'_>, number: Option<u32>, out: &mut Vec<u8>) {
-        out.extend_from_slice(match change.kind {
+    /// Whether the change's JSON is sure to have no more bytes than this.
+    fn fits(&self, change: &Change<'_>, room: usize) -> bool {
+        let rows = [change.prior, change.post].into_iter().flatten();
+        let mut bytes = self.address.len() + CHANGE_OVERHEAD;
+        if bytes + rows.clone().map(|row| row.json.len()).sum::<usize>() <= room {
+            return true;
+        }
+        rows.for_each(|row| self.pick(row, |piece| bytes += piece.len()));
+        bytes <= room
+    }
+
+    fn push_change(
+        &self,
+        block: &Arc<Block>,
+        change: &Change<'_>,
+        number: Option<u32>,
+        out: &mut Batch,
+    ) {
+        out.own.extend_from_slice(match change.kind {
             ChangeKind::Insert => br#"{"type":"INSERT""#,
             ChangeKind::Update => br#"{"type":"UPDATE""#,
             ChangeKind::Delete => br#"{"type":"DELETE""#,
             ChangeKind::Truncate => br#"{"type":"TRUNCATE""#,
         });
-        out.extend_from_slice(&self.address);
+        out.own.extend_from_slice(&self.address);
         if let Some(number) = number {
-            let _ = write!(out, r#","number":{number}"#);
+            let _ = write!(out.own, r#","number":{number}"#);
         }
         for (label, row) in [(&br#","prior":"#[..], change.prior), (br#","post":"#, change.post)] {
             if let Some(row) = row {
-                out.extend_from_slice(label);
-                self.push_row(row, out);
+                out.own.extend_from_slice(label);
+                self.pick(row, |piece| out.push_from(block, piece));
             }
         }
-        out.push(b'}');
+        out.own.push(b'}');
     }
 }
 
 /// The `TXN` being written. Empty until it has a change.
 #[derive(Default)]
-pub struct TxnFrame(Vec<u8>);
+pub struct TxnFrame(Batch);
 
 impl TxnFrame {
     pub fn push(
         &mut self,
-        opening: &[u8],
+        (block, part): (&Arc<Block>, &Part),
         shape: &Shape,
         change: &Change<'_>,
         number: Option<u32>,
         out: &mut Outbox,
     ) {
-        let (before, frame) = (self.0.len(), &mut self.0);
-        let rows: usize =
-            [change.prior, change.post].iter().flatten().map(|row| row.json.len()).sum();
-        frame.reserve(opening.len() + shape.address.len() + rows + 64);
-        frame.extend_from_slice(if before == 0 { opening } else { b"," });
-        shape.push_change(change, number, frame);
-        if before > 0 && frame.len() + TXN_PART_END.len() > MAX_FRAME_BYTES {
-            out.push_text(&[&frame[..before], TXN_PART_END]);
-            frame.drain(opening.len()..=before);
+        let frame = &mut self.0;
+        let room = MAX_FRAME_BYTES.saturating_sub(frame.len() + TXN_PART_END.len());
+        if !frame.is_empty() && !shape.fits(change, room) {
+            out.push_batch(frame, TXN_PART_END);
+            frame.clear();
         }
+        // Room for most transactions, in one allocation.
+        frame.own.reserve(512);
+        frame.own.extend_from_slice(if frame.is_empty() { block.opening(part) } else { b"," });
+        shape.push_change(block, change, number, frame);
     }
 
     pub fn finish(&mut self, out: &mut Outbox) {
         if !self.0.is_empty() {
-            out.push_text(&[&self.0, TXN_END]);
+            out.push_batch(&self.0, TXN_END);
             self.0.clear();
         }
     }
@@ -140,7 +164,7 @@ impl TxnFrame {
     /// Gives up its buffer, unless a transaction is under way.
     pub fn rest(&mut self) {
         if self.0.is_empty() {
-            self.0 = Vec::new();
+            self.0 = Batch::default();
         }
     }
 }
@@ -168,6 +192,9 @@ impl SnapshotFrames {
         if self.gone.len() + self.rows.len() + row.len() > BATCH_BYTES {
             self.flush(out);
         }
+        if row.len() > BATCH_BYTES {
+            return self.push_frame(row, out);
+        }
         push_item(&mut self.rows, row);
     }
 
@@ -180,18 +207,19 @@ impl SnapshotFrames {
     }
 
     pub fn flush(&mut self, out: &mut Outbox) {
-        if !std::mem::take(&mut self.is_owed) && self.gone.is_empty() && self.rows.is_empty() {
-            return;
+        if std::mem::take(&mut self.is_owed) || !self.gone.is_empty() || !self.rows.is_empty() {
+            self.push_frame(&self.rows, out);
+            self.gone.clear();
+            self.rows.clear();
         }
+    }
+
+    fn push_frame(&self, rows: &[u8], out: &mut Outbox) {
         let (opening, subset) =
             (br#"{"type":"SNAPSHOT","payload":{"subset":"#, json_string(&self.subset.0));
         let gone: &[&[u8]] =
             if self.gone.is_empty() { &[] } else { &[br#","gone":["#, &self.gone, b"]"] };
-        out.push_text(
-            &[&[&opening[..], &subset], gone, &[br#","rows":["#, &self.rows, b"]}}"]].concat(),
-        );
-        self.gone.clear();
-        self.rows.clear();
+        out.push_text(&[&[&opening[..], &subset], gone, &[br#","rows":["#, rows, b"]}}"]].concat());
     }
 }
 

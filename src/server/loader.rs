@@ -12,19 +12,26 @@ use crate::filter::{Answers, Filter, Program};
 use crate::postgres::{ServerError, sqlstate};
 use crate::protocol::{Code, Lsn, Refusal, SubsetId};
 use crate::snapshot::{self, Snapshot};
+use crate::turns::Turn;
 use anyhow::anyhow;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
 /// A migration can get between reading the catalog and locking the tables.
 const RETRIES: usize = 3;
+/// A snapshot that is open for longer needs one of the pool's long turns, or gives way.
+const SHORT_TURN: Duration = Duration::from_secs(1);
 /// After this long, a snapshot lets go of its locks and its connection, and further subsets queue
 /// for another.
 const TURN: Duration = Duration::from_secs(2);
 
 pub type Outcomes<T> = HashMap<SubsetId, T>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("a slow snapshot gave way to others")]
+struct GaveWay;
 
 /// Subsets that were left loading are exact once the log has passed this reading.
 pub struct Loaded {
@@ -45,9 +52,12 @@ pub async fn load(
     feed: &mut Feed,
     socket: &mut Socket,
 ) -> Result<Option<Loaded>, End> {
-    let mut failures = 0;
+    let (mut failures, mut long_turn) = (0, None);
     loop {
-        match attempt(means, feed, socket).await {
+        match attempt(means, feed, &mut long_turn, socket).await {
+            Err(End::Failed(error)) if error.is::<GaveWay>() => {
+                long_turn = Some(means.shared.snapshots.long_turn(means.identity.user()).await?);
+            }
             Err(end) if is_locked(&end) => {
                 feed.subscriptions.edit(|all| all.iter_mut().for_each(|it| defer(it, socket)));
                 return Ok(None);
@@ -72,7 +82,23 @@ fn defer(subscription: &mut Subscription, socket: &mut Socket) {
     }
 }
 
-async fn attempt(means: Means<'_>, feed: &mut Feed, socket: &mut Socket) -> Result<Loaded, End> {
+/// Returns only if a snapshot that began then has to end, so that others get a connection.
+async fn until_it_must_give_way(means: Means<'_>, began: Instant, long_turn: &mut Option<Turn>) {
+    if long_turn.is_none() {
+        tokio::time::sleep_until((began + SHORT_TURN).into()).await;
+        *long_turn = means.shared.snapshots.extend_turn(means.identity.user()).await;
+    }
+    if long_turn.is_some() {
+        std::future::pending().await
+    }
+}
+
+async fn attempt(
+    means: Means<'_>,
+    feed: &mut Feed,
+    long_turn: &mut Option<Turn>,
+    socket: &mut Socket,
+) -> Result<Loaded, End> {
     let mut programs = compile(means, feed, socket).await?;
     let stale = || feed.subscriptions.iter().filter(|it| it.awaits_load().is_some());
     let reads = |it: &&Subscription| it.selection.with_rows || it.view().tables().count() > 1;
@@ -97,6 +123,7 @@ async fn attempt(means: Means<'_>, feed: &mut Feed, socket: &mut Socket) -> Resu
             break;
         }
         let (program, mut sieve) = (programs.remove(&subscription.id), Sieve::Everything);
+        let began = snapshot.as_ref().map_or_else(Instant::now, |snapshot| snapshot.began);
         let loading = async {
             if let Some(program) = program {
                 let filter = match &mut snapshot {
@@ -116,7 +143,12 @@ async fn attempt(means: Means<'_>, feed: &mut Feed, socket: &mut Socket) -> Resu
                 None => Ok(()),
             }
         };
-        let outcome = match (loading.await, &mut snapshot) {
+        let loaded = tokio::select! {
+            biased;
+            loaded = loading => loaded,
+            () = until_it_must_give_way(means, began, long_turn) => return Err(anyhow!(GaveWay).into()),
+        };
+        let outcome = match (loaded, &mut snapshot) {
             (Err(End::Failed(error)), Some(snapshot)) => {
                 Err(refusal_of(error, snapshot, subscription).await?)
             }
@@ -202,6 +234,7 @@ pub async fn refusal_of(
     let reported = error.downcast_ref::<ServerError>();
     let refusal = match reported.map(|error| (error.code.code(), snapshot::refusal(error))) {
         _ if let Some(refusal) = snapshot.overtime(&error) => refusal,
+        _ if let Some(refusal) = snapshot.oversize(&error) => refusal,
         Some(("22021" | "22P05", _)) => Code::Unsupported.because(format!(
             "table \"{table}\" or the subset's `where` holds text that is not valid in both UTF-8 \
              and the database's encoding"

@@ -90,10 +90,6 @@ impl Lag {
     }
 }
 
-fn position(shared: &Shared) -> Option<Lsn> {
-    shared.following.borrow().as_ref().map(|source| source.fanout.head().lsn())
-}
-
 /// Notes when the WAL stood where. Commit times would not do, since idle tables have none.
 pub async fn sample_lag(shared: &Shared) -> Infallible {
     let mut readings = shared.watcher.readings();
@@ -102,7 +98,7 @@ pub async fn sample_lag(shared: &Shared) -> Infallible {
             let mut lag = shared.metrics.lag.lock();
             lag.unreached.truncate(MAX_UNREACHED);
             lag.unreached.push_back((Instant::now(), readings.borrow_and_update().flushed));
-            lag.reach(position(shared));
+            lag.reach(shared.position());
         }
         tokio::time::sleep(Duration::from_millis(900)).await;
     }
@@ -113,7 +109,7 @@ pub async fn sample_lag(shared: &Shared) -> Infallible {
 pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
     let slot = tokio::time::timeout(SLOT_TIMEOUT, slot_figures(pool, slot)).await;
     let [lag_bytes, retained, wal_limit] = slot.ok().and_then(|it| it.ok()?).unwrap_or_default();
-    let (Metrics { resets, writes, errors, lag }, position) = (&*shared.metrics, position(shared));
+    let (Metrics { resets, writes, errors, lag }, position) = (&*shared.metrics, shared.position());
     let lag_seconds = {
         let mut lag = lag.lock();
         lag.reach(position);

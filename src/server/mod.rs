@@ -7,6 +7,7 @@
 mod admin;
 mod admission;
 mod adoption;
+mod batch;
 mod connection;
 mod drain;
 mod feed;
@@ -27,6 +28,7 @@ mod sieve;
 mod site;
 mod socket;
 mod spool;
+mod stall;
 mod startup;
 mod subscriber;
 mod subscription;
@@ -43,7 +45,7 @@ use crate::catalog::Watcher;
 use crate::limits::Limits;
 use crate::log::Scratch;
 use crate::postgres::{Database, Pool};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, Lsn, Refusal};
 use crate::replication::{Follower, Source, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
@@ -53,11 +55,12 @@ use metrics::Metrics;
 use seats::Seats;
 use socket::End;
 use spool::Spools;
+use stall::Stall;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
@@ -102,13 +105,37 @@ struct Shared {
     writer: Writer,
     following: watch::Receiver<Option<Arc<Source>>>,
     holds_slot: Arc<AtomicBool>,
+    is_stuck: AtomicBool,
     drain: Drain,
     connections: TaskTracker,
 }
 
 impl Shared {
     fn is_ready(&self) -> bool {
-        self.following.borrow().is_some() && !self.drain.has_begun()
+        self.following.borrow().is_some()
+            && !self.is_stuck.load(Ordering::Relaxed)
+            && !self.drain.has_begun()
+    }
+
+    /// `None` while the stream is not followed.
+    fn position(&self) -> Option<Lsn> {
+        self.following.borrow().as_ref().map(|source| source.fanout.head().lsn())
+    }
+
+    async fn watch_for_stalls(&self) -> Infallible {
+        let mut stall = Stall::default();
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            let position = self.position();
+            let is_stuck = stall.note(position, self.watcher.latest().flushed, Instant::now());
+            let was_stuck = self.is_stuck.swap(is_stuck, Ordering::Relaxed);
+            if let (Some(position), true, false) = (position, is_stuck, was_stuck) {
+                tracing::warn!(
+                    "the stream stands still at LSN {position}, though Postgres has more; \
+                     a commit may be waiting for a standby, or be very large"
+                );
+            }
+        }
     }
 
     async fn source(&self) -> Result<Arc<Source>, Refusal> {
@@ -208,6 +235,7 @@ pub async fn run(
         limits,
         following: status.clone(),
         holds_slot: Arc::default(),
+        is_stuck: false.into(),
         drain: Drain::new(drain_time),
         connections: TaskTracker::new(),
     });
@@ -217,7 +245,9 @@ pub async fn run(
     });
     let stop_following = CancellationToken::new();
     let holds_slot = shared.holds_slot.clone();
-    let follower = Follower { database, slot, store, scratch, watcher, following, holds_slot };
+    let max_row_bytes = shared.limits.max_row_bytes;
+    let follower =
+        Follower { database, slot, store, scratch, max_row_bytes, watcher, following, holds_slot };
     let mut follower = tokio::spawn(follower.run(stop_following.clone()));
 
     let once_ready = async {
@@ -242,6 +272,7 @@ pub async fn run(
         ended = &mut follower => return ended?,
         never = http::serve(listener, shared.clone()) => match never {},
         never = shared.close_idle_sessions(&pools) => match never {},
+        never = shared.watch_for_stalls() => match never {},
         never = once_ready => match never {},
         () = drained => {}
     }

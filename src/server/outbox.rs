@@ -1,5 +1,6 @@
 //! Frames that are ready to be sent, in one buffer and as they go on the wire.
 
+use super::batch::Batch;
 use super::metrics::Metrics;
 use crate::protocol::Response;
 use std::cell::Cell;
@@ -16,7 +17,8 @@ thread_local! {
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-pub fn recycle(mut buffer: Vec<u8>) {
+pub fn recycle(batch: Batch) {
+    let mut buffer = batch.own;
     if (1..=MAX_SPARE_BYTES).contains(&buffer.capacity()) {
         buffer.clear();
         SPARE.set(buffer);
@@ -25,12 +27,12 @@ pub fn recycle(mut buffer: Vec<u8>) {
 
 pub struct Outbox {
     metrics: Arc<Metrics>,
-    bytes: Vec<u8>,
+    bytes: Batch,
 }
 
 impl Outbox {
     pub fn new(metrics: Arc<Metrics>) -> Outbox {
-        Outbox { metrics, bytes: Vec::new() }
+        Outbox { metrics, bytes: Batch::default() }
     }
 
     pub fn push(&mut self, response: &Response) {
@@ -42,6 +44,14 @@ impl Outbox {
     #[inline]
     pub fn push_text(&mut self, pieces: &[&[u8]]) {
         self.push_frame(OpCode::Data(Data::Text), pieces);
+    }
+
+    /// One frame of text.
+    #[inline]
+    pub fn push_batch(&mut self, start: &Batch, end: &[u8]) {
+        self.push_header(OpCode::Data(Data::Text), start.len() + end.len());
+        self.bytes.append(start);
+        self.bytes.own.extend_from_slice(end);
     }
 
     pub fn push_close(&mut self, code: CloseCode) {
@@ -56,18 +66,22 @@ impl Outbox {
         self.bytes.len() >= BATCH_BYTES
     }
 
-    pub fn take(&mut self) -> Vec<u8> {
+    pub fn take(&mut self) -> Batch {
         std::mem::take(&mut self.bytes)
     }
 
     #[inline]
     fn push_frame(&mut self, opcode: OpCode, pieces: &[&[u8]]) {
-        if self.bytes.capacity() == 0 {
-            self.bytes = SPARE.take();
+        self.push_header(opcode, pieces.iter().map(|piece| piece.len()).sum());
+        pieces.iter().for_each(|piece| self.bytes.own.extend_from_slice(piece));
+    }
+
+    #[inline]
+    fn push_header(&mut self, opcode: OpCode, length: usize) {
+        if self.bytes.own.capacity() == 0 {
+            self.bytes.own = SPARE.take();
         }
-        let length = pieces.iter().map(|piece| piece.len() as u64).sum();
         let header = FrameHeader { opcode, ..FrameHeader::default() };
-        header.format(length, &mut self.bytes).expect("a header can be written to memory");
-        pieces.iter().for_each(|piece| self.bytes.extend_from_slice(piece));
+        header.format(length as u64, &mut self.bytes.own).expect("it is written to memory");
     }
 }

@@ -1,7 +1,7 @@
 //! The sending side of a WebSocket, and the ways in which a connection ends.
 
 use super::Shared;
-use super::outbox::{self, Outbox};
+use super::outbox::{self, BATCH_BYTES, Outbox};
 use super::spool::{Spool, Spools};
 use super::wire::{self, Incoming, Outgoing};
 use crate::log::Expired;
@@ -19,6 +19,8 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// All that an open snapshot waits for its client.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(250);
+/// More than this of its own, such as a large row of a snapshot, waits for a client on disk.
+const MAX_HELD_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 pub enum End {
@@ -77,7 +79,7 @@ impl Socket {
         self.patience = SNAPSHOT_PATIENCE;
         self.send_backlog().await?;
         if !self.out.is_empty() {
-            self.outgoing.load(self.out.take());
+            self.queue()?;
             self.send_backlog().await?;
         }
         Ok(())
@@ -88,14 +90,7 @@ impl Socket {
         if !self.out.is_full() {
             return Ok(());
         }
-        let batch = self.out.take();
-        if self.outgoing.is_idle() && self.spool.is_none() {
-            self.outgoing.load(batch);
-        } else {
-            let spool = self.spool.get_or_insert_with(|| Box::new(self.spools.open()));
-            block_in_place(|| spool.push(&batch))?;
-            outbox::recycle(batch);
-        }
+        self.queue()?;
         let began = Instant::now();
         let sent = match self.patience {
             Duration::ZERO => self.send_backlog().now_or_never(),
@@ -103,6 +98,25 @@ impl Socket {
         };
         self.patience = self.patience.saturating_sub(began.elapsed());
         sent.unwrap_or(Ok(()))
+    }
+
+    fn queue(&mut self) -> Result<(), End> {
+        let batch = self.out.take();
+        if self.outgoing.is_idle() && self.spool.is_none() && batch.own.len() <= MAX_HELD_BYTES {
+            self.outgoing.load(batch, false);
+            return Ok(());
+        }
+        let spool = self.spool.get_or_insert_with(|| Box::new(self.spools.open()));
+        block_in_place(|| {
+            let mut chunks =
+                batch.pieces().flat_map(|piece| piece.chunks(2 * BATCH_BYTES)).peekable();
+            while let Some(chunk) = chunks.next() {
+                spool.push(chunk, chunks.peek().is_some())?;
+            }
+            Ok::<_, End>(())
+        })?;
+        outbox::recycle(batch);
+        Ok(())
     }
 
     /// Safe to cancel.
@@ -113,7 +127,7 @@ impl Socket {
             }
             let Some(spool) = &mut self.spool else { return Ok(()) };
             match block_in_place(|| spool.pop()).map_err(anyhow::Error::from)? {
-                Some(batch) => self.outgoing.load(batch),
+                Some((chunk, is_continued)) => self.outgoing.load(chunk.into(), is_continued),
                 None => self.spool = None,
             }
             tokio::task::coop::consume_budget().await;
@@ -124,6 +138,9 @@ impl Socket {
         // A flush may have been cut short, and what was to follow it would then leave a gap.
         self.spool = None;
         self.out.take();
+        if self.outgoing.is_continued() {
+            return;
+        }
         let mut retry_after = None;
         let refusal = match end {
             End::Gone => return,

@@ -3,6 +3,7 @@
 use super::socket::End;
 use crate::log::{Overflow, Scratch};
 use crate::protocol::Code;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -20,6 +21,8 @@ pub struct Spool {
     all: Arc<Spools>,
     leaving: Option<Pile>,
     arriving: Option<Pile>,
+    /// For each batch, whether its last frame goes on in the next.
+    continued: VecDeque<bool>,
 }
 
 struct Pile {
@@ -38,12 +41,12 @@ impl Spools {
     }
 
     pub fn open(self: &Arc<Spools>) -> Spool {
-        Spool { all: self.clone(), leaving: None, arriving: None }
+        Spool { all: self.clone(), leaving: None, arriving: None, continued: VecDeque::new() }
     }
 }
 
 impl Spool {
-    pub fn push(&mut self, batch: &[u8]) -> Result<(), End> {
+    pub fn push(&mut self, batch: &[u8], is_continued: bool) -> Result<(), End> {
         let (all, bytes) = (&self.all, batch.len() as u64);
         let pile = match &mut self.arriving {
             Some(pile) => pile,
@@ -60,16 +63,18 @@ impl Spool {
         if in_all > room || own > all.limit / SHARES {
             return Err(no_room());
         }
+        self.continued.push_back(is_continued);
         pile.batches.push(batch).map_err(|_| no_room())
     }
 
-    pub fn pop(&mut self) -> std::io::Result<Option<Vec<u8>>> {
+    pub fn pop(&mut self) -> std::io::Result<Option<(Vec<u8>, bool)>> {
         let next = |pile: &mut Option<Pile>| pile.as_mut().map_or(Ok(None), |it| it.batches.pop());
-        if let Some(batch) = next(&mut self.leaving)? {
-            return Ok(Some(batch));
+        let mut batch = next(&mut self.leaving)?;
+        if batch.is_none() {
+            self.leaving = self.arriving.take();
+            batch = next(&mut self.leaving)?;
         }
-        self.leaving = self.arriving.take();
-        next(&mut self.leaving)
+        Ok(batch.zip(self.continued.pop_front()))
     }
 }
 
@@ -95,12 +100,12 @@ mod tests {
         let spools = Spools::new(Scratch { path: home.path().into() }, SHARES * 1_000);
         let mut spool = spools.open();
         for number in 0..=255 {
-            spool.push(&[number; 100]).unwrap();
+            spool.push(&[number; 100], number == 7).unwrap();
             if let Some(due) = number.checked_sub(3) {
-                assert_eq!(spool.pop().unwrap(), Some(vec![due; 100]));
+                assert_eq!(spool.pop().unwrap(), Some((vec![due; 100], due == 7)));
             }
         }
-        assert!(spool.push(&[0; 1_000]).is_err());
+        assert!(spool.push(&[0; 1_000], false).is_err());
         drop(spool);
         assert_eq!(spools.bytes(), 0);
     }

@@ -15,7 +15,6 @@ use std::time::Duration;
 
 /// A commit that waits for a standby is streamed long before queries see it.
 const VISIBILITY_PATIENCE: Duration = Duration::from_secs(5);
-const SETTLING_READINGS: usize = 5;
 
 /// What the loading of subsets draws on.
 #[derive(Clone, Copy)]
@@ -49,15 +48,8 @@ impl<'a> Window<'a> {
         tables: Vec<&Arc<Table>>,
     ) -> Result<(Snapshot, Window<'a>), End> {
         let Means { shared, source, identity } = means;
-        let settled = || source.fanout.head().progress.settled;
-        // After a burst that is larger than the log, only a new reading settles what is left of it.
-        for _ in (0..SETTLING_READINGS).take_while(|_| settled() < source.log.start_lsn()) {
-            shared.watcher.fresh().await?;
-        }
-        let start = source.log.seek(settled()).await?;
-        let snapshot =
-            Snapshot::begin(&shared.snapshots, shared.limits.snapshot_timeout, identity, tables)
-                .await?;
+        let start = source.log.seek(source.fanout.head().progress.settled).await?;
+        let snapshot = Snapshot::begin(&shared.snapshots, &shared.limits, identity, tables).await?;
         let (visibility, reading) =
             (Arc::new(snapshot.visibility.clone()), shared.watcher.fresh().await?);
         if !source.describes(&reading) {

@@ -3,6 +3,7 @@
 //! Sending through tungstenite would copy each frame, and leave each connection with a buffer as
 //! large as its largest batch.
 
+use super::batch::Batch;
 use parking_lot::Mutex;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind::WouldBlock};
@@ -36,9 +37,11 @@ pub struct Incoming {
 
 pub struct Outgoing {
     wire: Arc<Wire>,
-    /// Whole frames, of which `sent` bytes have left.
-    batch: Vec<u8>,
+    /// Frames, of which `sent` bytes have left.
+    batch: Batch,
     sent: usize,
+    /// Its last frame goes on in the next batch.
+    is_continued: bool,
 }
 
 pub fn split(stream: TcpStream, already_read: Vec<u8>, max_message: usize) -> (Outgoing, Incoming) {
@@ -48,7 +51,9 @@ pub fn split(stream: TcpStream, already_read: Vec<u8>, max_message: usize) -> (O
         .max_frame_size(Some(max_message));
     let context = WebSocketContext::from_partially_read(already_read, Role::Server, Some(config));
     let wire = Arc::new(Wire { stream, turn: Mutex::default() });
-    (Outgoing { wire: wire.clone(), batch: Vec::new(), sent: 0 }, Incoming { wire, context })
+    let outgoing =
+        Outgoing { wire: wire.clone(), batch: Batch::default(), sent: 0, is_continued: false };
+    (outgoing, Incoming { wire, context })
 }
 
 impl Wire {
@@ -117,17 +122,21 @@ impl Outgoing {
     }
 
     /// Call only while idle.
-    pub fn load(&mut self, batch: Vec<u8>) {
-        self.batch = batch;
+    pub fn load(&mut self, batch: Batch, is_continued: bool) {
+        (self.batch, self.is_continued) = (batch, is_continued);
+    }
+
+    pub fn is_continued(&self) -> bool {
+        self.is_continued
     }
 
     /// Safe to cancel. Returns the batch's buffer.
-    pub async fn send(&mut self) -> io::Result<Vec<u8>> {
+    pub async fn send(&mut self) -> io::Result<Batch> {
         loop {
             match self.try_send() {
                 Err(error) if error.kind() == WouldBlock => {
                     // The buffer may be a large spare one, and the wait long.
-                    self.batch.shrink_to(2 * self.batch.len());
+                    self.batch.own.shrink_to(2 * self.batch.own.len());
                     poll_fn(|context| self.wire.stream.poll_write_ready(context)).await?;
                 }
                 outcome => return outcome.map(|()| std::mem::take(&mut self.batch)),
@@ -139,10 +148,10 @@ impl Outgoing {
         let turn = &mut *self.wire.turn.lock();
         self.wire.send_replies(turn)?;
         while self.sent < self.batch.len() {
-            self.sent += self.wire.stream.try_write(&self.batch[self.sent..])?;
+            self.sent += self.wire.stream.try_write(self.batch.piece_from(self.sent))?;
             turn.is_inside_a_batch = true;
         }
-        (self.sent, turn.is_inside_a_batch) = (0, false);
+        (self.sent, turn.is_inside_a_batch) = (0, self.is_continued);
         let _ = self.wire.send_replies(turn);
         Ok(())
     }

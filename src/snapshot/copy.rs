@@ -1,20 +1,26 @@
 //! A line of `COPY … TO STDOUT` to a row's JSON. COPY prints values exactly as the stream does.
 
 use crate::log::Row;
-use crate::postgres::value::{Mismatch, RowEncoder};
+use crate::postgres::value::{RowEncoder, RowError, require_room_for};
 
 pub struct CopyDecoder {
     encoder: RowEncoder,
+    max_bytes: usize,
     json: Vec<u8>,
     unescaped: Vec<u8>,
 }
 
 impl CopyDecoder {
     pub fn new(encoder: RowEncoder) -> CopyDecoder {
-        CopyDecoder { encoder, json: Vec::new(), unescaped: Vec::new() }
+        CopyDecoder { encoder, max_bytes: usize::MAX, json: Vec::new(), unescaped: Vec::new() }
     }
 
-    pub fn decode(&mut self, line: &[u8]) -> Result<&[u8], Mismatch> {
+    /// It then refuses a row with more JSON than this.
+    pub fn within(self, max_bytes: usize) -> CopyDecoder {
+        CopyDecoder { max_bytes, ..self }
+    }
+
+    pub fn decode(&mut self, line: &[u8]) -> Result<&[u8], RowError> {
         self.json.clear();
         let line = line.strip_suffix(b"\n").unwrap_or(line);
         let (mut start, mut column) = (0, 0);
@@ -24,11 +30,13 @@ impl CopyDecoder {
                 field if field.contains(&b'\\') => Some(unescape(field, &mut self.unescaped)),
                 field => Some(field),
             };
+            let room = self.max_bytes.saturating_sub(self.json.len());
+            require_room_for(text.unwrap_or_default(), room)?;
             self.encoder.push(column, text, &mut self.json)?;
             (start, column) = (end + 1, column + 1);
         }
         self.encoder.finish(column, &mut self.json)?;
-        Ok(&self.json)
+        if self.json.len() <= self.max_bytes { Ok(&self.json) } else { Err(RowError::TooLarge) }
     }
 
     /// As the log has rows, for a filter to read.
@@ -37,7 +45,12 @@ impl CopyDecoder {
         let text = |field| (field != b"\\N").then(|| unescape(field, &mut self.unescaped).to_vec());
         let texts: Vec<Option<Vec<u8>>> = fields.map(text).collect();
         self.json.clear();
-        Row::write(&self.encoder, texts.iter().map(Option::as_deref), &mut self.json)?;
+        Row::write_within(
+            self.max_bytes,
+            &self.encoder,
+            texts.iter().map(Option::as_deref),
+            &mut self.json,
+        )?;
         Ok(Row::read(&mut self.json.as_slice())?)
     }
 }

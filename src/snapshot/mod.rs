@@ -13,8 +13,11 @@ pub use copy::CopyDecoder;
 use crate::access::{Identity, View};
 use crate::catalog::{self, Column, Table};
 use crate::filter::{RangeId, Reach, Source};
+use crate::limits::Limits;
 use crate::log::Row;
-use crate::postgres::{Lease, Pool, ServerError, Visibility, explain, sqlstate};
+use crate::postgres::value::RowError;
+use crate::postgres::value::off_thread_if_large;
+use crate::postgres::{Lease, OVERSIZED_ROW, Pool, ServerError, Visibility, explain, sqlstate};
 use crate::protocol::{Code, Refusal};
 use anyhow::Result;
 use futures::TryStreamExt;
@@ -34,6 +37,7 @@ pub struct Snapshot {
     acting: Option<String>,
     pub began: Instant,
     timeout: Duration,
+    max_row_bytes: usize,
     last_query_began: Instant,
 }
 
@@ -43,13 +47,13 @@ pub struct Rows {
 }
 
 impl Snapshot {
-    /// `timeout` is for each query.
     pub async fn begin(
         pool: &Pool,
-        timeout: Duration,
+        limits: &Limits,
         identity: &Arc<Identity>,
         tables: impl IntoIterator<Item = &Arc<Table>>,
     ) -> Result<Snapshot> {
+        let Limits { snapshot_timeout: timeout, max_row_bytes, .. } = *limits;
         let tables: BTreeMap<String, bool> =
             tables.into_iter().map(|table| (table.sql_rows(), table.restricts_server)).collect();
         let lease = pool.lease(identity.user()).await?;
@@ -82,6 +86,7 @@ impl Snapshot {
             acting: None,
             began,
             timeout,
+            max_row_bytes,
             last_query_began: began,
         })
     }
@@ -93,6 +98,26 @@ impl Snapshot {
             Code::TooLarge.because(format!(
                 "reading its rows takes more than {}; narrow it with `where`, or add an index",
                 humantime::format_duration(self.timeout)
+            ))
+        })
+    }
+
+    /// If this error is of a row past our limit, or past what Postgres can print.
+    pub fn oversize(&self, error: &anyhow::Error) -> Option<Refusal> {
+        let is_oversized = match error.downcast_ref::<ServerError>() {
+            Some(ServerError { code, message, .. }) => {
+                code.code() == OVERSIZED_ROW
+                    || *code == SqlState::PROGRAM_LIMIT_EXCEEDED
+                    // This has no code of its own, and is never translated.
+                    || message.starts_with("invalid memory alloc request size")
+            }
+            None => matches!(error.downcast_ref(), Some(RowError::TooLarge)),
+        };
+        is_oversized.then(|| {
+            Code::TooLarge.because(format!(
+                "one of its rows has more than the {} bytes of --max-row-bytes; \
+                 leave that out with `columns` or `where`",
+                self.max_row_bytes
             ))
         })
     }
@@ -158,7 +183,8 @@ impl Snapshot {
             format!("copy (select {names} from {table} {alias} where {condition}) to stdout");
         self.last_query_began = Instant::now();
         let lines = Box::pin(self.lease.copy_out(&copy).await.map_err(explain)?);
-        Ok(Rows { lines, decoder: CopyDecoder::new(catalog::row_encoder(columns)) })
+        let decoder = CopyDecoder::new(catalog::row_encoder(columns)).within(self.max_row_bytes);
+        Ok(Rows { lines, decoder })
     }
 }
 
@@ -166,7 +192,9 @@ impl Rows {
     /// The next row's JSON.
     pub async fn next(&mut self) -> Result<Option<&[u8]>> {
         let line = self.lines.try_next().await.map_err(explain)?;
-        Ok(line.map(|line| self.decoder.decode(&line)).transpose()?)
+        let Some(line) = line else { return Ok(None) };
+        let decoder = &mut self.decoder;
+        Ok(Some(off_thread_if_large(line.len(), move || decoder.decode(&line))?))
     }
 
     pub async fn next_row(&mut self) -> Result<Option<Row<'_>>> {

@@ -183,6 +183,23 @@ async fn a_greedy_connection_takes_turns_with_the_others() {
 }
 
 #[tokio::test]
+async fn costly_snapshots_of_many_users_leave_room_for_a_cheap_one() {
+    let (db, wake) =
+        unprivileged(&format!("{NOTE}; {SLOW_TO_READ}"), &["--max-snapshots", "2"]).await;
+    let mut greedy = Vec::new();
+    for name in ["ann", "bob", "cam"] {
+        greedy.push(wake.member(name).await);
+        greedy.last_mut().unwrap().send("SUBSCRIBE", json!({"subsets": [costly("a")]})).await;
+    }
+    db.until("exists (select from pg_stat_activity where query like 'copy%' and state = 'active')")
+        .await;
+    // Behind them, it would be turned away as too busy.
+    for _ in 0..2 {
+        wake.member("dee").await.subscribed(json!({"subsets": [{"table": "note"}]})).await;
+    }
+}
+
+#[tokio::test]
 async fn a_wait_for_a_turn_has_an_end() {
     let flags = ["--max-snapshots", "1", "--max-writers", "1", "--queue-timeout", "2s"];
     let (db, wake) =

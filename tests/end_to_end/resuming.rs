@@ -217,19 +217,17 @@ async fn a_second_process_waits_for_the_slot_and_takes_over() {
 }
 
 #[tokio::test]
-async fn a_new_log_waits_for_a_commit_that_only_the_lost_one_had() {
+async fn a_new_log_waits_for_a_commit_that_its_slot_has_passed_and_queries_do_not_see() {
     let (db, mut wake) = read_only(NOTE).await;
     db.run("alter system set synchronous_standby_names = 'absent'").await;
     db.control("restart");
     wake.until_ready(true).await;
-    let mut witness = wake.subscriber().await;
     db.run("set synchronous_commit = local; insert into note values (1)").await;
-    witness.until("TXN").await;
+    wake.stop().await;
     let lose_the_log = async {
-        witness.until("TXN").await;
-        db.until_durable().await;
-        wake.stop().await;
-        wake.lose_log().await;
+        db.until("exists (select from pg_stat_activity where wait_event = 'SyncRep')").await;
+        db.until("not (select active from pg_replication_slots)").await;
+        db.run("select pg_replication_slot_advance('pgwake', pg_current_wal_flush_lsn())").await;
         wake.spawn();
         eventually("a word about waiting", async || {
             wake.printed().contains("waiting for open transactions")

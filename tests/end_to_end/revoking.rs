@@ -1,1 +1,154 @@
 //! No row that is written after access was taken away reaches the user.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+
+const SCHEMA: &str = "
+    create role staff; grant staff to member;
+    create schema app; grant usage on schema app to member;
+    create table seat (org int primary key); insert into seat values (1);
+    alter table seat enable row level security; create policy own on seat using (true);
+    create function allowed() returns bool language sql stable as 'select true';
+    create table app.doc (id serial primary key, org int default 1, body text);
+    revoke all on app.doc from web, member;
+    grant select on app.doc to staff; alter table app.doc enable row level security;
+    create policy seated on app.doc using (allowed() and org in (select org from seat));
+    create table plain (id serial primary key, body text); alter table plain enable row level security";
+
+/// Each way to take access to a table away, and to give it back.
+const WAYS: [(&str, &str, &str); 10] = [
+    ("app.doc", "revoke staff from member", "grant staff to member"),
+    ("app.doc", "revoke select on app.doc from staff", "grant select on app.doc to staff"),
+    ("app.doc", "revoke usage on schema app from member", "grant usage on schema app to member"),
+    (
+        "app.doc",
+        "create or replace function allowed() returns bool language sql stable as 'select false'",
+        "create or replace function allowed() returns bool language sql stable as 'select true'",
+    ),
+    (
+        "app.doc",
+        "revoke execute on function allowed from public",
+        "grant execute on function allowed to public",
+    ),
+    ("app.doc", "alter policy own on seat using (false)", "alter policy own on seat using (true)"),
+    ("app.doc", "revoke select on seat from member", "grant select on seat to member"),
+    (
+        "app.doc",
+        "alter policy seated on app.doc using (false)",
+        "alter policy seated on app.doc using (allowed() and org in (select org from seat))",
+    ),
+    (
+        "app.doc",
+        "create policy nobody on seat as restrictive using (false)",
+        "drop policy nobody on seat",
+    ),
+    ("plain", "alter role member nobypassrls", "alter role member bypassrls"),
+];
+/// Once given back, the last two leave no sign.
+const WAYS_WITH_A_SIGN: usize = 8;
+
+/// One client with the table's rows and one with its changes only. Both have had a change.
+async fn watchers(db: &Postgres, wake: &Sidecar, table: &str) -> [Replica; 2] {
+    let request = |snapshot| json!({"subsets": [{"table": table}], "snapshot": snapshot});
+    let mut clients = [
+        wake.member("ann").await.subscribed(request(true)).await,
+        wake.member("ann").await.subscribed(request(false)).await,
+    ];
+    db.run(&format!("insert into {table} (body) values ('open')")).await;
+    for client in &mut clients {
+        client.until("TXN").await;
+    }
+    clients
+}
+
+/// Returns once the client has had all that it will get of what is committed.
+async fn catch_up(client: &mut Replica, table: &str, snapshot: bool) {
+    client.subscribe(json!({"subsets": [{"table": table}], "snapshot": snapshot})).await;
+}
+
+#[tokio::test]
+async fn access_that_is_taken_away_in_any_way_counts_from_its_commit() {
+    let (db, wake) = read_only(SCHEMA).await;
+    let session = db.session().await;
+    for (index, (table, take, give)) in WAYS.into_iter().enumerate() {
+        if table == "plain" {
+            db.run(give).await;
+        }
+        let clients = watchers(&db, &wake, table).await;
+        let insert = format!("insert into {table} (body) values ('s3cret')");
+        // The same transaction, or the very next.
+        if index % 2 == 0 {
+            session.run(&format!("{take}; {insert}")).await.unwrap();
+        } else {
+            session.run(take).await.unwrap();
+        }
+        session.run(&insert).await.unwrap();
+        for (mut client, snapshot) in clients.into_iter().zip([true, false]) {
+            catch_up(&mut client, table, snapshot).await;
+            assert!(!client.heard("s3cret"), "{take}: {:?}", client.frames);
+        }
+        db.run(&format!("delete from {table}; {give}")).await;
+    }
+}
+
+#[tokio::test]
+async fn nothing_from_between_a_revoke_and_a_regrant_is_sent() {
+    let (db, wake) = read_only(SCHEMA).await;
+    for (index, (table, take, give)) in WAYS[..WAYS_WITH_A_SIGN].iter().enumerate() {
+        let [mut rows, mut changes] = watchers(&db, &wake, table).await;
+        wake.signal(Signal::SIGSTOP);
+        // A migration beside it must not hide the sign.
+        for step in [
+            &format!("alter table {table} add before_{index} int"),
+            *take,
+            &format!("insert into {table} (body) values ('s3cret')"),
+            &format!("delete from {table} where body = 's3cret'"),
+            *give,
+            &format!("alter table {table} add after_{index} int"),
+        ] {
+            db.run(step).await;
+        }
+        wake.signal(Signal::SIGCONT);
+        catch_up(&mut rows, table, true).await;
+        catch_up(&mut changes, table, false).await;
+        assert!(!rows.heard("s3cret") && !changes.heard("s3cret"), "{take}");
+        assert_eq!(rows.rows(table), db.rows(table).await, "{take}");
+        assert_eq!(changes.error(table)["code"], "lsn_unavailable", "{take}");
+    }
+}
+
+#[tokio::test]
+async fn changes_go_on_past_what_took_no_access_away() {
+    let (db, wake) = read_only(SCHEMA).await;
+    let [_, mut changes] = watchers(&db, &wake, "app.doc").await;
+    for (index, ddl) in [
+        "grant select on app.doc to staff",
+        "grant select on app.doc to web",
+        "create role other; grant other to web; revoke other from web",
+        "alter table app.doc add more int",
+        "create or replace function allowed() returns bool language sql stable as 'select 1 = 1'",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        db.run(ddl).await;
+        db.run(&format!("insert into app.doc (body) values ('row {index}')")).await;
+        catch_up(&mut changes, "app.doc", false).await;
+        assert_eq!(changes.errors(), json!({}), "{ddl}");
+        assert!(changes.heard(&format!("row {index}")), "{ddl}");
+    }
+}
+
+#[tokio::test]
+async fn the_stream_goes_on_when_the_connection_of_its_check_is_lost() {
+    let (db, wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    for id in 0..3 {
+        db.run(&format!("insert into note values ({id})")).await;
+        client.converge(&db, "note").await;
+        let ended = "select count(pg_terminate_backend(pid)) from pg_stat_activity
+                     where query like '-- Runs for each batch%'";
+        assert!(id > 0 || db.value(ended).await == 1);
+    }
+    assert_eq!(client.resets(), ["new"]);
+}

@@ -125,7 +125,7 @@ async fn snapshots_taken_during_writes_join_the_stream_exactly() {
 }
 
 #[tokio::test]
-async fn a_commit_that_is_streamed_before_queries_see_it_is_folded_in() {
+async fn a_commit_that_waits_for_a_standby_is_sent_only_once_queries_see_it() {
     let (db, mut wake) = read_only(NOTE).await;
     let mut early = wake.subscriber().await;
     db.run("insert into note values (1, 'old key'), (2, 'doomed')").await;
@@ -134,14 +134,14 @@ async fn a_commit_that_is_streamed_before_queries_see_it_is_folded_in() {
     db.control("restart");
     wake.until_ready(true).await;
     early.resume().await;
-    // After the restart the table is described anew, which would hold the commit below back.
     db.run("set synchronous_commit = local; insert into note values (4, 'seen')").await;
     early.until("TXN").await;
 
     let check = async {
-        early.until("TXN").await;
-        assert_eq!(db.value("select count(*) from note where id = 3").await, 0);
-        assert_eq!(wake.subscriber().await.rows("note"), early.rows("note"));
+        db.until("exists (select from pg_stat_activity where wait_event = 'SyncRep')").await;
+        wake.until_ready(false).await;
+        early.send("PING", json!({})).await;
+        assert_eq!(early.until("TXN PONG").await["type"], "PONG");
         db.run("select pg_cancel_backend(pid) from pg_stat_activity where wait_event = 'SyncRep'")
             .await;
     };
@@ -149,7 +149,8 @@ async fn a_commit_that_is_streamed_before_queries_see_it_is_folded_in() {
         db.run("update note set id = 3 where id = 1; delete from note where id = 2"),
         check
     );
-    assert_eq!(early.rows("note"), db.rows("note").await);
+    early.converge(&db, "note").await;
+    wake.until_ready(true).await;
 }
 
 #[tokio::test]

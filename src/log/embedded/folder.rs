@@ -2,6 +2,7 @@
 
 use crate::catalog::Catalog;
 use crate::failpoint;
+use crate::log::in_use::LARGE_BLOCK_BYTES;
 use crate::log::{Block, Label, Offset, Scratch, is_disk_full};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
@@ -123,6 +124,7 @@ impl Folder {
         }
     }
 
+    /// The first block in `from..to` whatever its size, and those after it that are not large.
     pub(super) fn read_blocks(
         &self,
         segment: Offset,
@@ -130,10 +132,20 @@ impl Folder {
         to: Offset,
         catalog: &Arc<Catalog>,
     ) -> Result<Vec<Arc<Block>>> {
-        let mut bytes = vec![0; to.0.saturating_sub(from.0) as usize];
-        File::open(self.segment_path(segment))?.read_exact_at(&mut bytes, from.0 - segment.0)?;
-        let (mut rest, mut offset, mut blocks) = (Bytes::from(bytes), from, Vec::new());
-        while !rest.is_empty() {
+        let file = File::open(self.segment_path(segment))?;
+        let read = |length| {
+            let mut bytes = vec![0; length];
+            file.read_exact_at(&mut bytes, from.0 - segment.0).map(|()| Bytes::from(bytes))
+        };
+        let stretch = to.0.saturating_sub(from.0) as usize;
+        let mut rest = read(stretch.min(LARGE_BLOCK_BYTES))?;
+        if Block::stored_size(&rest)? > rest.len() {
+            rest = read(Block::stored_size(&rest)?.min(stretch))?;
+        }
+        let (mut offset, mut blocks) = (from, Vec::new());
+        let is_whole =
+            |bytes: &[u8]| Block::stored_size(bytes).is_ok_and(|size| size <= bytes.len());
+        while blocks.is_empty() || is_whole(&rest) {
             let stored = rest.split_to(Block::stored_size(&rest)?.min(rest.len()));
             Block::verify(&stored)?;
             let block = Block::decode(stored, offset, catalog.clone())?;

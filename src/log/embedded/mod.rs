@@ -8,6 +8,7 @@ mod writer;
 
 pub use folder::Folder;
 
+use super::in_use::{InUse, LARGE_BLOCK_BYTES};
 use super::{Block, BlockBuilder, Durable, Expired, Label, Offset, Retention, Span};
 use super::{MIN_RETAINED_BYTES, SEGMENTS, one_read};
 use crate::catalog::Catalog;
@@ -28,6 +29,9 @@ const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
 pub struct EmbeddedLog {
     pub label: Label,
     state: Arc<State>,
+    in_use: InUse,
+    /// Held while a large block is read, which those who wait then find in use.
+    large_read: tokio::sync::Mutex<()>,
     writer: Thread,
     writer_end: Mutex<Option<JoinHandle<()>>>,
 }
@@ -112,6 +116,8 @@ impl EmbeddedLog {
         Ok(EmbeddedLog {
             label,
             state,
+            in_use: InUse::default(),
+            large_read: Default::default(),
             writer: thread.thread().clone(),
             writer_end: Mutex::new(Some(thread)),
         })
@@ -140,6 +146,7 @@ impl EmbeddedLog {
         let new_catalog = (!Arc::ptr_eq(&last.catalog, catalog)).then_some(&**catalog);
         let block = Block::decode(parts.seal(span, new_catalog), last.next(), catalog.clone());
         let block = Arc::new(block.expect("a block that was just sealed is whole"));
+        self.in_use.note(&block);
         self.state.index.lock().add(block.clone(), None);
         self.rotate();
         block
@@ -197,15 +204,24 @@ impl EmbeddedLog {
             }
             index.stretch(from).ok_or(Expired)?
         };
+        let (end, mut _turn) = (end.min(until), None);
+        if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 {
+            _turn = Some(Box::pin(self.large_read.lock()).await);
+            if let Some(block) = self.in_use.get(from) {
+                return Ok(vec![block]);
+            }
+        }
         let folder = self.state.folder.clone();
-        let read = move || folder.read_blocks(segment, from, end.min(until), &catalog);
-        tokio::task::spawn_blocking(read).await?.map_err(|error| {
+        let read = move || folder.read_blocks(segment, from, end, &catalog);
+        let blocks = tokio::task::spawn_blocking(read).await?.map_err(|error| {
             if self.state.index.lock().segment_of(from).is_none() {
                 return Expired.into();
             }
             self.state.fail(format!("cannot read the log: {error:#}"));
             error
-        })
+        })?;
+        blocks.iter().for_each(|block| self.in_use.note(block));
+        Ok(blocks)
     }
 
     /// Blocks until all that was appended is durable, or writing has failed.

@@ -17,6 +17,7 @@ pub use publisher::Publisher;
 pub use stream::{Stream, Unanswered};
 pub use tail::{Presence, Tail};
 
+use super::in_use::InUse;
 use super::{Block, Damaged, Expired, Label, Offset, one_read};
 use crate::catalog::Catalog;
 use crate::protocol::Lsn;
@@ -51,6 +52,7 @@ pub struct SharedLog {
     index: Mutex<Index>,
     bytes: AtomicU64,
     fetched: Cache<Offset, Arc<Block>, ByMemory>,
+    in_use: InUse,
     probes: Cache<u64, Header>,
     fetches: Semaphore,
 }
@@ -109,6 +111,7 @@ impl SharedLog {
             index: Mutex::new(index),
             bytes: 0.into(),
             fetched: Cache::with_weighter(FETCHED_BLOCKS, FETCHED_BYTES, ByMemory),
+            in_use: InUse::default(),
             probes: Cache::new(PROBES),
             fetches: Semaphore::new(CONCURRENT_FETCHES),
         }))
@@ -179,8 +182,8 @@ impl SharedLog {
         from: Offset,
     ) -> Result<Vec<Arc<Block>>> {
         let cached = || {
-            let following = |block: &Arc<Block>| self.fetched.get(&block.next());
-            let blocks = one_read(std::iter::successors(self.fetched.get(&from), following), *end);
+            let at = |offset| self.fetched.get(&offset).or_else(|| self.in_use.get(offset));
+            let blocks = one_read(std::iter::successors(at(from), |block| at(block.next())), *end);
             Some(blocks).filter(|blocks| !blocks.is_empty())
         };
         if let Some(blocks) = cached() {
@@ -193,6 +196,8 @@ impl SharedLog {
         let mut blocks = Vec::new();
         for record in records(&self.stream, segment.name, from.0..end.0).await? {
             let block = record.block(&segment.opening.catalog)?;
+            let block = self.in_use.get(block.offset).unwrap_or(block);
+            self.in_use.note(&block);
             self.fetched.insert(block.offset, block.clone());
             blocks.push(block);
         }

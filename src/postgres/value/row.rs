@@ -2,6 +2,31 @@
 
 use super::{Encoding, Mismatch, push_json_string, to_json};
 
+#[derive(Debug, thiserror::Error)]
+pub enum RowError {
+    #[error(transparent)]
+    Mismatch(#[from] Mismatch),
+    #[error("a row is past --max-row-bytes")]
+    TooLarge,
+}
+
+/// Lets a row be refused before its JSON, which can be six times as long, has taken the memory.
+#[inline]
+pub fn require_room_for(text: &[u8], room: usize) -> Result<(), RowError> {
+    if text.len() <= room / 6 {
+        return Ok(());
+    }
+    let has_long_escape = |byte: &&u8| **byte < b' ' && !b"\x08\t\n\x0c\r".contains(byte);
+    let least = text.len() + 5 * text.iter().filter(has_long_escape).count();
+    if least <= room { Ok(()) } else { Err(RowError::TooLarge) }
+}
+
+/// Encoding a large row would hold up the connections on the same thread.
+#[inline]
+pub fn off_thread_if_large<T>(bytes: usize, encode: impl FnOnce() -> T) -> T {
+    if bytes > 1 << 20 { tokio::task::block_in_place(encode) } else { encode() }
+}
+
 pub struct RowEncoder {
     /// Each column's `"name":`, after the `{` or `,` that precedes it.
     columns: Vec<(Vec<u8>, Encoding)>,

@@ -143,12 +143,11 @@ async fn through_faults_and_kills_both_sides_end_equal_with_no_duplicate_and_no_
 }
 
 #[tokio::test]
-async fn an_edit_is_sent_although_queries_see_its_commit_only_long_after_the_stream() {
+async fn an_edit_is_sent_although_its_commit_waited_long_for_a_standby() {
     let it = Bridged::new("poll = '1h'", "30s").await;
     it.db.set("synchronous_commit", "local").await;
     it.db.set("synchronous_standby_names", "absent").await;
-    let (mut bridge, mut browser, writer) =
-        (it.start().await, it.wake.subscriber().await, it.db.session().await);
+    let (mut bridge, writer) = (it.start().await, it.db.session().await);
     let long_lived = it.db.session().await;
     long_lived.run("begin; select pg_current_xact_id()").await.unwrap();
     it.db.run("insert into article (title) values ('first')").await;
@@ -156,14 +155,14 @@ async fn an_edit_is_sent_although_queries_see_its_commit_only_long_after_the_str
     for (title, starts_after_it) in [("awaited", false), ("passed", true)] {
         let update = format!("set synchronous_commit = on; update article set title = '{title}'");
         let release = async {
-            browser.until_heard(title).await;
+            let waiting = "from pg_stat_activity where wait_event = 'SyncRep'";
+            it.db.until(&format!("exists (select {waiting})")).await;
             if starts_after_it {
                 bridge.kill().await.unwrap();
                 bridge = it.start().await;
             }
             // Time for the bridge to compare too early.
             tokio::time::sleep(Duration::from_millis(500)).await;
-            let waiting = "from pg_stat_activity where wait_event = 'SyncRep'";
             it.db.run(&format!("select pg_cancel_backend(pid) {waiting}")).await;
         };
         tokio::join!(writer.run(&update), release).0.unwrap();

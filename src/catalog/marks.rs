@@ -1,0 +1,53 @@
+//! The signs that access leaves behind when it is taken away and given back.
+
+use super::{Library, Table, TableOid};
+use crate::postgres::{Session, Text};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+
+/// A catalog row that gives a role access. If it has been written again and says the same, it may
+/// have said something else in between.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Mark {
+    /// A hash of what it says.
+    pub content: i64,
+    /// The low 32 bits of the xid that last wrote it.
+    pub writer: u32,
+    /// That transaction had another reason to, such as a new column.
+    #[serde(default)]
+    pub is_explained: bool,
+}
+
+/// By role.
+#[derive(Deserialize)]
+pub struct Marks(HashMap<String, OfRole>);
+
+#[derive(Deserialize)]
+struct OfRole {
+    groups: Vec<u32>,
+    own: Vec<Mark>,
+    tables: HashMap<TableOid, Vec<Mark>>,
+}
+
+impl Marks {
+    pub async fn read(session: &Session, library: &Library) -> Result<Marks> {
+        let roles = [Text::array(library.roles.keys())];
+        Ok(serde_json::from_str(session.row(include_str!("marks.sql"), &roles).await?.try_get(0)?)?)
+    }
+
+    pub fn move_to_table(&mut self, table: &mut Table) {
+        for (role, grant) in &mut table.grants {
+            let marks = self.0.get_mut(role).and_then(|found| found.tables.remove(&table.oid));
+            grant.marks = marks.unwrap_or_default();
+        }
+    }
+
+    pub fn move_to_roles(self, library: &mut Library) {
+        for (name, OfRole { groups, own, .. }) in self.0 {
+            if let Some(role) = library.roles.get_mut(&name) {
+                (role.groups, role.marks) = (groups, own);
+            }
+        }
+    }
+}

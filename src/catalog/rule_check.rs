@@ -1,0 +1,95 @@
+//! Asks Postgres, in one light query, whether any rule of access has changed since the last time.
+//!
+//! The stream gives no sign when a role, a function or another table's policy does.
+
+use super::Catalog;
+use crate::postgres::{Database, Session, Visibility, explain};
+use anyhow::Result;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use tokio_postgres::Statement;
+
+pub struct RuleCheck {
+    /// Its own, so that it waits behind no reading of the whole catalog.
+    session: Session,
+    query: Statement,
+    scope: Scope,
+    /// Of the rows within `scope`, at the last check.
+    versions: Option<String>,
+}
+
+/// The rows that matter to one catalog. Whatever makes others matter changes one of these.
+#[derive(Default)]
+struct Scope {
+    catalog: Arc<Catalog>,
+    roles: Vec<u32>,
+    tables: Vec<String>,
+    schemas: Vec<String>,
+    tables_with_column_grants: Vec<u32>,
+    routines: Vec<String>,
+}
+
+pub struct Finding {
+    pub visibility: Visibility,
+    /// Also true if there is no earlier check to compare with.
+    pub may_have_changed: bool,
+}
+
+impl RuleCheck {
+    pub async fn open(database: &Database) -> Result<RuleCheck> {
+        let session = Session::open(database).await?;
+        session
+            .run(
+                "set plan_cache_mode = force_generic_plan; set search_path = pg_catalog;
+                 set default_transaction_isolation = 'read committed'",
+            )
+            .await?;
+        let query = session.prepare(include_str!("rule_check.sql")).await.map_err(explain)?;
+        Ok(RuleCheck { session, query, scope: Scope::default(), versions: None })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.session.is_closed()
+    }
+
+    /// After a change, the caller must read the catalog before it relies on the next check.
+    pub async fn run(&mut self, latest: &Arc<Catalog>) -> Result<Finding> {
+        if !Arc::ptr_eq(&self.scope.catalog, latest) {
+            (self.scope, self.versions) = (Scope::of(latest), None);
+        }
+        let Scope { roles, tables, schemas, tables_with_column_grants, routines, .. } = &self.scope;
+        let row = self
+            .session
+            .query_one(&self.query, &[roles, tables, schemas, tables_with_column_grants, routines])
+            .await
+            .map_err(explain)?;
+        let versions: &str = row.try_get(1)?;
+        let may_have_changed = self.versions.as_deref() != Some(versions);
+        if may_have_changed {
+            self.versions = Some(versions.into());
+        }
+        Ok(Finding { visibility: row.try_get::<_, &str>(0)?.parse()?, may_have_changed })
+    }
+}
+
+impl Scope {
+    fn of(catalog: &Arc<Catalog>) -> Scope {
+        let library = &catalog.library;
+        let with_column_grants = catalog.tables().filter(|table| {
+            table.grants.values().any(|grant| grant.readable.is_some() && grant.may_read_any())
+        });
+        let routine_schemas = library.routines.iter().map(|routine| &routine.schema);
+        Scope {
+            catalog: catalog.clone(),
+            roles: distinct(library.roles.values().flat_map(|role| &role.groups)),
+            tables: distinct(catalog.tables().map(|table| &table.relation)),
+            schemas: distinct(catalog.tables().map(|table| &table.schema).chain(routine_schemas)),
+            tables_with_column_grants: with_column_grants.map(|table| table.oid.0).collect(),
+            routines: distinct(library.routines.iter().map(|routine| &routine.name)),
+        }
+    }
+}
+
+fn distinct<'a, T: Ord + Clone + 'a>(items: impl Iterator<Item = &'a T>) -> Vec<T> {
+    BTreeSet::from_iter(items).into_iter().cloned().collect()
+}

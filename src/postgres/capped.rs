@@ -1,0 +1,168 @@
+//! Keeps a session from taking in a message that is too large to hold.
+//!
+//! The driver reads each message whole, and one row can be a gigabyte. So such a message is dropped
+//! as it arrives, and an error takes its place. The session stays usable.
+
+use super::Stream;
+use bytes::{Buf, BufMut, BytesMut};
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+/// Of the class for Postgres's own limits, which does not use this code.
+pub const OVERSIZED_ROW: &str = "54W01";
+/// A tag, and a length that counts itself.
+const HEADER_BYTES: usize = 5;
+const NOTICE: u8 = b'N';
+
+pub struct Capped {
+    stream: Box<dyn Stream>,
+    filter: Filter,
+}
+
+/// No I/O.
+struct Filter {
+    max_bytes: usize,
+    header: Vec<u8>,
+    /// Of the message under way.
+    remaining: usize,
+    is_dropping: bool,
+    passed: BytesMut,
+}
+
+impl Capped {
+    /// The stream must be at the start of a message.
+    pub fn new(stream: Box<dyn Stream>, max_bytes: usize) -> Capped {
+        Capped { stream, filter: Filter::new(max_bytes) }
+    }
+}
+
+impl Filter {
+    fn new(max_bytes: usize) -> Filter {
+        let (header, passed) = (Vec::new(), BytesMut::new());
+        Filter { max_bytes, header, remaining: 0, is_dropping: false, passed }
+    }
+
+    /// Moves past the start of `input` that can pass as it is, and returns its length.
+    fn skip_harmless(&mut self, input: &[u8]) -> usize {
+        if self.is_dropping || !self.header.is_empty() {
+            return 0;
+        }
+        let mut end = self.remaining;
+        while let Some(header) = input.get(end..end + HEADER_BYTES)
+            && body_bytes(header) <= self.max_bytes
+        {
+            end += HEADER_BYTES + body_bytes(header);
+        }
+        self.remaining = end.saturating_sub(input.len());
+        end.min(input.len())
+    }
+
+    fn take(&mut self, mut input: &[u8]) {
+        while !input.is_empty() {
+            if self.remaining > 0 {
+                let (body, rest) = input.split_at(self.remaining.min(input.len()));
+                if !self.is_dropping {
+                    self.passed.put_slice(body);
+                }
+                (self.remaining, input) = (self.remaining - body.len(), rest);
+                self.is_dropping &= self.remaining > 0;
+                continue;
+            }
+            self.header.push(input.get_u8());
+            if self.header.len() == HEADER_BYTES {
+                self.remaining = body_bytes(&self.header);
+                self.is_dropping = self.remaining > self.max_bytes;
+                if !self.is_dropping {
+                    self.passed.put_slice(&self.header);
+                } else if self.header[0] != NOTICE {
+                    self.push_error();
+                }
+                self.header.clear();
+            }
+        }
+    }
+
+    fn push_error(&mut self) {
+        let fields =
+            format!("SERROR\0VERROR\0C{OVERSIZED_ROW}\0Ma row is past --max-row-bytes\0\0");
+        self.passed.put_u8(b'E');
+        self.passed.put_u32(4 + fields.len() as u32);
+        self.passed.put_slice(fields.as_bytes());
+    }
+}
+
+fn body_bytes(header: &[u8]) -> usize {
+    ((&header[1..]).get_u32() as usize).saturating_sub(4)
+}
+
+impl AsyncRead for Capped {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (Capped { stream, filter }, start) = (&mut *self, buffer.filled().len());
+        while filter.passed.is_empty() {
+            ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
+            let input = &buffer.filled()[start..];
+            let (harmless, has_ended) = (filter.skip_harmless(input), input.is_empty());
+            filter.take(&input[harmless..]);
+            buffer.set_filled(start + harmless);
+            if harmless > 0 || has_ended {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let count = filter.passed.len().min(buffer.remaining());
+        buffer.put_slice(&filter.passed.split_to(count));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Capped {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    fn message(tag: u8, body_bytes: usize) -> Vec<u8> {
+        [&[tag][..], &(4 + body_bytes as u32).to_be_bytes(), &vec![b'x'; body_bytes]].concat()
+    }
+
+    #[tokio::test]
+    async fn only_an_oversized_message_is_replaced_however_the_bytes_arrive() {
+        let (small, empty, mut error) = (message(b'd', 20), message(b'c', 0), Filter::new(0));
+        error.push_error();
+        let sent = [&small, &message(b'd', 21), &empty, &message(NOTICE, 99), &small, &empty];
+        let sent = sent.map(Vec::as_slice).concat();
+        let expected = [&small[..], &error.passed, &empty, &small, &empty].concat();
+        for bytes_at_once in 1..=sent.len() {
+            let (near, mut far) = tokio::io::duplex(bytes_at_once);
+            let (mut capped, mut received) = (Capped::new(Box::new(near), 20), Vec::new());
+            let sending = async {
+                far.write_all(&sent).await.unwrap();
+                drop(far);
+            };
+            tokio::join!(sending, capped.read_to_end(&mut received)).1.unwrap();
+            assert_eq!(received, expected, "{bytes_at_once} at once");
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Tells a stream that is stuck from one that is idle, or behind but moving. No I/O.
+
+use crate::protocol::Lsn;
+use std::time::{Duration, Instant};
+
+const STUCK_AFTER: Duration = Duration::from_secs(8);
+
+#[derive(Default)]
+pub struct Stall {
+    /// It outlasts a reconnect, since a stream can fail at the same place again and again.
+    position: Lsn,
+    waiting_since: Option<Instant>,
+}
+
+impl Stall {
+    /// `position` is the log's, if it is being followed, and `flushed` is Postgres's. Returns
+    /// whether the stream is stuck.
+    pub fn note(&mut self, position: Option<Lsn>, flushed: Lsn, now: Instant) -> bool {
+        let position = position.unwrap_or(self.position);
+        if position != self.position || position >= flushed {
+            (self.position, self.waiting_since) = (position, None);
+            return false;
+        }
+        now - *self.waiting_since.get_or_insert(now) >= STUCK_AFTER
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_stream_that_stands_still_behind_postgres_is_stuck() {
+        let (mut stall, mut now) = (Stall::default(), Instant::now());
+        for (position, flushed, is_stuck) in [
+            (Some(5), 5, false),
+            (Some(5), 5, false),
+            (Some(5), 5, false),
+            (Some(6), 90, false),
+            (Some(7), 90, false),
+            (Some(7), 90, false),
+            (None, 90, true),
+            (Some(7), 90, true),
+            (Some(8), 90, false),
+        ] {
+            now += STUCK_AFTER;
+            assert_eq!(stall.note(position.map(Lsn), Lsn(flushed), now), is_stuck, "{position:?}");
+        }
+    }
+}
