@@ -43,7 +43,7 @@ services:
     <<: *pgwake
     environment:
       <<: *login
-      # Anyone who reaches the port is `web`. For logins, set PGWAKE_ROLE and PGWAKE_JWKS_URL instead.
+      # Anyone who reaches the port is `web`. For logins, set PGWAKE_ROLE, PGWAKE_JWKS_URL and PGWAKE_JWT_ISSUER instead.
       PGWAKE_ANON_ROLE: web
     ports:
       - 127.0.0.1:7070:7070

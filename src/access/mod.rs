@@ -5,6 +5,8 @@
 
 mod handle;
 mod jwks;
+mod jws;
+mod roles;
 mod secret;
 mod token;
 mod verifier;
@@ -12,6 +14,7 @@ mod view;
 
 pub use handle::{Eras, Receipt, Signer};
 pub use jwks::Jwks;
+pub use roles::{DEFAULT_ROLE_CLAIM, TokenRoles};
 pub use secret::Secret;
 pub use token::{Gate, Identity};
 pub use verifier::{Parties, Verifier};

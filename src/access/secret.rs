@@ -1,5 +1,6 @@
 //! The secret that pgwake shares with whoever signs tokens.
 
+use super::jws::VerifyingKey;
 use anyhow::{Result, ensure};
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header};
 
@@ -29,7 +30,7 @@ impl Secret {
         Ok(jsonwebtoken::encode(&Header::new(Algorithm::HS256), claims, &key)?)
     }
 
-    pub(super) fn verifying_key(&self) -> Result<DecodingKey> {
-        Ok(DecodingKey::from_secret(self.0.as_bytes())?)
+    pub(super) fn verifying_key(&self) -> Result<VerifyingKey> {
+        Ok(VerifyingKey::Common(DecodingKey::from_secret(self.0.as_bytes())?))
     }
 }

@@ -1,6 +1,6 @@
 //! From a token, or the lack of one, to a role and claims.
 
-use super::Verifier;
+use super::{TokenRoles, Verifier};
 use crate::protocol::{Code, Refusal};
 use crate::turns::User;
 use anyhow::{Result, ensure};
@@ -34,7 +34,7 @@ impl Identity {
 
 pub struct Gate {
     anon_role: Option<String>,
-    token_roles: Vec<String>,
+    token_roles: TokenRoles,
     replay_roles: Vec<String>,
     verifier: Option<Verifier>,
 }
@@ -42,16 +42,16 @@ pub struct Gate {
 impl Gate {
     pub fn new(
         anon_role: Option<String>,
-        token_roles: Vec<String>,
+        token_roles: TokenRoles,
         replay_roles: Vec<String>,
         verifier: Option<Verifier>,
     ) -> Result<Gate> {
         ensure!(
-            verifier.is_none() || !token_roles.is_empty(),
+            verifier.is_none() || !token_roles.names.is_empty(),
             "--jwks-url and --jwt-secret need --role: the Postgres role that a token gets"
         );
         ensure!(
-            verifier.is_some() || token_roles.is_empty(),
+            verifier.is_some() || token_roles.names.is_empty(),
             "--role needs --jwks-url or --jwt-secret to verify tokens with"
         );
         ensure!(
@@ -71,7 +71,7 @@ impl Gate {
 
     /// Every role that a connection can have.
     pub fn roles(&self) -> Vec<String> {
-        self.anon_role.iter().chain(&self.token_roles).cloned().collect()
+        self.anon_role.iter().chain(&self.token_roles.names).cloned().collect()
     }
 
     pub fn anonymous(&self) -> Option<Arc<Identity>> {
@@ -82,7 +82,6 @@ impl Gate {
     pub async fn verify(&self, token: &str) -> Result<Arc<Identity>, Refusal> {
         #[derive(Deserialize)]
         struct Known {
-            role: Option<String>,
             sub: Option<serde_json::Value>,
             exp: f64,
         }
@@ -92,23 +91,12 @@ impl Gate {
             refuse("this server takes no tokens; it has no --jwks-url or --jwt-secret")
         })?;
         let claims = verifier.claims_of(token.trim()).await?;
-        let claims = claims.get();
-        let known: Known = serde_json::from_str(claims)
-            .map_err(|_| refuse("the token's role claim is not a string"))?;
-        let role = self
-            .token_roles
-            .iter()
-            .find(|role| known.role.as_ref().is_none_or(|named| named == *role));
-        let role = role.ok_or_else(|| {
-            let named = known.role.unwrap_or_default();
-            refuse(&format!(
-                "the token's role claim is \"{named:.80}\", which is not one of this \
-                 server's --role"
-            ))
-        })?;
+        let known: Known = serde_json::from_str(&claims)
+            .map_err(|_| refuse("the token has its sub or exp claim twice"))?;
+        let role = self.token_roles.pick(&claims)?;
         let lifetime = Duration::try_from_secs_f64(known.exp).ok();
         Ok(Arc::new(Identity {
-            claims: claims.to_owned(),
+            claims,
             subject: known.sub,
             expires: lifetime.and_then(|lifetime| SystemTime::UNIX_EPOCH.checked_add(lifetime)),
             ..self.identity(role)

@@ -4,22 +4,28 @@
 //! taken for a secret.
 
 use super::jwks::{Jwks, KeySet};
+use super::jws::{Algorithm, Jws, VerifyingKey};
 use super::secret::Secret;
 use super::token::Identity;
 use crate::protocol::{Code, Refusal};
 use anyhow::{Result, ensure};
-use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, Header, Validation};
 use serde::Deserialize;
 use serde_json::Value;
-use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-const CLOCK_SKEW_SECONDS: u64 = 2;
+const CLOCK_SKEW_SECONDS: f64 = 2.0;
 
-type Claims = Box<RawValue>;
+/// The claims that say whether a token holds here and now.
+#[derive(Deserialize)]
+struct Registered {
+    iss: Option<Value>,
+    aud: Option<Value>,
+    exp: Option<Value>,
+    nbf: Option<Value>,
+}
 
-/// The values that `iss` and `aud` may have. An empty list leaves its claim unchecked.
+/// The values that `iss` and `aud` may have. An empty list leaves its claim unchecked, except for
+/// the `aud` of a provider's token.
 #[derive(Default)]
 pub struct Parties {
     pub issuers: Vec<String>,
@@ -27,7 +33,7 @@ pub struct Parties {
 }
 
 pub struct Verifier {
-    secret: Option<DecodingKey>,
+    secret: Option<VerifyingKey>,
     jwks: Option<Jwks>,
     parties: Parties,
 }
@@ -46,35 +52,79 @@ impl Verifier {
             );
             return Ok(None);
         }
+        ensure!(
+            jwks.is_none() || !parties.issuers.is_empty(),
+            "--jwks-url needs --jwt-issuer: the `iss` claim of your provider's tokens, since its keys \
+             may sign for other customers too{}",
+            if secret.is_some() {
+                "; repeat it for the `iss` of the tokens that the secret signs"
+            } else {
+                ""
+            }
+        );
         let secret = secret.as_ref().map(Secret::verifying_key).transpose()?;
         Ok(Some(Verifier { secret, jwks, parties }))
     }
 
-    pub(super) async fn claims_of(&self, token: &str) -> Result<Claims, Refusal> {
-        let header = jsonwebtoken::decode_header(token).map_err(|_| malformed())?;
-        let claims = match (header.alg.family(), &self.secret, &self.jwks) {
-            (AlgorithmFamily::Hmac, Some(secret), _) => decode(token, header.alg, secret)?
+    /// As JSON.
+    pub(super) async fn claims_of(&self, token: &str) -> Result<String, Refusal> {
+        let token = Jws::parse(token).ok_or_else(malformed)?;
+        let is_ours = token.algorithm.takes_a_secret();
+        let claims = match (is_ours, &self.secret, &self.jwks) {
+            (true, Some(secret), _) => token
+                .payload(secret)
                 .ok_or_else(|| refuse("the token is not signed with this server's secret"))?,
-            (AlgorithmFamily::Hmac, None, _) => return Err(needs(header.alg, "--jwt-secret")),
-            (_, _, Some(jwks)) => decode_with_provider(token, &header, jwks).await?,
-            (_, _, None) => return Err(needs(header.alg, "--jwks-url")),
+            (true, None, _) => return Err(needs(token.algorithm, "--jwt-secret")),
+            (false, _, Some(jwks)) => verify_with_provider(&token, jwks).await?,
+            (false, _, None) => return Err(needs(token.algorithm, "--jwks-url")),
+        }
+        .trim();
+        // serde would also take an array for a struct.
+        if !claims.starts_with('{') {
+            return Err(malformed());
+        }
+        let registered: Registered = serde_json::from_str(claims).map_err(|_| malformed())?;
+        registered.check_times(jsonwebtoken::get_current_timestamp() as f64)?;
+        self.parties.check(registered, is_ours)?;
+        Ok(claims.into())
+    }
+}
+
+impl Registered {
+    fn check_times(&self, now: f64) -> Result<(), Refusal> {
+        let seconds = |claim: &str, value: &Value| {
+            let seconds = value.as_f64();
+            seconds.ok_or_else(|| {
+                refuse(format!("the token's {claim} claim is not a number of seconds"))
+            })
         };
-        self.parties.check(&claims)?;
-        Ok(claims)
+        let expiry = self.exp.as_ref().ok_or_else(|| refuse("the token has no exp claim"))?;
+        if seconds("exp", expiry)? < now - CLOCK_SKEW_SECONDS {
+            return Err(Identity::expiry());
+        }
+        if let Some(start) = &self.nbf
+            && seconds("nbf", start)? > now + CLOCK_SKEW_SECONDS
+        {
+            return Err(refuse("the token is not valid yet"));
+        }
+        Ok(())
     }
 }
 
 impl Parties {
-    fn check(&self, claims: &RawValue) -> Result<(), Refusal> {
-        #[derive(Deserialize)]
-        struct Named {
-            iss: Option<Value>,
-            aud: Option<Value>,
+    fn check(&self, claims: Registered, is_ours: bool) -> Result<(), Refusal> {
+        check_party("iss", claims.iss, "--jwt-issuer", &self.issuers)?;
+        // RFC 7519, 4.1.3. A provider signs for many apps; the secret is shared with this one alone.
+        if let Some(audience) = &claims.aud
+            && self.audiences.is_empty()
+            && !is_ours
+        {
+            return Err(refuse(format!(
+                "the token's aud claim is {audience}, and this server has no --jwt-audience; \
+                 if that value is this app's, start the server with it"
+            )));
         }
-
-        let named: Named = serde_json::from_str(claims.get()).map_err(|_| malformed())?;
-        check_party("iss", named.iss, "--jwt-issuer", &self.issuers)?;
-        check_party("aud", named.aud, "--jwt-audience", &self.audiences)
+        check_party("aud", claims.aud, "--jwt-audience", &self.audiences)
     }
 }
 
@@ -96,14 +146,10 @@ fn check_party(
     }
 }
 
-async fn decode_with_provider(
-    token: &str,
-    header: &Header,
-    jwks: &Jwks,
-) -> Result<Claims, Refusal> {
+async fn verify_with_provider<'a>(token: &'a Jws<'_>, jwks: &Jwks) -> Result<&'a str, Refusal> {
     let (asked, mut latest) = (Instant::now(), jwks.latest());
     loop {
-        if let Some(claims) = decode_with_set(token, header, &latest.keys)? {
+        if let Some(claims) = verify_with_set(token, &latest.keys)? {
             return Ok(claims);
         }
         // Only a fetch that began after the token came can show that its key does not exist.
@@ -120,12 +166,12 @@ async fn decode_with_provider(
 }
 
 /// `None` if the token's key may be newer than the set.
-fn decode_with_set(token: &str, header: &Header, keys: &KeySet) -> Result<Option<Claims>, Refusal> {
-    let id = header.kid.as_deref();
-    let mut fitting = keys.candidates(id, header.alg).peekable();
+fn verify_with_set<'a>(token: &'a Jws, keys: &KeySet) -> Result<Option<&'a str>, Refusal> {
+    let id = token.key_id.as_deref();
+    let mut fitting = keys.candidates(id, token.algorithm).peekable();
     let has_fitting_key = fitting.peek().is_some();
     for key in fitting {
-        if let Some(claims) = decode(token, header.alg, key)? {
+        if let Some(claims) = token.payload(key) {
             return Ok(Some(claims));
         }
     }
@@ -134,30 +180,7 @@ fn decode_with_set(token: &str, header: &Header, keys: &KeySet) -> Result<Option
         true if has_fitting_key => {
             Err(refuse("the token is not signed with the key that it names"))
         }
-        true => Err(refuse(format!("the key that the token names is not for {:?}", header.alg))),
-    }
-}
-
-/// `None` if this key did not sign the token.
-fn decode(token: &str, algorithm: Algorithm, key: &DecodingKey) -> Result<Option<Claims>, Refusal> {
-    let validation = Validation {
-        leeway: CLOCK_SKEW_SECONDS,
-        validate_nbf: true,
-        validate_aud: false,
-        ..Validation::new(algorithm)
-    };
-    match jsonwebtoken::decode(token, key, &validation) {
-        Ok(verified) => Ok(Some(verified.claims)),
-        Err(error) => Err(match error.kind() {
-            ErrorKind::InvalidSignature => return Ok(None),
-            ErrorKind::ExpiredSignature => Identity::expiry(),
-            ErrorKind::ImmatureSignature => refuse("the token is not valid yet"),
-            ErrorKind::MissingRequiredClaim(_) => refuse("the token has no exp claim"),
-            ErrorKind::InvalidClaimFormat(claim) => {
-                refuse(format!("the token's {claim} claim is not a number of seconds"))
-            }
-            _ => malformed(),
-        }),
+        true => Err(refuse(format!("the key that the token names is not for {}", token.algorithm))),
     }
 }
 
@@ -173,7 +196,7 @@ fn malformed() -> Refusal {
 }
 
 fn needs(algorithm: Algorithm, flag: &str) -> Refusal {
-    refuse(format!("the token is signed with {algorithm:?}, and this server has no {flag}"))
+    refuse(format!("the token is signed with {algorithm}, and this server has no {flag}"))
 }
 
 fn keys_unavailable() -> Refusal {

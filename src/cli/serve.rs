@@ -1,7 +1,7 @@
 use super::DatabaseOption;
 use super::secrets::SecretOption;
 use super::store::StoreOptions;
-use crate::access::{Gate, Jwks, Parties, Verifier};
+use crate::access::{DEFAULT_ROLE_CLAIM, Gate, Jwks, Parties, TokenRoles, Verifier};
 use crate::limits::Limits;
 use crate::server::{self, Config, Origins};
 use anyhow::{Result, ensure};
@@ -13,7 +13,7 @@ pub struct Listen {
     /// Where to listen; 0.0.0.0:7070 accepts connections from other machines
     #[arg(long, value_name = "ADDR", env = "PGWAKE_LISTEN", default_value = "127.0.0.1:7070")]
     pub listen: String,
-    /// A page origin that may connect, such as https://app.example.com; loopback always may. Repeatable
+    /// A page origin that may connect, such as https://app.example.com or file://; loopback always may. Repeatable
     #[arg(long, value_name = "ORIGIN", env = "PGWAKE_ALLOW_ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<String>,
 }
@@ -30,7 +30,7 @@ pub struct RoleOptions {
     /// The Postgres role of connections that send no token
     #[arg(long, value_name = "ROLE", env = "PGWAKE_ANON_ROLE")]
     anon_role: Option<String>,
-    /// The Postgres role of connections with a token. Repeatable: a token's `role` claim picks one, else the first
+    /// The Postgres role of connections with a token. Repeatable: a token's --role-claim picks one, else the first
     #[arg(long, value_name = "ROLE", env = "PGWAKE_ROLE", value_delimiter = ',')]
     role: Vec<String>,
 }
@@ -44,10 +44,10 @@ impl RoleOptions {
 
 #[derive(clap::Args)]
 pub struct PartyOptions {
-    /// Tokens must have exactly this `iss` claim. Repeatable
+    /// Tokens must have exactly this `iss` claim. Required with --jwks-url. Repeatable
     #[arg(long, value_name = "ISSUER", env = "PGWAKE_JWT_ISSUER", value_delimiter = ',')]
     jwt_issuer: Vec<String>,
-    /// Tokens must have this in their `aud` claim. Repeatable
+    /// Tokens must have this in their `aud` claim. Without it, a provider's token must have no `aud`. Repeatable
     #[arg(long, value_name = "AUDIENCE", env = "PGWAKE_JWT_AUDIENCE", value_delimiter = ',')]
     jwt_audience: Vec<String>,
 }
@@ -55,6 +55,19 @@ pub struct PartyOptions {
 impl PartyOptions {
     pub fn tidied(self) -> Parties {
         Parties { issuers: tidy(self.jwt_issuer), audiences: tidy(self.jwt_audience) }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct RoleClaimOption {
+    /// The claim that holds a token's Postgres role, such as pg_role or app_metadata.role
+    #[arg(long, value_name = "NAME", env = "PGWAKE_ROLE_CLAIM", default_value = DEFAULT_ROLE_CLAIM)]
+    role_claim: String,
+}
+
+impl RoleClaimOption {
+    pub fn tidied(self) -> String {
+        tidy([self.role_claim]).pop().unwrap_or_else(|| DEFAULT_ROLE_CLAIM.into())
     }
 }
 
@@ -82,8 +95,10 @@ impl TokenOptions {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Give --anon-role, or --role with --jwks-url or --jwt-secret, or both.\n\
-    Example: pgwake serve --data-dir ./pgwake-data --anon-role web")]
+#[command(
+    after_help = "Give --anon-role, or --role with --jwt-secret or with --jwks-url and --jwt-issuer, or both.\n\
+    Example: pgwake serve --data-dir ./pgwake-data --anon-role web"
+)]
 pub struct Options {
     #[command(flatten)]
     database: DatabaseOption,
@@ -93,6 +108,8 @@ pub struct Options {
     listen: Listen,
     #[command(flatten)]
     roles: RoleOptions,
+    #[command(flatten)]
+    role_claim: RoleClaimOption,
     #[command(flatten)]
     tokens: TokenOptions,
     /// A role that may replay from any retained LSN, as `tail --from` does, and so see deleted rows. Repeatable
@@ -131,7 +148,8 @@ fn tidy(values: impl IntoIterator<Item = String>) -> Vec<String> {
 pub async fn run(options: Options) -> Result<()> {
     let stop = super::stop_on_signal()?;
     ensure!(options.drain_time.as_secs() <= 3600, "--drain-time must be at most 1h");
-    let (anon_role, token_roles) = options.roles.tidied();
+    let (anon_role, names) = options.roles.tidied();
+    let token_roles = TokenRoles { names, claim: options.role_claim.tidied() };
     let (replay_roles, verifier) = (tidy(options.replay_role), options.tokens.start_verifier()?);
     let gate = Gate::new(anon_role, token_roles, replay_roles, verifier)?;
     let (origins, database) =

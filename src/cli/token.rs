@@ -1,5 +1,5 @@
 use super::secrets::SecretOption;
-use super::serve::PartyOptions;
+use super::serve::{PartyOptions, RoleClaimOption};
 use anyhow::{Context, Result};
 use serde_json::value::{RawValue, to_raw_value};
 use std::collections::BTreeMap;
@@ -19,9 +19,11 @@ pub struct Options {
     /// The `sub` claim: the user's id
     #[arg(long, value_name = "ID")]
     sub: Option<String>,
-    /// The `role` claim; without it, the server's first --role applies
+    /// The value of the --role-claim; without it, the server's first --role applies
     #[arg(long)]
     role: Option<String>,
+    #[command(flatten)]
+    role_claim: RoleClaimOption,
     /// A further claim, whose value is JSON or else text; or a JSON object of claims. Repeatable
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_claims)]
     claim: Vec<Claims>,
@@ -63,7 +65,7 @@ pub fn run(options: Options) -> Result<()> {
         ("iss", parties.issuers.first().map(to_raw_value)),
         ("aud", audience),
         ("sub", options.sub.as_ref().map(to_raw_value)),
-        ("role", options.role.as_ref().map(to_raw_value)),
+        (&options.role_claim.tidied(), options.role.as_ref().map(to_raw_value)),
     ] {
         claims.extend(value.transpose()?.map(|value| (name.into(), value)));
     }

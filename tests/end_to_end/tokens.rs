@@ -4,7 +4,7 @@ mod key;
 mod provider;
 
 use crate::support::*;
-use key::{Key, base64url};
+use key::{ISSUER, Key, base64url};
 use provider::Provider;
 use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -22,6 +22,9 @@ async fn installed() -> (Postgres, Sidecar) {
 async fn start(wake: &mut Sidecar, flags: &[&str]) {
     wake.flags = vec!["--role", "member"];
     wake.flags.extend(flags.iter().map(|flag| &*flag.to_string().leak()));
+    if flags.contains(&"--jwks-url") && !flags.contains(&"--jwt-issuer") {
+        wake.flags.extend(["--jwt-issuer", ISSUER]);
+    }
     wake.start().await;
 }
 
@@ -60,6 +63,8 @@ async fn minted(arguments: &[&str]) -> String {
 #[tokio::test]
 async fn each_algorithm_works_with_and_without_a_key_id_and_beside_a_secret() {
     let (rsa, p256, p384, ed) = (Key::rsa(), Key::p256(), Key::p384(), Key::ed25519());
+    // Its x starts with a zero byte, which one entry leaves out.
+    let p521 = std::iter::repeat_with(Key::p521).find(|key| key.public_bytes()[1] == 0).unwrap();
     let modulus = rsa.entry("")["n"].as_str().unwrap().to_owned();
     let provider = Provider::start(&[
         json!({"kty": "AKP", "kid": "future"}),
@@ -71,18 +76,31 @@ async fn each_algorithm_works_with_and_without_a_key_id_and_beside_a_secret() {
         merged(&p256.entry("p256"), json!({"alg": "ES256", "use": "sig", "key_ops": ["verify"]})),
         p384.entry("p384"),
         ed.entry("ed"),
+        merged(&ed.entry("named"), json!({"alg": "Ed25519"})),
+        merged(&p521.entry("p521"), json!({"alg": "ES512"})),
+        merged(&p521.entry("short"), json!({"x": base64url(&p521.public_bytes()[2..67])})),
     ])
     .await;
     let (_db, wake) = serving(&["--jwks-url", &provider.url, "--jwt-secret", SECRET]).await;
     until_logged(&wake, r#"skipped "future""#).await;
     let by_rsa = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"].map(|a| (&rsa, a, "rsa"));
-    let others = [(&p256, "ES256", "p256"), (&p384, "ES384", "p384"), (&ed, "EdDSA", "ed")];
+    let others = [
+        (&p256, "ES256", "p256"),
+        (&p384, "ES384", "p384"),
+        (&ed, "EdDSA", "ed"),
+        (&ed, "Ed25519", "ed"),
+        (&ed, "Ed25519", "named"),
+        (&ed, "EdDSA", "named"),
+        (&p521, "ES512", "p521"),
+        (&p521, "ES512", "short"),
+    ];
     for (key, algorithm, id) in by_rsa.into_iter().chain(others) {
         signed_in(&wake, &key.token(algorithm, id)).await;
         signed_in(&wake, &key.sign(json!({"alg": algorithm}), json!({}))).await;
     }
     signed_in(&wake, &rsa.token("RS256", "padded")).await;
-    signed_in(&wake, &token(json!({}))).await;
+    assert_refused(&wake, &Key::p521().token("ES512", "p521"), "unauthorized", "not signed").await;
+    signed_in(&wake, &token(json!({"iss": ISSUER}))).await;
     assert_eq!(provider.fetches(), 1);
 }
 
@@ -110,6 +128,9 @@ async fn a_key_verifies_only_what_it_is_for() {
         (for_encryption.token("ES256", "enc"), "not signed with a key at"),
         (for_encryption.sign(own_key, json!({})), "not signed with a key at"),
         (p256.sign(json!({"alg": "ES256"}), json!({"exp": 1})), "has expired"),
+        (p256.token("ES512", "p256"), "is not for ES512"),
+        (p256.sign(json!({"alg": "ES256"}), json!({"exp": "9999999999"})), "not a number"),
+        (p256.sign(json!({"alg": "ES256", "crit": ["later"], "later": 1}), json!({})), "not a JWT"),
         (unsigned.join("."), "not a JWT"),
     ] {
         assert_refused(&wake, &token, "unauthorized", cause).await;
@@ -206,6 +227,7 @@ async fn https_needs_a_trusted_certificate_and_is_never_left() {
     let start_trusting = async |wake: &mut Sidecar, certificate: &str| {
         std::fs::write(&trusted, certificate).unwrap();
         let mut serve = wake.command(&["serve", "--role", "member", "--jwks-refresh", "1s"]);
+        serve.env("PGWAKE_JWT_ISSUER", ISSUER);
         serve.env("PGWAKE_JWKS_URL", &provider.url).env("SSL_CERT_FILE", &trusted);
         wake.process = Some(serve.stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap());
         wake.until_ready(true).await;
@@ -229,7 +251,7 @@ async fn a_token_expires_while_its_renewal_waits_for_a_silent_provider() {
     let provider = Provider::start(&[]).await;
     provider.fall_silent();
     let (_db, wake) = serving(&["--jwks-url", &provider.url, "--jwt-secret", SECRET]).await;
-    let brief = token(json!({"exp": jsonwebtoken::get_current_timestamp() + 2}));
+    let brief = token(json!({"iss": ISSUER, "exp": jsonwebtoken::get_current_timestamp() + 2}));
     let mut client = present(&wake, &brief).await;
     client.send("AUTH", json!({"token": Key::p256().token("ES256", "new")})).await;
     assert_eq!(client.until("ERROR").await["message"], "the token has expired");
@@ -249,7 +271,7 @@ async fn issuer_and_audience_are_required_once_they_are_given() {
         signed_in(&wake, &sign(json!({"iss": "one/", "aud": "api"}))).await;
         signed_in(&wake, &sign(json!({"iss": "two", "aud": ["other", "app"]}))).await;
         for (claims, cause) in [
-            (json!({"aud": "app"}), "no iss claim"),
+            (json!({"iss": null, "aud": "app"}), "no iss claim"),
             (json!({"iss": "one", "aud": "app"}), r#"iss claim is "one""#),
             (json!({"iss": "two"}), "no aud claim"),
             (json!({"iss": "two", "aud": "other"}), "--jwt-audience"),
@@ -260,6 +282,35 @@ async fn issuer_and_audience_are_required_once_they_are_given() {
     }
     let printed = wake.fails(&["serve", "--anon-role", "web", "--jwt-issuer", "one"]).await;
     assert_mentions(&printed, "need --jwks-url or --jwt-secret");
+}
+
+#[tokio::test]
+async fn a_providers_token_for_another_app_is_refused_by_default() {
+    let key = Key::p256();
+    let provider = Provider::start(&[key.entry("key")]).await;
+    let (_db, wake) = serving(&["--jwks-url", &provider.url, "--jwt-secret", SECRET]).await;
+    let by_key = |claims| key.sign(json!({"alg": "ES256"}), claims);
+    signed_in(&wake, &by_key(json!({}))).await;
+    for audience in [json!("other"), json!(["other", "more"]), json!([]), json!(""), json!(7)] {
+        let claims = json!({"iss": ISSUER, "aud": audience});
+        assert_refused(&wake, &by_key(claims.clone()), "unauthorized", "no --jwt-audience").await;
+        signed_in(&wake, &token(claims)).await;
+    }
+    let serve = ["serve", "--role", "member", "--jwks-url", &provider.url, "--jwt-issuer", " "];
+    assert_mentions(&wake.fails(&serve).await, "--jwks-url needs --jwt-issuer");
+}
+
+#[tokio::test]
+async fn the_role_may_come_from_another_claim() {
+    let shared = ["--jwt-secret", SECRET, "--role-claim", "app.role", "--role", "web"];
+    let (_db, wake) = serving(&shared).await;
+    for (token, role) in [
+        (token(json!({"role": ["owner", "web"]})), "member"),
+        (token(json!({"role": "owner", "app": {"role": "web"}})), "web"),
+        (minted(&shared).await, "web"),
+    ] {
+        assert_eq!(present(&wake, &token).await.until("AUTH_OK").await["role"], role);
+    }
 }
 
 #[tokio::test]

@@ -1,9 +1,11 @@
 //! Reads a JSON Web Key Set (RFC 7517), keeping the keys that can verify a signature.
 
+use crate::access::jws::{Algorithm, VerifyingKey};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
+use jsonwebtoken::Algorithm::{ES256, ES384, EdDSA};
+use jsonwebtoken::{AlgorithmFamily, DecodingKey};
 use serde::Deserialize;
 use serde_json::Value;
 use std::fmt;
@@ -11,6 +13,7 @@ use std::ops::RangeInclusive;
 
 /// What the signature library verifies.
 const RSA_BITS: RangeInclusive<usize> = 2048..=8192;
+const P521_COORDINATE_BYTES: usize = 66;
 
 #[derive(Default)]
 pub struct KeySet {
@@ -22,7 +25,7 @@ pub struct KeySet {
 struct Key {
     id: Option<String>,
     algorithms: Vec<Algorithm>,
-    material: DecodingKey,
+    material: VerifyingKey,
 }
 
 impl KeySet {
@@ -65,7 +68,7 @@ impl KeySet {
         &self,
         id: Option<&str>,
         algorithm: Algorithm,
-    ) -> impl Iterator<Item = &DecodingKey> {
+    ) -> impl Iterator<Item = &VerifyingKey> {
         self.keys
             .iter()
             .filter(move |key| key.id.as_deref().zip(id).is_none_or(|(own, named)| own == named))
@@ -118,31 +121,47 @@ impl Key {
             anyhow::Ok(text.trim_end_matches('='))
         };
         let point = || anyhow::Ok(DecodingKey::from_ec_components(part("x")?, part("y")?)?);
+        let common = |key, algorithms: &[jsonwebtoken::Algorithm]| {
+            (VerifyingKey::Common(key), algorithms.iter().copied().map(Algorithm::Common).collect())
+        };
         let (material, mut algorithms) = match (key.kty.as_str(), key.crv.as_deref()) {
             ("RSA", _) => {
-                (rsa_key(part("n")?, part("e")?)?, AlgorithmFamily::Rsa.algorithms().to_vec())
+                common(rsa_key(part("n")?, part("e")?)?, AlgorithmFamily::Rsa.algorithms())
             }
-            ("EC", Some("P-256")) => (point()?, vec![Algorithm::ES256]),
-            ("EC", Some("P-384")) => (point()?, vec![Algorithm::ES384]),
+            ("EC", Some("P-256")) => common(point()?, &[ES256]),
+            ("EC", Some("P-384")) => common(point()?, &[ES384]),
+            ("EC", Some("P-521")) => (p521_key(part("x")?, part("y")?)?, vec![Algorithm::Es512]),
             ("OKP", Some("Ed25519")) => {
-                (DecodingKey::from_ed_components(part("x")?)?, vec![Algorithm::EdDSA])
+                common(DecodingKey::from_ed_components(part("x")?)?, &[EdDSA])
             }
             ("oct", _) => bail!("a secret that is published proves nothing"),
             (kind, curve) => bail!("{:?} is not supported", curve.unwrap_or(kind)),
         };
         if let Some(named) = key.alg {
-            algorithms.retain(|algorithm| named.parse().ok() == Some(*algorithm));
+            algorithms.retain(|algorithm| Algorithm::named(&named) == Some(*algorithm));
             ensure!(!algorithms.is_empty(), "{named:?} is not supported for such a key");
         }
         Ok(Key { id: key.kid, algorithms, material })
     }
 }
 
+/// Without leading zeros. Some providers keep a sign byte, which the signature library rejects.
+fn number(text: &str) -> Result<Vec<u8>> {
+    Ok(URL_SAFE_NO_PAD.decode(text)?.into_iter().skip_while(|byte| *byte == 0).collect())
+}
+
+/// Half of all coordinates start with a zero byte, which some providers leave out.
+fn p521_key(x: &str, y: &str) -> Result<VerifyingKey> {
+    let mut point = vec![4];
+    for coordinate in [number(x)?, number(y)?] {
+        let zeros = P521_COORDINATE_BYTES.checked_sub(coordinate.len());
+        point.extend(std::iter::repeat_n(0, zeros.context("not a point of P-521")?));
+        point.extend(coordinate);
+    }
+    Ok(VerifyingKey::P521(point))
+}
+
 fn rsa_key(modulus: &str, exponent: &str) -> Result<DecodingKey> {
-    // Some providers keep a sign byte, which the signature library rejects.
-    let number = |text| -> Result<Vec<u8>> {
-        Ok(URL_SAFE_NO_PAD.decode(text)?.into_iter().skip_while(|byte| *byte == 0).collect())
-    };
     let modulus = number(modulus)?;
     let bits = modulus.len() * 8;
     ensure!(RSA_BITS.contains(&bits), "RSA with {bits} bits is not supported");

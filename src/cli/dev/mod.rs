@@ -9,7 +9,7 @@ mod secret;
 use super::serve::{DEFAULT_SLOT, Listen};
 use super::store::DEFAULT_RETENTION;
 use super::tail::DEFAULT_URL;
-use crate::access::{Gate, Parties, Verifier};
+use crate::access::{DEFAULT_ROLE_CLAIM, Gate, Parties, TokenRoles, Verifier};
 use crate::catalog::install;
 use crate::limits::Limits;
 use crate::log::embedded::Folder;
@@ -48,7 +48,8 @@ pub async fn run(options: Options) -> Result<()> {
     let secret = secret::read_or_create(&data_dir)?;
     let verifier = Verifier::new(Some(secret.clone()), None, Parties::default())?;
     let roles = vec![demo::ROLE.to_owned()];
-    let gate = Gate::new(Some(demo::ROLE.into()), roles.clone(), roles, verifier)?;
+    let token_roles = TokenRoles { names: roles.clone(), claim: DEFAULT_ROLE_CLAIM.into() };
+    let gate = Gate::new(Some(demo::ROLE.into()), token_roles, roles, verifier)?;
 
     let home = data_dir.join("postgres");
     let operator = Operator::new(&home)?;

@@ -5,6 +5,8 @@ use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{self, EcdsaKeyPair, Ed25519KeyPair, KeyPair, RsaKeyPair};
 use base64::Engine;
 
+pub const ISSUER: &str = "https://provider.test/";
+
 pub fn base64url(bytes: impl AsRef<[u8]>) -> String {
     base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(bytes)
 }
@@ -27,6 +29,10 @@ impl Key {
 
     pub fn p384() -> Key {
         Key::Ecdsa(EcdsaKeyPair::generate(&signature::ECDSA_P384_SHA384_FIXED_SIGNING).unwrap())
+    }
+
+    pub fn p521() -> Key {
+        Key::Ecdsa(EcdsaKeyPair::generate(&signature::ECDSA_P521_SHA512_FIXED_SIGNING).unwrap())
     }
 
     pub fn ed25519() -> Key {
@@ -54,7 +60,7 @@ impl Key {
             }
             Key::Ecdsa(_) => {
                 let (x, y) = bytes[1..].split_at(bytes.len() / 2);
-                let curve = format!("P-{}", x.len() * 8);
+                let curve = format!("P-{}", (x.len() * 8).min(521));
                 json!({"kty": "EC", "crv": curve, "x": base64url(x), "y": base64url(y)})
             }
             Key::Ed25519(_) => json!({"kty": "OKP", "crv": "Ed25519", "x": base64url(bytes)}),
@@ -68,7 +74,10 @@ impl Key {
     }
 
     pub fn sign(&self, header: Value, claims: Value) -> String {
-        let claims = merged(&json!({"exp": jsonwebtoken::get_current_timestamp() + 3600}), claims);
+        let claims = merged(
+            &json!({"iss": ISSUER, "exp": jsonwebtoken::get_current_timestamp() + 3600}),
+            claims,
+        );
         let message = [&header, &claims].map(|part| base64url(part.to_string())).join(".");
         let (bytes, random) = (message.as_bytes(), SystemRandom::new());
         let signature = match self {
