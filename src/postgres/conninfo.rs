@@ -22,25 +22,57 @@ const KEYS: &[(&str, &str)] = &[
     ("sslrootcert", "PGSSLROOTCERT"),
     ("sslcert", "PGSSLCERT"),
     ("sslkey", "PGSSLKEY"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("sslnegotiation", "PGSSLNEGOTIATION"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("ssl_max_protocol_version", "PGSSLMAXPROTOCOLVERSION"),
+    ("requiressl", "PGREQUIRESSL"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("passfile", "PGPASSFILE"),
 ];
+
+/// Those of node-postgres and Prisma, which have no variable.
+const OTHER_KEYS: &[&str] = &["ssl", "sslaccept"];
 
 /// Tuning for other drivers, and what pgwake decides itself. None of them guards a connection.
 const IGNORED_KEYS: &[&str] = &[
+    "binary",
     "client_encoding",
+    "connectionTimeoutMillis",
     "connection_limit",
     "fallback_application_name",
+    "gssdelegation",
+    "gsslib",
+    "idleTimeoutMillis",
+    "idle_in_transaction_session_timeout",
+    "keepAlive",
     "keepalives",
     "keepalives_count",
     "keepalives_idle",
     "keepalives_interval",
+    "krbsrvname",
     "load_balance_hosts",
+    "lock_timeout",
+    "max",
+    "max_connection_lifetime",
+    "max_idle_connection_lifetime",
+    "max_protocol_version",
     "pgbouncer",
     "pool_timeout",
+    "query_timeout",
     "replication",
     "schema",
+    "single_use_connections",
+    "socket_timeout",
     "sslcompression",
-    "sslnegotiation",
+    "sslkeylogfile",
+    "sslpassword",
     "sslsni",
+    "statement_cache_size",
+    "statement_timeout",
     "supa",
     "target_session_attrs",
     "tcp_user_timeout",
@@ -73,8 +105,11 @@ impl ConnInfo {
             "`password=` is inside another part of the connection string; keywords are separated by spaces, \
              and a URL's parameters start with ?"
         );
+        // A variable must not outrank what the string says of TLS in other words.
+        let has_tls_switch = info.get("ssl").is_some_and(|ssl| ssl != "false")
+            || info.get("sslaccept") == Some("strict");
         for (key, variable) in KEYS {
-            if info.get(key).is_none() {
+            if info.get(key).is_none() && !(*key == "sslmode" && has_tls_switch) {
                 info.0.extend(environment(variable).map(|value| (*key, value)));
             }
         }
@@ -88,11 +123,11 @@ impl ConnInfo {
     /// Returns whether the key is known.
     fn set(&mut self, key: &str, value: String) -> bool {
         match (key, value.as_str()) {
-            ("ssl", "true") => self.set("sslmode", "require".into()),
+            ("ssl", "") => self.set(key, "true".into()),
             ("database", _) => self.set("dbname", value),
-            ("gssencmode", "disable" | "prefer") => true,
-            _ => match KEYS.iter().find(|(known, _)| *known == key) {
-                Some((known, _)) => {
+            ("gssencmode", "disable" | "prefer") | ("min_protocol_version", "3.0") => true,
+            _ => match known(key) {
+                Some(known) => {
                     self.0.insert(known, value);
                     true
                 }
@@ -106,7 +141,7 @@ impl ConnInfo {
         let before_path = url.split('/').next().unwrap_or(url);
         let starts_query = |at: &usize| {
             let key = before_path[at + 1..].split_once('=').map(|(key, _)| key);
-            KEYS.iter().any(|(known, _)| Some(*known) == key)
+            key.and_then(known).is_some()
         };
         let query_start = before_path.match_indices('?').map(|(at, _)| at).find(starts_query);
         let credentials_end = before_path[..query_start.unwrap_or(before_path.len())].rfind('@');
@@ -137,12 +172,15 @@ impl ConnInfo {
         }
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            // Node and Prisma write a space as +. To Postgres, `-c+` means nothing.
+            let is_form_encoded = key == "options" && value.starts_with("-c+");
+            let value = if is_form_encoded { &value.replace('+', " ") } else { value };
             if !self.set(key, decode(value)?) {
                 ensure!(
-                    !query.contains('@') && !query.contains("password="),
+                    key == "sslidentity" || !(query.contains('@') || query.contains("password=")),
                     "the database URL has a parameter that pgwake does not support; {ENCODE_HINT}"
                 );
-                bail!("pgwake does not support \"{key}\" in the database URL; remove it");
+                bail!(unsupported(key));
             }
         }
         Ok(())
@@ -163,13 +201,31 @@ impl ConnInfo {
             let (value, tail) = keyword_value(tail)?;
             if !self.set(key, value) {
                 ensure!(!after_password, "an unknown word follows the password; {FORMS}");
-                bail!("pgwake does not support \"{key}\" in the connection string; remove it");
+                bail!(unsupported(key));
             }
-            after_password = key == "password";
+            after_password = key.ends_with("password");
             rest = tail.trim_start();
         }
         Ok(())
     }
+}
+
+fn known(key: &str) -> Option<&'static str> {
+    KEYS.iter().map(|(known, _)| known).chain(OTHER_KEYS).copied().find(|known| *known == key)
+}
+
+/// The key may guard the connection, so the advice is never just to remove it.
+fn unsupported(key: &str) -> String {
+    let advice = match key {
+        "sslidentity" => {
+            "run `openssl pkcs12 -in FILE -nodes -out client.pem`, and give that file as both \
+             sslcert and sslkey, and the server's authority as sslrootcert"
+        }
+        "gssencmode" => "it has no GSSAPI, so encrypt with sslmode=verify-full in its place",
+        "service" => "write out the keys of that service in its place",
+        _ => "check its spelling against the keys in docs/commands.md",
+    };
+    format!("pgwake does not support \"{key}\" in the connection string; {advice}")
 }
 
 fn split_port(address: &str) -> (&str, &str) {
@@ -274,5 +330,26 @@ mod tests {
     fn a_misspelt_guard_is_not_ignored() {
         let error = ConnInfo::parse("postgres://h/d?sslmod=verify-full", |_| None).err().unwrap();
         assert!(error.to_string().contains("sslmod"));
+    }
+
+    #[test]
+    fn a_guard_that_is_not_supported_gets_a_replacement() {
+        for (guard, advice) in [
+            ("sslidentity=me.p12&sslpassword=s3cret", "openssl pkcs12"),
+            ("gssencmode=require", "verify-full"),
+        ] {
+            let error =
+                ConnInfo::parse(&format!("postgres://h/d?{guard}"), |_| None).err().unwrap();
+            let error = error.to_string();
+            assert!(error.contains(advice) && !error.contains("s3cret"), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_tuning_of_node_and_prisma_is_passed_over() {
+        check(
+            "postgres://h?schema=a&statement_cache_size=0&socket_timeout=5&query_timeout=9&options=-c+a.b%3D%2B1",
+            &[("host", "h"), ("options", "-c a.b=+1")],
+        );
     }
 }

@@ -1,51 +1,59 @@
 //! From a connection string to an open, and perhaps encrypted, byte stream.
 
+use super::address::{self, Address, Stream};
 use super::conninfo::ConnInfo;
-use super::tls::{self, SslMode};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use super::passfile::Passfile;
+use super::require_auth::RequireAuth;
+use super::ssl_mode::SslMode;
+use super::{sqlstate, tls};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use bytes::BytesMut;
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::OnceCell;
 pub use tokio_postgres::config::ChannelBinding;
 use tokio_postgres::error::SqlState;
 use tokio_rustls::TlsConnector;
 
-/// These decide the text of values, or would end a session that is only waiting. They come after
-/// the user's own options, so they win.
-const PINNED_SETTINGS: &str = "-c DateStyle=ISO,MDY -c TimeZone=UTC -c IntervalStyle=postgres \
-    -c bytea_output=hex -c extra_float_digits=1 -c lc_monetary=C -c array_nulls=on -c jit=off \
-    -c standard_conforming_strings=on -c transform_null_equals=off -c row_security=on \
-    -c statement_timeout=0 -c lock_timeout=0 -c idle_session_timeout=0 \
-    -c idle_in_transaction_session_timeout=0";
-
-/// What is pinned only after the login, since older servers would refuse it.
-pub fn late_settings(server_version: &str) -> Option<&'static str> {
-    let major = server_version.split(|letter: char| !letter.is_ascii_digit()).next()?;
-    (major.parse::<u32>().ok()? >= 17).then_some("SET transaction_timeout = 0")
-}
-
 pub const POOLER_HINT: &str = "if this address is a connection pooler such as PgBouncer, connect to \
-    Postgres directly instead: replication does not pass through a pooler";
+    Postgres directly instead: replication does not pass through this one";
 
-pub const STANDBY_REFUSAL: &str = "this server is a standby; connect to the primary";
+#[derive(Debug, thiserror::Error)]
+#[error("this server is a standby; connect to the primary")]
+pub struct Standby;
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+/// Nothing answers at the address.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; check that it runs, and the host and port")]
+pub(super) struct Unreachable(pub String);
+
+/// Whether Postgres is down, starting, stopping or full, as opposed to refusing something.
+pub fn is_away(error: &Error) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
+    if let Some(state) = sqlstate(error) {
+        return state.code().starts_with("57P") || *state == SqlState::TOO_MANY_CONNECTIONS;
+    }
+    // A forwarded port, such as Docker's, accepts and then hangs up.
+    let hang_ups = [BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof];
+    error.chain().any(|cause| {
+        cause.is::<Unreachable>()
+            || cause.downcast_ref().is_some_and(tokio_postgres::Error::is_closed)
+            || cause
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| hang_ups.contains(&error.kind()))
+    })
+}
 
 /// An open stream on which nothing but TLS has been negotiated.
 pub struct Link {
     pub stream: Box<dyn Stream>,
     /// The hash that ties a SCRAM exchange to this TLS session.
     pub certificate_hash: Option<Vec<u8>>,
-}
-
-enum Address {
-    Tcp { name: String, address: String, port: u16 },
-    Unix(PathBuf),
+    /// For this host, which a password file may tell from the others.
+    pub password: Option<Vec<u8>>,
 }
 
 /// Where a database is and how to log in. Has no `Debug`, since it holds the password.
@@ -53,19 +61,27 @@ pub struct Database {
     pub user: String,
     pub dbname: String,
     pub application_name: String,
-    pub options: String,
     pub channel_binding: ChannelBinding,
-    pub(crate) password: Option<String>,
+    /// The user's own.
+    pub(super) options: String,
+    /// Set once a pooler in front of it has shown that it gives each session a connection of its own.
+    pub(super) keeps_sessions: OnceCell<()>,
+    password: Option<String>,
+    passfile: Option<PathBuf>,
+    require_auth: Option<RequireAuth>,
     addresses: Vec<Address>,
     ssl_mode: SslMode,
     tls: TlsConnector,
-    timeout: Duration,
+    pub(super) timeout: Duration,
 }
 
 impl Database {
     /// libpq's variables, such as `PGPASSWORD`, fill in what the string leaves out.
     pub fn parse(connection_string: &str) -> Result<Database> {
-        Database::new(ConnInfo::parse(connection_string, |variable| std::env::var(variable).ok())?)
+        let info = ConnInfo::parse(connection_string, |variable| std::env::var(variable).ok())?;
+        let mut database = Database::new(info)?;
+        database.passfile = database.passfile.or_else(|| Some(dirs::home_dir()?.join(".pgpass")));
+        Ok(database)
     }
 
     /// For a database of our own, to which the user's variables do not apply.
@@ -88,7 +104,8 @@ impl Database {
             dbname: info.get("dbname").unwrap_or(&user).to_owned(),
             user,
             application_name: info.get("application_name").unwrap_or("pgwake").to_owned(),
-            options: format!("{} {PINNED_SETTINGS}", info.get("options").unwrap_or_default()),
+            options: info.get("options").unwrap_or_default().to_owned(),
+            keeps_sessions: OnceCell::new(),
             channel_binding: match info.get("channel_binding") {
                 Some("disable") => ChannelBinding::Disable,
                 Some("prefer") | None => ChannelBinding::Prefer,
@@ -96,11 +113,17 @@ impl Database {
                 Some(_) => bail!("channel_binding must be disable, prefer or require"),
             },
             password: info.get("password").map(str::to_owned),
-            addresses: addresses(&info)?,
+            passfile: info.get("passfile").map(PathBuf::from),
+            require_auth: info.get("require_auth").map(RequireAuth::parse).transpose()?,
+            addresses: address::all_of(&info)?,
             tls: Arc::new(tls::client_config(&info, ssl_mode)?).into(),
             ssl_mode,
             timeout: Duration::from_secs(if seconds == 0 { u32::MAX } else { seconds }.into()),
         })
+    }
+
+    pub fn is_on_a_socket(&self) -> bool {
+        self.addresses.iter().all(|address| matches!(address, Address::Unix { .. }))
     }
 
     /// Tries each address, with and without TLS as `sslmode` allows, until `log_in` succeeds.
@@ -108,32 +131,22 @@ impl Database {
     where
         Login: Future<Output = Result<T>>,
     {
-        let mut failure = anyhow!("the connection string names no host");
+        let mut failures = Vec::new();
         for address in &self.addresses {
-            match tokio::time::timeout(self.timeout, self.try_address(address, &log_in)).await {
-                Ok(Ok(connection)) => return Ok(connection),
-                Ok(Err(error))
-                    if super::sqlstate(&error) == Some(&SqlState::PROTOCOL_VIOLATION) =>
-                {
-                    failure = anyhow!("{error}; {POOLER_HINT}");
+            match self.dial_address(address, &log_in).await {
+                Ok(connection) => return Ok(connection),
+                Err(error) => {
+                    failures.push(error.context(format!("cannot connect to Postgres at {address}")))
                 }
-                Ok(Err(error))
-                    if super::sqlstate(&error) == Some(&SqlState::INVALID_PASSWORD)
-                        && self.password.is_none() =>
-                {
-                    failure = anyhow!(
-                        "it wants a password, in the connection string or PGPASSWORD; .pgpass is not read"
-                    );
-                }
-                Ok(Err(error)) => failure = error,
-                Err(_) => failure = anyhow!("no answer in {} s", self.timeout.as_secs()),
             }
-            failure = failure.context(format!("cannot connect to Postgres at {address}"));
         }
-        Err(failure)
+        // A refusal needs a person whatever the other hosts do. A standby's primary may yet come up.
+        let telling =
+            failures.into_iter().max_by_key(|error| (!error.is::<Standby>(), !is_away(error)));
+        Err(telling.unwrap_or_else(|| anyhow!("the connection string names no host")))
     }
 
-    async fn try_address<T, Login>(
+    async fn dial_address<T, Login>(
         &self,
         address: &Address,
         log_in: impl Fn(Link) -> Login,
@@ -141,32 +154,76 @@ impl Database {
     where
         Login: Future<Output = Result<T>>,
     {
+        let password = self.password_for(address);
+        let trying = self.try_address(address, password.as_ref().ok(), log_in);
+        let error = match tokio::time::timeout(self.timeout, trying).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => error,
+            Err(_) => return Err(self.silence()),
+        };
+        Err(match (sqlstate(&error), password, &self.passfile) {
+            (Some(&SqlState::PROTOCOL_VIOLATION), ..) => anyhow!("{error}; {POOLER_HINT}"),
+            (Some(&SqlState::INVALID_PASSWORD), Err(why), _) => error.context(format!(
+                "it wants a password, in the connection string, PGPASSWORD or a password file ({why:#})"
+            )),
+            (Some(&SqlState::INVALID_PASSWORD), _, Some(file)) if self.password.is_none() => {
+                error.context(format!("with the password from {}", file.display()))
+            }
+            _ => error,
+        })
+    }
+
+    pub(super) fn silence(&self) -> Error {
+        Unreachable(format!("no answer in {} s", self.timeout.as_secs())).into()
+    }
+
+    /// The file is read each time, so that a password can be changed under a running server.
+    fn password_for(&self, address: &Address) -> Result<Vec<u8>> {
+        if let Some(password) = &self.password {
+            return Ok(password.clone().into());
+        }
+        let file = self.passfile.as_ref().context("none is named")?;
+        let (hosts, port) = address.names();
+        let found = Passfile::read(file)
+            .and_then(|passfile| passfile.find(&hosts, port, &self.dbname, &self.user));
+        found.with_context(|| file.display().to_string())
+    }
+
+    async fn try_address<T, Login>(
+        &self,
+        address: &Address,
+        password: Option<&Vec<u8>>,
+        log_in: impl Fn(Link) -> Login,
+    ) -> Result<T>
+    where
+        Login: Future<Output = Result<T>>,
+    {
         let (name, attempts) = match address {
             Address::Tcp { name, .. } => (name.as_str(), self.ssl_mode.attempts()),
-            Address::Unix(_) => ("", SslMode::Disable.attempts()),
+            Address::Unix { .. } => ("", SslMode::Disable.attempts()),
         };
         let mut first_failure = None;
         for &encrypted in attempts {
-            let mut stream = address
-                .open()
-                .await
-                .map_err(|error| anyhow!("{error}; check that it runs, and the host and port"))?;
+            let mut stream = address.open().await?;
             let link = if encrypted && offers_tls(&mut stream).await? {
                 self.encrypt(stream, name).await
             } else {
-                let required = encrypted && self.ssl_mode >= SslMode::Require;
-                ensure!(
-                    !required,
-                    "the server offers no TLS; turn on its `ssl` setting or lower sslmode"
-                );
-                Ok(Link { stream, certificate_hash: None })
+                let required = encrypted && self.ssl_mode > SslMode::Prefer;
+                ensure!(!required, "the server offers no TLS; turn on its `ssl` setting");
+                Ok((stream, None))
             };
             let error = match link {
                 Err(error) => error,
-                Ok(link) => match log_in(link).await {
+                Ok((stream, certificate_hash)) => match log_in(Link {
+                    stream: self.guarded(stream),
+                    certificate_hash,
+                    password: password.cloned(),
+                })
+                .await
+                {
                     // pg_hba.conf may have another line for the other kind of link.
                     Err(error)
-                        if super::sqlstate(&error)
+                        if sqlstate(&error)
                             == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>
                     {
                         error
@@ -179,19 +236,34 @@ impl Database {
         Err(first_failure.expect("every sslmode makes an attempt"))
     }
 
-    async fn encrypt(&self, stream: Box<dyn Stream>, host: &str) -> Result<Link> {
-        let stream =
-            self.tls.connect(host.to_owned().try_into()?, stream).await.map_err(|error| {
-                anyhow!(
-                    "TLS failed: {error}; check sslmode and sslrootcert, and that the server has an \
-                     X.509 version 3 certificate for this host"
-                )
-            })?;
+    fn guarded(&self, stream: Box<dyn Stream>) -> Box<dyn Stream> {
+        match &self.require_auth {
+            Some(required) => required.watch(stream),
+            None => stream,
+        }
+    }
+
+    /// Also returns the certificate's hash.
+    async fn encrypt(
+        &self,
+        stream: Box<dyn Stream>,
+        host: &str,
+    ) -> Result<(Box<dyn Stream>, Option<Vec<u8>>)> {
+        let stream = match self.tls.connect(host.to_owned().try_into()?, stream).await {
+            Ok(stream) => stream,
+            Err(error) if error.kind() != ErrorKind::InvalidData => {
+                return Err(Error::new(error).context("TLS failed"));
+            }
+            Err(error) => bail!(
+                "TLS failed: {error}; check that sslrootcert names the server's authority, and that \
+                 the server has an X.509 version 3 certificate for this host"
+            ),
+        };
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let certificate_hash = certificate
             .filter(|_| self.channel_binding != ChannelBinding::Disable)
             .and_then(|certificate| tls::end_point_hash(certificate));
-        Ok(Link { stream: Box::new(stream), certificate_hash })
+        Ok((Box::new(stream), certificate_hash))
     }
 }
 
@@ -203,56 +275,5 @@ async fn offers_tls(stream: &mut Box<dyn Stream>) -> Result<bool> {
         b'S' => Ok(true),
         b'N' => Ok(false),
         _ => bail!("what answers there is not Postgres; check the port"),
-    }
-}
-
-fn addresses(info: &ConnInfo) -> Result<Vec<Address>> {
-    let list = |key| info.get(key).unwrap_or_default().split(',').collect::<Vec<&str>>();
-    let (names, numeric, ports) = (list("host"), list("hostaddr"), list("port"));
-    let address = |index: usize| {
-        let port = match ports.get(index).unwrap_or(&ports[0]) {
-            &"" => 5432,
-            port => port.parse().ok().context("the port must be a number up to 65535")?,
-        };
-        let socket = |folder: &str| Path::new(folder).join(format!(".s.PGSQL.{port}"));
-        let tcp = |name: &str, address: &str| Address::Tcp {
-            name: name.into(),
-            address: address.into(),
-            port,
-        };
-        Ok(match (*names.get(index).unwrap_or(&""), *numeric.get(index).unwrap_or(&"")) {
-            ("", "") => ["/var/run/postgresql", "/tmp"]
-                .map(socket)
-                .into_iter()
-                .find(|socket| socket.exists())
-                .map_or_else(|| tcp("localhost", "localhost"), Address::Unix),
-            (folder, "") if folder.starts_with('/') => Address::Unix(socket(folder)),
-            (host, "") | ("", host) => tcp(host, host),
-            (name, address) => tcp(name, address),
-        })
-    };
-    (0..names.len().max(numeric.len())).map(address).collect()
-}
-
-impl Address {
-    async fn open(&self) -> std::io::Result<Box<dyn Stream>> {
-        match self {
-            Address::Unix(socket) => Ok(Box::new(UnixStream::connect(socket).await?)),
-            Address::Tcp { address, port, .. } => {
-                let stream = TcpStream::connect((address.as_str(), *port)).await?;
-                stream.set_nodelay(true)?;
-                crate::tcp::give_up_after(&stream, Duration::from_secs(60))?;
-                Ok(Box::new(stream))
-            }
-        }
-    }
-}
-
-impl fmt::Display for Address {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Address::Tcp { address, port, .. } => write!(formatter, "{address}:{port}"),
-            Address::Unix(socket) => socket.display().fmt(formatter),
-        }
     }
 }

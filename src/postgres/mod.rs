@@ -3,17 +3,21 @@
 //! Query connections and the replication connection share [`Database::dial`], so a connection
 //! string means the same for both and both run under the same pinned settings.
 
+mod address;
 mod conninfo;
 mod dial;
+mod passfile;
+pub mod pinned;
 mod pool;
+mod require_auth;
 mod session;
+mod ssl_mode;
 mod tls;
 pub mod value;
 mod visibility;
 
-pub use dial::{
-    ChannelBinding, Database, Link, POOLER_HINT, STANDBY_REFUSAL, Stream, late_settings,
-};
+pub use address::Stream;
+pub use dial::{ChannelBinding, Database, Link, POOLER_HINT, Standby, is_away};
 pub use pool::{Crowded, Lease, Pool};
 pub use session::{Session, Text};
 pub use visibility::Visibility;

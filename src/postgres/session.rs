@@ -1,8 +1,9 @@
 //! Connections for queries.
 
-use super::dial::{Database, Link, STANDBY_REFUSAL, late_settings};
+use super::dial::{Database, Link, Standby};
+use super::pinned::{Finding, Settings};
 use super::{explain, sqlstate};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use bytes::BytesMut;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
@@ -21,17 +22,24 @@ use tokio_postgres::config::{SslMode, SslNegotiation};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::tls::{ChannelBinding, TlsConnect, TlsStream};
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
-use tokio_postgres::{Client, Row, Statement};
+use tokio_postgres::{Client, Row, SimpleQueryMessage, Statement};
 use tokio_util::task::AbortOnDropHandle;
 
 /// So that a pgwake which is frozen or cut off keeps no lock and no snapshot.
-const ABANDONMENT: &str = "-c idle_in_transaction_session_timeout=60s -c tcp_user_timeout=60s";
+const ABANDONMENT: &[(&str, &str)] =
+    &[("idle_in_transaction_session_timeout", "60s"), ("tcp_user_timeout", "60s")];
+
+const SHARED_CONNECTIONS: &str = "this address is a pooler that shares connections by transaction or by \
+    statement, so the settings that keep values exact would not hold; connect to Postgres directly, \
+    or use the pooler's session mode";
 
 /// One connection. Dropping it closes the socket at once, even in the middle of a result.
 pub struct Session {
     client: Client,
     driver: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
     prepared: Mutex<HashMap<&'static str, Statement>>,
+    /// Something on the way dropped the start-up options, so they were set after the login.
+    pub was_set_late: bool,
 }
 
 impl Session {
@@ -39,29 +47,85 @@ impl Session {
         "select set_config('request.jwt.claims', $2, true), set_config('role', $1, true)";
 
     pub async fn open(database: &Database) -> Result<Session> {
-        let mut config = tokio_postgres::Config::new();
-        config
-            .user(&database.user)
-            .dbname(&database.dbname)
-            .options(format!("{} {ABANDONMENT}", database.options))
-            .application_name(&database.application_name)
-            .channel_binding(database.channel_binding)
-            .ssl_mode(SslMode::Require)
-            .ssl_negotiation(SslNegotiation::Direct);
-        config.password(database.password.as_deref().unwrap_or_default());
-        let log_in = |link| async {
+        let settings = Settings::new(database, ABANDONMENT);
+        let (mut session, found) = Session::log_in(database, &settings).await?;
+        if !found.is_complete() {
+            let setting = session.set_late(database, &settings, &found);
+            tokio::time::timeout(database.timeout, setting)
+                .await
+                .map_err(|_| database.silence())??;
+            session.was_set_late = true;
+        }
+        Ok(session)
+    }
+
+    async fn log_in(database: &Database, settings: &Settings<'_>) -> Result<(Session, Finding)> {
+        let log_in = |link: Link| async move {
+            let mut config = tokio_postgres::Config::new();
+            config
+                .user(&database.user)
+                .password(link.password.as_deref().unwrap_or_default())
+                .dbname(&database.dbname)
+                .options(settings.options())
+                .application_name(&database.application_name)
+                .channel_binding(database.channel_binding)
+                .ssl_mode(SslMode::Require)
+                .ssl_negotiation(SslNegotiation::Direct);
             let (client, driver) =
                 config.connect_raw(link, AlreadyNegotiated).await.map_err(explain)?;
-            ensure!(driver.parameter("in_hot_standby") != Some("on"), STANDBY_REFUSAL);
-            let settings = driver.parameter("server_version").and_then(late_settings);
+            ensure!(driver.parameter("in_hot_standby") != Some("on"), Standby);
             let driver = AbortOnDropHandle::new(tokio::spawn(driver));
-            let session = Session { client, driver, prepared: Mutex::default() };
-            if let Some(settings) = settings {
-                session.run(settings).await?;
-            }
-            Ok(session)
+            let session =
+                Session { client, driver, prepared: Mutex::default(), was_set_late: false };
+            let found = session.check(settings).await?;
+            Ok((session, found))
         };
         database.dial(log_in).await
+    }
+
+    /// As a simple query, which every pooler passes.
+    async fn check(&self, settings: &Settings<'_>) -> Result<Finding> {
+        let mut fields = Vec::new();
+        for message in self.client.simple_query(&settings.check()).await.map_err(explain)? {
+            if let SimpleQueryMessage::Row(row) = message {
+                fields.extend((0..row.len()).map(|at| row.get(at).unwrap_or_default().to_owned()));
+            }
+        }
+        Finding::of(fields)
+    }
+
+    async fn set_late(
+        &self,
+        database: &Database,
+        settings: &Settings<'_>,
+        found: &Finding,
+    ) -> Result<()> {
+        // First, since on a shared connection the settings would reach the pooler's other clients.
+        let probe = || self.require_own_connection(database, settings, found);
+        database.keeps_sessions.get_or_try_init(probe).await?;
+        self.run(&settings.assignments()?).await?;
+        let now = self.check(settings).await?;
+        ensure!(now.backend == found.backend, SHARED_CONNECTIONS);
+        now.require_complete()
+    }
+
+    /// No pooler tells its mode. One that shares hands an idle session's backend to a second session,
+    /// or moves one of the two. The turns are uneven, so that a rotation among backends shows too.
+    async fn require_own_connection(
+        &self,
+        database: &Database,
+        settings: &Settings<'_>,
+        ours: &Finding,
+    ) -> Result<()> {
+        let (other, theirs) = Session::log_in(database, settings)
+            .await
+            .context("cannot open a second connection, to find the pooler's mode")?;
+        ensure!(ours.backend != theirs.backend, SHARED_CONNECTIONS);
+        for (session, first) in [(self, ours), (self, ours), (&other, &theirs)].repeat(4) {
+            ensure!(session.check(settings).await?.backend == first.backend, SHARED_CONNECTIONS);
+        }
+        other.close().await;
+        Ok(())
     }
 
     /// Says goodbye first, which spares Postgres's log a complaint.

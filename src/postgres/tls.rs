@@ -1,16 +1,22 @@
-//! TLS with the meanings that libpq gives to `sslmode` and `sslrootcert`.
+//! TLS with the meanings that libpq gives to `sslmode`, `sslrootcert` and its other keys.
 
 use super::conninfo::ConnInfo;
+use super::ssl_mode::SslMode;
 use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use rustls::client::{
+    WebPkiServerVerifier, verify_server_cert_signed_by_trust_anchor, verify_server_name,
+};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{
+    CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, UnixTime,
+};
 use rustls::server::ParsedCertificate;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    SupportedProtocolVersion,
 };
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,66 +25,56 @@ use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
 use x509_cert::der::{Decode, Encode};
 use x509_cert::ext::pkix::SubjectAltName;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SslMode {
-    Disable,
-    Allow,
-    Prefer,
-    Require,
-    VerifyCa,
-    VerifyFull,
+/// The files that the keys name, or that libpq would look for.
+struct Files<'a> {
+    roots: Option<&'a str>,
+    certificate: Option<&'a str>,
+    key: Option<String>,
 }
 
-impl SslMode {
-    pub fn of(info: &ConnInfo) -> Result<SslMode> {
-        let system_roots = info.get("sslrootcert") == Some("system");
-        let mode = match info.get("sslmode") {
-            None if system_roots => SslMode::VerifyFull,
-            Some("disable") => SslMode::Disable,
-            Some("allow") => SslMode::Allow,
-            Some("prefer") | None => SslMode::Prefer,
-            Some("require") => SslMode::Require,
-            Some("verify-ca") => SslMode::VerifyCa,
-            Some("verify-full") => SslMode::VerifyFull,
-            Some(_) => {
-                bail!("sslmode must be disable, allow, prefer, require, verify-ca or verify-full")
-            }
-        };
-        // Anyone can get a certificate from a public authority, so only its name proves anything.
-        ensure!(
-            !system_roots || mode == SslMode::VerifyFull,
-            "sslrootcert=system needs sslmode=verify-full"
-        );
-        Ok(mode)
-    }
-
-    /// Whether to use TLS, for each attempt in turn.
-    pub fn attempts(self) -> &'static [bool] {
-        match self {
-            SslMode::Disable => &[false],
-            SslMode::Allow => &[false, true],
-            SslMode::Prefer => &[true, false],
-            _ => &[true],
+impl<'a> Files<'a> {
+    fn of(info: &'a ConnInfo) -> Files<'a> {
+        let (roots, certificate) = (info.get("sslrootcert"), info.get("sslcert"));
+        let mut key = info.get("sslkey").map(str::to_owned);
+        if certificate.is_some() && key.is_none() && info.get("sslaccept").is_none() {
+            key = default_file("postgresql.key").map(|file| file.display().to_string());
+        }
+        // To Prisma, `sslcert` is the server's authority.
+        if key.is_none() && roots.is_none() {
+            return Files { roots: certificate, certificate: None, key };
+        }
+        match info.get("sslcertmode") {
+            Some("disable") => Files { roots, certificate: None, key: None },
+            _ => Files { roots, certificate, key },
         }
     }
 }
 
+fn default_file(name: &str) -> Option<PathBuf> {
+    Some(dirs::home_dir()?.join(".postgresql").join(name)).filter(|file| file.exists())
+}
+
 pub fn client_config(info: &ConnInfo, mode: SslMode) -> Result<ClientConfig> {
-    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-    let trusted = trusted_certificates(info, mode)?;
+    ensure!(
+        matches!(info.get("sslcertmode"), None | Some("allow" | "disable")),
+        "sslcertmode must be allow or disable; to be sure of the server, use sslmode=verify-full"
+    );
+    let (provider, files) = (Arc::new(crypto::aws_lc_rs::default_provider()), Files::of(info));
+    let trusted = trusted_certificates(files.roots, mode)?;
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().flatten().cloned());
     let verifier = Verifier {
+        revocation: if trusted.is_some() { revocation(info, &roots, &provider)? } else { None },
         trusted,
         roots,
         checks_name: mode == SslMode::VerifyFull,
         algorithms: provider.signature_verification_algorithms,
     };
     let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
+        .with_protocol_versions(&versions(info)?)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
-    Ok(match (info.get("sslcert"), info.get("sslkey")) {
+    Ok(match (files.certificate, files.key.as_deref()) {
         (None, None) => builder.with_no_client_auth(),
         (Some(chain), Some(key)) => {
             let parsed = PrivateKeyDer::from_pem_slice(read_pem(key.as_ref())?.as_bytes()).ok();
@@ -93,8 +89,56 @@ pub fn client_config(info: &ConnInfo, mode: SslMode) -> Result<ClientConfig> {
                 format!("sslcert {chain} must be an X.509 version 3 certificate for sslkey {key}")
             })?
         }
-        _ => bail!("give both sslcert and sslkey, or neither"),
+        _ => bail!("a client certificate needs both sslcert and sslkey"),
     })
+}
+
+fn versions(info: &ConnInfo) -> Result<Vec<&'static SupportedProtocolVersion>> {
+    let minor = |key: &str, default: usize| {
+        let Some(named) = info.get(key) else { return Ok(default) };
+        let names = ["TLSv1", "TLSv1.1", "TLSv1.2", "TLSv1.3"];
+        let minor = names.iter().position(|name| name.eq_ignore_ascii_case(named));
+        minor.with_context(|| format!("{key} must be TLSv1.2 or TLSv1.3"))
+    };
+    let allowed = minor("ssl_min_protocol_version", 2)?..=minor("ssl_max_protocol_version", 3)?;
+    let spoken = [(3, &rustls::version::TLS13), (2, &rustls::version::TLS12)].into_iter();
+    let versions = Vec::from_iter(
+        spoken.filter_map(|(minor, version)| allowed.contains(&minor).then_some(version)),
+    );
+    ensure!(
+        !versions.is_empty(),
+        "raise ssl_max_protocol_version; it leaves neither TLSv1.2 nor TLSv1.3"
+    );
+    Ok(versions)
+}
+
+/// As in libpq, a certificate fails unless a current list covers it.
+fn revocation(
+    info: &ConnInfo,
+    roots: &RootCertStore,
+    provider: &Arc<CryptoProvider>,
+) -> Result<Option<Arc<WebPkiServerVerifier>>> {
+    let mut files = Vec::from_iter(info.get("sslcrl").map(PathBuf::from));
+    match info.get("sslcrldir") {
+        // The names that `openssl rehash` gives.
+        Some(folder) => files
+            .extend(glob::glob(&format!("{}/*.r[0-9]*", glob::Pattern::escape(folder)))?.flatten()),
+        None if files.is_empty() => return Ok(None),
+        None => {}
+    }
+    let mut lists = Vec::new();
+    for file in files {
+        let text = read_pem(&file)?;
+        for list in CertificateRevocationListDer::pem_slice_iter(text.as_bytes()) {
+            lists
+                .push(list.ok().with_context(|| format!("{} is not in PEM form", file.display()))?);
+        }
+    }
+    ensure!(!lists.is_empty(), "sslcrl or sslcrldir holds no revocation list in PEM form");
+    let builder =
+        WebPkiServerVerifier::builder_with_provider(roots.clone().into(), provider.clone());
+    let verifier = builder.with_crls(lists).enforce_revocation_expiration().build();
+    Ok(Some(verifier.context("sslcrl and sslcrldir need revocation lists of version 2")?))
 }
 
 /// What SCRAM binds a login to: `tls-server-end-point` of RFC 5929.
@@ -113,17 +157,15 @@ pub fn end_point_hash(certificate: &[u8]) -> Option<Vec<u8>> {
 
 /// `None` if any certificate will do.
 fn trusted_certificates(
-    info: &ConnInfo,
+    named: Option<&str>,
     mode: SslMode,
 ) -> Result<Option<Vec<CertificateDer<'static>>>> {
     if mode < SslMode::Require {
         return Ok(None);
     }
-    let default_file =
-        || Some(dirs::home_dir()?.join(".postgresql/root.crt")).filter(|f| f.exists());
-    let file = match info.get("sslrootcert") {
+    let file = match named {
         Some("system") => None,
-        named => named.map(PathBuf::from).or_else(default_file),
+        named => named.map(PathBuf::from).or_else(|| default_file("root.crt")),
     };
     match (file, mode) {
         (Some(file), _) => read_certificates(&file).map(Some),
@@ -159,6 +201,7 @@ fn read_certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
 struct Verifier {
     trusted: Option<Vec<CertificateDer<'static>>>,
     roots: RootCertStore,
+    revocation: Option<Arc<WebPkiServerVerifier>>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
 }
@@ -200,6 +243,16 @@ impl ServerCertVerifier for Verifier {
             )?;
         } else if contents.validity.not_after.to_unix_duration().as_secs() < now.as_secs() {
             return Err(CertificateError::Expired.into());
+        }
+        if let Some(revocation) = &self.revocation {
+            match revocation.verify_server_cert(certificate, intermediates, host, &[], now) {
+                // It looks at the name last, and by the web's rules alone.
+                Ok(_)
+                | Err(rustls::Error::InvalidCertificate(
+                    CertificateError::NotValidForNameContext { .. },
+                )) => {}
+                Err(error) => return Err(error),
+            }
         }
         if self.checks_name && !subject_alone_names(&contents, &host.to_str()) {
             verify_server_name(&parsed, host)?;

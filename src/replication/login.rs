@@ -2,7 +2,8 @@
 
 use super::pgoutput::Malformed;
 use super::wire::Connection;
-use crate::postgres::{ChannelBinding, Database, Link, STANDBY_REFUSAL, late_settings};
+use crate::postgres::pinned::{Finding, Settings};
+use crate::postgres::{ChannelBinding, Database, Link, Standby};
 use anyhow::{Context, Result, bail, ensure};
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::{md5_hash, sasl};
@@ -17,12 +18,15 @@ impl Connection {
     }
 
     async fn log_in(
-        Link { stream, certificate_hash }: Link,
+        Link { stream, certificate_hash, password }: Link,
         database: &Database,
         timeout: Duration,
     ) -> Result<Connection> {
         let mut connection = Connection::over(stream);
-        let options = format!("{} -c wal_sender_timeout={}", database.options, timeout.as_millis());
+        let timeout = timeout.as_millis().to_string();
+        let own = [("idle_in_transaction_session_timeout", "0"), ("wal_sender_timeout", &timeout)];
+        let settings = Settings::new(database, &own);
+        let options = settings.options();
         let parameters = [
             ("user", database.user.as_str()),
             ("database", &database.dbname),
@@ -32,28 +36,28 @@ impl Connection {
             ("options", &options),
         ];
         connection.sender.send(|out| frontend::startup_message(parameters, out)).await?;
-        connection.authenticate(database, certificate_hash).await?;
-        let mut settings = Vec::new();
+        connection.authenticate(database, password, certificate_hash).await?;
+        let mut is_sql_ascii = false;
         loop {
             match connection.receiver.message().await? {
                 Message::ParameterStatus(status) if status.name()? == "in_hot_standby" => {
-                    ensure!(status.value()? != "on", STANDBY_REFUSAL);
+                    ensure!(status.value()? != "on", Standby);
                 }
-                Message::ParameterStatus(status) if status.name()? == "server_version" => {
-                    settings.extend(late_settings(status.value()?));
-                }
-                // Otherwise Postgres would fail on a value that is not UTF-8, and never get past it.
-                Message::ParameterStatus(status)
-                    if (status.name()?, status.value()?) == ("server_encoding", "SQL_ASCII") =>
-                {
-                    settings.push("SET client_encoding = 'SQL_ASCII'");
+                Message::ParameterStatus(status) if status.name()? == "server_encoding" => {
+                    is_sql_ascii = status.value()? == "SQL_ASCII";
                 }
                 Message::ReadyForQuery(_) => break,
                 _ => {}
             }
         }
-        for setting in settings {
-            connection.command(setting).await?;
+        // No pooler can share a replication connection, so what is set on it stays.
+        if !Finding::of(connection.command(&settings.check()).await?)?.is_complete() {
+            connection.command(&settings.assignments()?).await?;
+            Finding::of(connection.command(&settings.check()).await?)?.require_complete()?;
+        }
+        // Otherwise Postgres would fail on a value that is not UTF-8, and never get past it.
+        if is_sql_ascii {
+            connection.command("SET client_encoding = 'SQL_ASCII'").await?;
         }
         Ok(connection)
     }
@@ -61,11 +65,10 @@ impl Connection {
     async fn authenticate(
         &mut self,
         database: &Database,
+        password: Option<Vec<u8>>,
         certificate_hash: Option<Vec<u8>>,
     ) -> Result<()> {
-        let password = || {
-            database.password.as_deref().map(str::as_bytes).context("the server wants a password")
-        };
+        let password = || password.as_deref().context("the server wants a password");
         let request = self.receiver.message().await?;
         let offers_binding = match &request {
             Message::AuthenticationSasl(body) => {

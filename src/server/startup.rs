@@ -1,37 +1,63 @@
-//! Checks the database before anything is served.
+//! Waits for the database, and checks it before anything is served.
 
 use crate::catalog::{Watcher, install};
-use crate::postgres::{Database, Session, Text, sqlstate};
+use crate::postgres::{Database, Session, Text, is_away, redacted, sqlstate};
 use crate::replication;
 use anyhow::Result;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
-/// Recovery after a crash can take minutes.
-async fn open_once_up(database: &Database, meanwhile: impl Future) -> Result<Session> {
-    tokio::pin!(meanwhile);
-    let mut has_said = false;
-    loop {
-        match Session::open(database).await {
-            Err(error) if sqlstate(&error) == Some(&SqlState::CANNOT_CONNECT_NOW) => {
-                if !std::mem::replace(&mut has_said, true) {
-                    tracing::warn!("waiting: {error:#}");
-                }
-            }
-            outcome => return outcome,
-        }
-        let _ = tokio::time::timeout(Duration::from_millis(250), &mut meanwhile).await;
-    }
-}
+const RETRY: Duration = Duration::from_millis(250);
+/// A usual start takes less. Its first clients then wait in the backlog, and are not turned away.
+const QUICK_START: Duration = Duration::from_millis(500);
+/// On its first start, the official Postgres image makes the database and its roles through a
+/// temporary server. That one is not on TCP, but it answers on the socket.
+const SET_UP_TIME: Duration = Duration::from_secs(30);
 
-/// `meanwhile` runs only while Postgres is starting, and must not end.
+/// Fails only on what needs a person. `meanwhile` runs while this takes long, and must not end.
 pub async fn prepare(
     database: &Arc<Database>,
     roles: Vec<String>,
     meanwhile: impl Future,
 ) -> Result<Watcher> {
-    let session = open_once_up(database, meanwhile).await?;
+    let standing_by = async {
+        tokio::time::sleep(QUICK_START).await;
+        meanwhile.await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        outcome = check_once_up(database, &roles) => outcome,
+        never = standing_by => never,
+    }
+}
+
+async fn check_once_up(database: &Arc<Database>, roles: &[String]) -> Result<Watcher> {
+    let (mut last_away, mut reported) = (None, String::new());
+    loop {
+        let error = match check(database, roles.to_vec()).await {
+            Ok(watcher) => return Ok(watcher),
+            Err(error) => error,
+        };
+        let may_be_setting_up = database.is_on_a_socket()
+            && last_away.is_some_and(|time: Instant| time.elapsed() < SET_UP_TIME)
+            && sqlstate(&error) != Some(&SqlState::INVALID_PASSWORD);
+        if is_away(&error) {
+            last_away = Some(Instant::now());
+        } else if !may_be_setting_up {
+            return Err(error);
+        }
+        let message = redacted(&error);
+        if message != reported {
+            tracing::warn!("waiting: {message}");
+            reported = message;
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+async fn check(database: &Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
+    let session = Session::open(database).await?;
     replication::check_settings(&session).await?;
     install::require_installed_or_mend(&session).await?;
     for role in &roles {

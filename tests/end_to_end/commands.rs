@@ -1,30 +1,15 @@
 //! What the commands print, and how they fail.
 
+use crate::proxy::dropping;
 use crate::support::*;
 use std::process::Stdio;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::TcpListener;
 
 async fn fails_to_start(wake: &Sidecar, fix: &str) {
     let printed = wake.fails(&["serve", "--anon-role", "web"]).await;
     assert_mentions(&printed, fix);
     assert_eq!(printed.lines().count(), 1, "{printed}");
-}
-
-/// Like a pooler, it hands out an ordinary connection where a replication one was asked for.
-async fn drop_the_replication_parameter(listener: TcpListener, port: u16) {
-    while let Ok((mut client, _)) = listener.accept().await {
-        tokio::spawn(async move {
-            let mut startup = vec![0; client.read_u32().await? as usize - 4];
-            client.read_exact(&mut startup).await?;
-            let startup =
-                String::from_utf8(startup).unwrap().replace("replication\0database\0", "");
-            let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
-            server.write_u32(startup.len() as u32 + 4).await?;
-            server.write_all(startup.as_bytes()).await?;
-            tokio::io::copy_bidirectional(&mut client, &mut server).await
-        });
-    }
 }
 
 #[tokio::test]
@@ -56,13 +41,12 @@ async fn each_failure_to_start_is_one_message_with_its_fix() {
         "32 bytes",
     );
 
-    let pooler = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    wake.database_url =
-        format!("postgres://app@{}/postgres?sslmode=disable", pooler.local_addr().unwrap());
-    tokio::spawn(drop_the_replication_parameter(pooler, db.port));
+    wake.database_url = dropping("replication", &db, "app").await;
     fails_to_start(&wake, "pooler").await;
+    wake.database_url = format!("{}?dbname=shop", db.url());
+    fails_to_start(&wake, "does not exist").await;
     wake.database_url = format!("postgres://app@127.0.0.1:{}/postgres", free_port());
-    fails_to_start(&wake, "check that it runs").await;
+    assert_mentions(&wake.fails(&["init"]).await, "check that it runs");
     let _squatter = TcpListener::bind(("127.0.0.1", wake.port)).await.unwrap();
     fails_to_start(&wake, "another --listen").await;
 }

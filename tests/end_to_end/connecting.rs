@@ -2,9 +2,11 @@
 
 use crate::support::*;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use std::os::unix::fs::PermissionsExt;
 
 const PASSWORD: &str = "a:b@c/d+e %'s3cret";
 const IN_URL: &str = "app:a:b%40c%2Fd+e%20%25's3cret";
+const SERIAL: u64 = 7;
 
 fn authority(name: &str) -> CertifiedIssuer<'static, KeyPair> {
     let mut parameters = CertificateParams::default();
@@ -18,7 +20,27 @@ fn issue(issuer: &CertifiedIssuer<'_, KeyPair>, name: &str) -> (String, String) 
     let (mut parameters, key) =
         (CertificateParams::new([name.to_owned()]).unwrap(), KeyPair::generate().unwrap());
     parameters.distinguished_name.push(DnType::CommonName, name);
+    parameters.serial_number = Some(SERIAL.into());
     (parameters.signed_by(&key, issuer).unwrap().pem(), key.serialize_pem())
+}
+
+fn revoke(issuer: &CertifiedIssuer<'_, KeyPair>, serial: u64) -> String {
+    let (past, future) = (rcgen::date_time_ymd(2020, 1, 1), rcgen::date_time_ymd(2200, 1, 1));
+    let revoked = rcgen::RevokedCertParams {
+        serial_number: serial.into(),
+        revocation_time: past,
+        reason_code: None,
+        invalidity_date: None,
+    };
+    let list = rcgen::CertificateRevocationListParams {
+        this_update: past,
+        next_update: future,
+        crl_number: 1.into(),
+        issuing_distribution_point: None,
+        revoked_certs: vec![revoked],
+        key_identifier_method: rcgen::KeyIdMethod::Sha256,
+    };
+    list.signed_by(issuer).unwrap().pem().unwrap()
 }
 
 /// As managed hosts allow: `app` has REPLICATION and owns its tables, but is no superuser.
@@ -74,6 +96,24 @@ async fn passwords_work_in_both_forms_over_tcp_and_unix_sockets() {
         .await;
     works(&format!("postgres://{IN_URL}@127.0.0.1:{closed},127.0.0.1:{port}/postgres")).await;
     fails(&db.url_for("app:wrong-s3cret"), "password authentication failed").await;
+    // It is not waited for, although the other host is down.
+    fails(
+        &format!("postgres://app:x@127.0.0.1:{port},127.0.0.1:{closed}/postgres"),
+        "authentication failed",
+    )
+    .await;
+    let socket = format!("postgres://{IN_URL}@/postgres?host={home}&port={port}");
+    let owner = std::os::unix::fs::MetadataExt::uid(&db.home().metadata().unwrap());
+    let owner = nix::unistd::User::from_uid(owner.into()).unwrap().unwrap().name;
+    works(&format!("{socket}&require_auth=md5,scram-sha-256&requirepeer={owner}")).await;
+    fails(&format!("{socket}&requirepeer=stranger"), "requirepeer").await;
+    for methods in ["scram-sha-256", "!password,!md5"] {
+        fails(&format!("{}?require_auth={methods}", db.url_for(IN_URL)), "require_auth allows")
+            .await;
+    }
+    for options in ["ssl=1", "sslmode=no-verify", "sslaccept=strict"] {
+        fails(&format!("{}?{options}", db.url_for(IN_URL)), "offers no TLS").await;
+    }
     fails(&format!("{}?sslmode=require", db.url_for(IN_URL)), "offers no TLS").await;
     fails(&format!("{}?channel_binding=require", db.url_for(IN_URL)), "channel binding").await;
 
@@ -89,17 +129,48 @@ async fn passwords_work_in_both_forms_over_tcp_and_unix_sockets() {
 }
 
 #[tokio::test]
+async fn a_password_file_serves_each_host_of_a_list_while_it_is_private() {
+    let db = managed("local all app scram-sha-256\nhost all app 127.0.0.1/32 scram-sha-256").await;
+    db.control("restart");
+    let (port, home, closed) = (db.port, db.home().display(), free_port());
+    let (file, escaped) = (format!("{home}/data/.pgpass"), PASSWORD.replace(':', r"\:"));
+    db.write(
+        ".pgpass",
+        &format!(
+            "\u{feff}127.0.0.1:{port}:postgres:app:{escaped}\r\nlocalhost:*:*:app:{escaped}\r\n*:*:*:*:wrong-s3cret\r\n"
+        ),
+    );
+    works(&format!("postgres://app@127.0.0.1:{closed},127.0.0.1:{port}/postgres?passfile={file}"))
+        .await;
+    works(&format!("host={home} port={port} user=app dbname=postgres passfile={file}")).await;
+    for variable in [("PGPASSFILE", file.clone()), ("HOME", format!("{home}/data"))] {
+        let mut wake = Sidecar::new(&db.url_for("app"));
+        wake.variables.push(variable);
+        wake.succeeds(&["init"]).await;
+    }
+    let url = format!("{}?passfile={file}", db.url_for("app"));
+    fails(&format!("{url}&password=given"), "authentication failed").await;
+    fails(&format!("{url}&host=db.test&hostaddr=127.0.0.1"), "with the password from").await;
+    std::fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
+    fails(&url, "chmod 600").await;
+}
+
+#[tokio::test]
 async fn each_sslmode_checks_what_libpq_checks() {
     let db = managed("hostssl all app 127.0.0.1/32 scram-sha-256").await;
     let (ours, theirs) = (authority("ours"), authority("theirs"));
     use_certificate(&db, issue(&ours, "db.test")).await;
     db.write("ours.crt", &ours.pem());
     db.write("theirs.crt", &theirs.pem());
+    db.write("others.crl", &revoke(&ours, SERIAL + 1));
+    db.write("0a1b2c3d.r0", &revoke(&ours, SERIAL));
     let url = |options: &str| {
         format!(
             "{}?{}",
             db.url_for(IN_URL),
-            options.replace("ROOT=", &format!("sslrootcert={}/data/", db.home().display()))
+            options
+                .replace("ROOT=", "sslrootcert=DATA/")
+                .replace("DATA", &format!("{}/data", db.home().display()))
         )
     };
 
@@ -108,12 +179,20 @@ async fn each_sslmode_checks_what_libpq_checks() {
         "sslmode=allow",
         "sslmode=require&channel_binding=require",
         "sslmode=verify-ca&ROOT=ours.crt",
+        "sslmode=verify-ca&ROOT=ours.crt&sslcrl=DATA/others.crl",
+        "sslmode=no-verify&ROOT=theirs.crt",
+        "ssl=1&ROOT=ours.crt&host=db.test&hostaddr=127.0.0.1",
+        "sslaccept=strict&sslcert=DATA/ours.crt&host=db.test&hostaddr=127.0.0.1",
+        "sslmode=require&sslaccept=accept_invalid_certs&sslcert=DATA/theirs.crt",
     ] {
         works(&url(options)).await;
     }
     works(&url("sslmode=verify-full&ROOT=ours.crt&host=db.test&hostaddr=127.0.0.1")).await;
     for (options, cause) in [
         ("sslmode=disable", "no encryption"),
+        ("ssl=1", "UnknownIssuer"),
+        ("sslmode=require&sslaccept=strict&sslcert=DATA/ours.crt", "not valid for name"),
+        ("sslmode=verify-ca&ROOT=ours.crt&sslcrldir=DATA", "Revoked"),
         ("sslmode=verify-full&ROOT=ours.crt", "not valid for name"),
         ("sslmode=verify-ca&ROOT=theirs.crt", "UnknownIssuer"),
         ("sslmode=require&ROOT=theirs.crt", "UnknownIssuer"),
@@ -129,6 +208,11 @@ async fn each_sslmode_checks_what_libpq_checks() {
     use_certificate(&db, (manual.pem(), manual.key().serialize_pem())).await;
     works(&url("sslmode=verify-full&ROOT=server.crt&host=db.test&hostaddr=127.0.0.1")).await;
     fails(&url("sslmode=verify-full&ROOT=server.crt"), "not valid for name").await;
+
+    db.run("alter system set ssl_max_protocol_version = 'TLSv1.2'").await;
+    db.control("restart");
+    works(&url("sslmode=require&ssl_min_protocol_version=TLSv1.2")).await;
+    fails(&url("sslmode=require&ssl_min_protocol_version=TLSv1.3"), "ProtocolVersion").await;
 }
 
 #[tokio::test]

@@ -102,6 +102,52 @@ async fn a_server_that_starts_before_postgres_is_ready_waits_for_it() {
 }
 
 #[tokio::test]
+async fn a_server_that_starts_before_anything_answers_waits_and_can_be_stopped() {
+    let (db, mut wake) = read_only(NOTE).await;
+    wake.stop().await;
+    let (silent, forwarded) =
+        (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Proxy::to(db.port).await);
+    db.control("stop -m fast");
+    let through =
+        |port: u16, query: &str| format!("postgres://postgres@127.0.0.1:{port}/postgres{query}");
+    for url in [
+        through(silent.local_addr().unwrap().port(), "?connect_timeout=1"),
+        through(forwarded.port, ""),
+        through(forwarded.port, "?sslmode=disable"),
+        // Not a name that can be looked up, so no name server is asked.
+        "postgres://postgres@not..there/postgres".into(),
+    ] {
+        let mut waiting = Sidecar::new(&url);
+        waiting.spawn();
+        waiting.until_printed("waiting: ").await;
+        assert_eq!(http_status(waiting.port, "/healthz", "").await, Some(200));
+        assert_eq!(http_status(waiting.port, "/readyz", "").await, Some(503));
+        waiting.stop().await;
+    }
+    wake.spawn();
+    wake.until_printed("waiting: ").await;
+    db.control("start");
+    wake.until_ready(true).await;
+}
+
+/// As the official image does on its first start.
+#[tokio::test]
+async fn a_server_on_a_socket_waits_while_a_temporary_postgres_makes_the_database() {
+    let db = Postgres::start().await;
+    db.control("stop -m fast");
+    let url = format!("host={} port={} user=postgres dbname=shop", db.home().display(), db.port);
+    let mut wake = Sidecar::new(&url);
+    wake.spawn();
+    wake.until_printed("waiting: ").await;
+    db.control("start");
+    wake.until_printed("does not exist").await;
+    db.run("create database shop").await;
+    wake.succeeds(&["init"]).await;
+    db.control("restart");
+    wake.until_ready(true).await;
+}
+
+#[tokio::test]
 async fn a_log_that_is_damaged_or_deleted_under_a_running_server_costs_only_a_reload() {
     let (db, mut wake) = read_only(NOTE).await;
     let mut client = wake.subscriber().await;

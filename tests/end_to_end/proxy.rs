@@ -1,12 +1,13 @@
-//! pgwake behind a real nginx, and in front of a real PgBouncer.
+//! pgwake behind a real nginx, and in front of poolers.
 
 use crate::support::*;
 use futures::{SinkExt, StreamExt};
+use pgwake::postgres::{Database, Session};
 use std::process::Stdio;
 use std::sync::Arc;
 use tempfile::TempDir;
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::process::Child;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::{Error, Message};
@@ -126,6 +127,57 @@ async fn the_committed_nginx_conf_carries_subsets_writes_and_origins_over_tls() 
     assert_mentions(&notice.unwrap().unwrap(), "following note");
 }
 
+/// Returns its URL too.
+async fn pgbouncer(db: &Postgres, more_settings: &str) -> (Child, String) {
+    let (port, settings) = (free_port(), db.home().join("pgbouncer.ini"));
+    let users = db.home().join("users");
+    std::fs::write(&users, "\"postgres\" \"\"\n").unwrap();
+    let content = format!(
+        "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+         listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = {}\n{more_settings}\n",
+        db.port,
+        users.display()
+    );
+    std::fs::write(&settings, content).unwrap();
+    let mut pgbouncer = program("pgbouncer");
+    // It refuses to run as root.
+    if nix::unistd::geteuid().is_root() {
+        pgbouncer.args(["-u", "nobody"]);
+    }
+    let process = listening(pgbouncer.arg("-q").arg(settings), port).await;
+    (process, format!("postgres://postgres@127.0.0.1:{port}/postgres"))
+}
+
+/// The URL of a proxy that, like a pooler, leaves one parameter out of each login.
+pub async fn dropping(parameter: &'static str, db: &Postgres, user: &str) -> String {
+    let (listener, port) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), db.port);
+    let url =
+        format!("postgres://{user}@{}/postgres?sslmode=disable", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let mut startup = vec![0; client.read_u32().await? as usize - 4];
+                client.read_exact(&mut startup).await?;
+                let (version, parameters) = startup.split_at(4);
+                let words = Vec::from_iter(parameters.split_inclusive(|byte| *byte == 0));
+                let dropped = format!("{parameter}\0");
+                let kept = words.chunks(2).filter(|pair| pair[0] != dropped.as_bytes());
+                let startup = [version, &Vec::from_iter(kept).concat().concat()].concat();
+                let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+                server.write_u32(startup.len() as u32 + 4).await?;
+                server.write_all(&startup).await?;
+                tokio::io::copy_bidirectional(&mut client, &mut server).await
+            });
+        }
+    });
+    url
+}
+
+const IGNORING: &str = "ignore_startup_parameters = options";
+const OTHER_DEFAULTS: &str =
+    "extra_float_digits = -3\ntimezone = 'Asia/Tokyo'\ndatestyle = 'German'
+    intervalstyle = sql_standard\nbytea_output = escape";
+
 #[tokio::test]
 async fn through_pgbouncer_the_advice_is_to_connect_directly() {
     let db = Postgres::start().await;
@@ -133,29 +185,71 @@ async fn through_pgbouncer_the_advice_is_to_connect_directly() {
     wake.succeeds(&["init"]).await;
 
     // The second is what people try after the first refusal.
-    for ignored in ["", "options"] {
-        let (port, settings) = (free_port(), db.home().join("pgbouncer.ini"));
-        let users = db.home().join("users");
-        std::fs::write(&users, "\"postgres\" \"\"\n").unwrap();
-        let content = format!(
-            "[databases]\npostgres = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
-             listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = {}\n\
-             ignore_startup_parameters = {ignored}\n",
-            db.port,
-            users.display()
-        );
-        std::fs::write(&settings, content).unwrap();
-        let mut pgbouncer = program("pgbouncer");
-        // It refuses to run as root.
-        if nix::unistd::geteuid().is_root() {
-            pgbouncer.args(["-u", "nobody"]);
-        }
-        let _process = listening(pgbouncer.arg("-q").arg(settings), port).await;
-
-        wake.database_url = format!("postgres://postgres@127.0.0.1:{port}/postgres");
+    for settings in ["", IGNORING] {
+        let _process;
+        (_process, wake.database_url) = pgbouncer(&db, settings).await;
         for command in ["serve", "doctor"] {
             let printed = wake.fails(&[command, "--anon-role", "web"]).await;
             assert_mentions(&printed, "connect to Postgres directly");
         }
+    }
+}
+
+#[tokio::test]
+async fn values_stay_exact_where_the_start_up_options_are_dropped() {
+    let db = Postgres::start_with(OTHER_DEFAULTS).await;
+    let schema = "create table sample (id int primary key, ratio float8 default 0.1::float8 + 0.2,
+        at timestamptz default '2024-02-03 04:05:06Z', span interval default '1 day 2 hours', data bytea default 'a');
+        insert into sample values (1)";
+    let wake = Sidecar::new(&dropping("options", &db, "postgres").await).serving(&db, schema).await;
+    let mut direct = Sidecar::new(&db.url());
+    direct.flags.extend(["--slot", "direct"]);
+    direct.start().await;
+
+    let (mut client, mut witness) = (wake.subscriber().await, direct.subscriber().await);
+    client.accepted(&[insert("sample", json!({"id": 2, "at": "2024-02-03 04:05:06"}))]).await;
+    witness.until("TXN").await;
+    assert_eq!(client.rows("sample"), witness.rows("sample"));
+    assert_eq!(client.rows("sample")[1]["ratio"], 0.1 + 0.2);
+    assert_eq!(db.value("select count(distinct at) from sample").await, 1);
+
+    assert_mentions(&wake.succeeds(&["doctor"]).await, "drops the start-up options");
+    assert!(!direct.succeeds(&["doctor"]).await.contains("start-up options"));
+}
+
+#[tokio::test]
+async fn a_session_of_a_pooler_gets_every_setting() {
+    let db = Postgres::start_with(OTHER_DEFAULTS).await;
+    if db.is_at_least(17).await {
+        db.run("alter role postgres set transaction_timeout = '1h'").await;
+    }
+    let (_process, pooled) = pgbouncer(&db, IGNORING).await;
+    for url in [pooled, db.url()] {
+        let database = Database::parse_exactly(&format!(
+            r"{url}?options=-c search_path=a,\ b -c TimeZone=CET"
+        ));
+        let session = Session::open(&database.unwrap()).await.unwrap();
+        let sql =
+            "select string_agg(coalesce(current_setting(name, true), '0'), '|') from unnest(array[
+            'search_path', 'TimeZone', 'extra_float_digits', 'idle_in_transaction_session_timeout',
+            'transaction_timeout']) name";
+        assert_eq!(session.row(sql, &[]).await.unwrap().get::<_, &str>(0), "a, b|UTC|1|1min|0");
+    }
+}
+
+#[tokio::test]
+async fn a_pooler_that_shares_connections_is_refused_and_left_as_it_was() {
+    let db = Postgres::start_with(OTHER_DEFAULTS).await;
+    for mode in
+        ["transaction", "statement", "transaction\nserver_round_robin = 1\nmin_pool_size = 2"]
+    {
+        let (_process, url) = pgbouncer(&db, &format!("{IGNORING}\npool_mode = {mode}")).await;
+        for command in ["serve", "doctor"] {
+            let printed = Sidecar::new(&url).fails(&[command, "--anon-role", "web"]).await;
+            assert_mentions(&printed, "a pooler that shares connections");
+        }
+        let mut psql = tokio::process::Command::new(pg_bin().join("psql"));
+        psql.args(["-XAt", &url, "-c", "show extra_float_digits"]);
+        assert_eq!(run_expecting(true, &mut psql).await, "-3\n");
     }
 }

@@ -1,10 +1,16 @@
-//! The settings that decide what becomes of a slot while pgwake is stopped.
+//! The settings that pgwake pins, and those that decide what becomes of a slot while pgwake is stopped.
 
 use super::report::Report;
 use crate::postgres::Session;
 use anyhow::Result;
 
 pub async fn check(session: &Session, report: &mut Report) -> Result<()> {
+    if session.was_set_late {
+        report.warning(
+            "a pooler or proxy drops the start-up options, so pgwake sets and verifies them on each \
+             connection; keep it in session mode, or connect to Postgres directly",
+        );
+    }
     let sql = "select current_setting('max_slot_wal_keep_size'),
                       nullif(current_setting('idle_replication_slot_timeout', true), '0')";
     let row = session.row(sql, &[]).await?;
