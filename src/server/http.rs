@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_tungstenite::tungstenite::error::{Error, ProtocolError};
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 
 const STAND_BY_SOCKETS: usize = 64;
@@ -98,7 +99,10 @@ fn from_site(shared: &Shared, request: &Request) -> Option<Response<Full<Bytes>>
 
 fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Response<Full<Bytes>> {
     let mut origins = request.headers().get_all(header::ORIGIN).iter();
-    if !origins.all(|origin| origin.to_str().is_ok_and(|origin| shared.origins.allows(origin))) {
+    if let Some(origin) =
+        origins.find(|origin| !origin.to_str().is_ok_and(|origin| shared.origins.allows(origin)))
+    {
+        tracing::debug!("refused the origin {origin:?}, which is not listed with --allow-origin");
         return text(
             StatusCode::FORBIDDEN,
             "this page's origin is not listed with --allow-origin\n",
@@ -108,8 +112,14 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
     if shared.drain.has_begun() {
         return text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
     }
-    let Ok(response) = create_response_with_body(&request, Full::default) else {
-        return text(StatusCode::BAD_REQUEST, "/sync is a WebSocket; try `pgwake tail`\n");
+    let response = match create_response_with_body(&request, Full::default) {
+        Ok(response) => response,
+        Err(Error::Protocol(ProtocolError::MissingSecWebSocketVersionHeader)) => {
+            return other_version();
+        }
+        Err(_) => {
+            return text(StatusCode::BAD_REQUEST, "/sync is a WebSocket; try `pgwake tail`\n");
+        }
     };
     let for_connection = shared.clone();
     let upgrading = hyper::upgrade::on(request);
@@ -125,6 +135,19 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
         }
         drop(permit);
     });
+    response
+}
+
+/// RFC 6455, 4.2.2: the answer names the version with which the client may try again.
+fn other_version() -> Response<Full<Bytes>> {
+    let mut response = text(StatusCode::UPGRADE_REQUIRED, "/sync speaks WebSocket version 13\n");
+    for (name, value) in [
+        (header::SEC_WEBSOCKET_VERSION, "13"),
+        (header::UPGRADE, "websocket"),
+        (header::CONNECTION, "upgrade"),
+    ] {
+        response.headers_mut().insert(name, header::HeaderValue::from_static(value));
+    }
     response
 }
 

@@ -8,18 +8,20 @@ pub struct Origins(Vec<String>);
 
 impl Origins {
     pub fn new(listed: &[String]) -> Result<Origins> {
-        let normalized = listed.iter().filter(|origin| !origin.trim().is_empty()).map(|origin| {
-            let origin = origin.trim().trim_end_matches('/').to_ascii_lowercase();
-            let is_bare = |uri: Uri| uri.scheme().is_some() && uri.path_and_query().is_none_or(|path| path == "/");
+        let listed = listed.iter().filter(|origin| !origin.trim().is_empty()).map(|origin| {
+            let normal = normalize(origin);
+            let is_bare = |uri: Uri| {
+                uri.scheme().is_some() && uri.path_and_query().is_none_or(|path| path == "/")
+            };
             ensure!(
-                origin == "*" || (!origin.contains('*') && origin.parse().is_ok_and(is_bare)),
-                "--allow-origin {origin} is not an origin; write it like https://app.example.com, or * for any"
+                ["*", "null", "file://"].contains(&normal.as_str())
+                    || (!normal.contains('*') && normal.parse().is_ok_and(is_bare)),
+                "--allow-origin {origin} is not an origin; write it like https://app.example.com, \
+                 or as file://, null, or * for any"
             );
-            // Browsers leave out the default port.
-            let default_port = if origin.starts_with("https:") { ":443" } else { ":80" };
-            Ok(origin.strip_suffix(default_port).unwrap_or(&origin).to_owned())
+            Ok(normal)
         });
-        Ok(Origins(normalized.collect::<Result<_>>()?))
+        Ok(Origins(listed.collect::<Result<_>>()?))
     }
 
     pub fn allows(&self, origin: &str) -> bool {
@@ -29,11 +31,26 @@ impl Origins {
                 || host.ends_with(".localhost")
                 || address.is_ok_and(|address| address.is_loopback())
         };
-        self.0.iter().any(|listed| listed == "*" || listed.eq_ignore_ascii_case(origin))
+        let origin = normalize(origin);
+        self.0.iter().any(|listed| listed == "*" || *listed == origin)
             || origin
                 .parse::<Uri>()
                 .is_ok_and(|uri| uri.scheme().is_some() && uri.host().is_some_and(is_loopback))
     }
+}
+
+/// React Native sends the socket's own address as its origin, under `http` or `https`. Unlike a
+/// browser it keeps a default port.
+fn normalize(origin: &str) -> String {
+    let origin = origin.trim().to_ascii_lowercase();
+    let Some((scheme, host)) = origin.split_once("://") else { return origin };
+    let (scheme, default_port) = match scheme {
+        "http" | "ws" => ("http", ":80"),
+        "https" | "wss" => ("https", ":443"),
+        other => (other, ""),
+    };
+    let host = host.trim_end_matches('/');
+    format!("{scheme}://{}", host.strip_suffix(default_port).unwrap_or(host))
 }
 
 #[cfg(test)]
@@ -53,6 +70,7 @@ mod tests {
         }
         for refused in [
             "null",
+            "file://",
             "",
             "http://app.example.com",
             "https://localhost.example.com",
@@ -63,9 +81,39 @@ mod tests {
     }
 
     #[test]
+    fn apps_pass_under_the_origins_that_they_send() {
+        for (listed, sent, passes) in [
+            ("", "capacitor://localhost", true),
+            ("", "http://tauri.localhost", true),
+            ("capacitor://app.example.com", "capacitor://app.example.com", true),
+            ("capacitor://app.example.com", "https://app.example.com", false),
+            ("app://.", "app://.", true),
+            ("chrome-extension://abcdef", "chrome-extension://abcdef", true),
+            ("file://", "file://", true),
+            ("file:///", "file://", true),
+            // Any site can send this one, from a sandboxed frame.
+            ("file://", "null", false),
+            ("null", "null", true),
+            ("null", "https://elsewhere.example", false),
+            ("https://sync.example.com", "https://sync.example.com:443", true),
+            ("wss://sync.example.com", "https://sync.example.com", true),
+            ("https://sync.example.com", "https://sync.example.com:80", false),
+            ("http://10.0.2.2:7070", "http://10.0.2.2:7070", true),
+        ] {
+            let origins = Origins::new(&[listed.into()]).unwrap();
+            assert_eq!(origins.allows(sent), passes, "{sent} under {listed}");
+        }
+    }
+
+    #[test]
     fn what_could_never_match_is_refused_at_the_start() {
-        for origin in ["app.example.com", "https://app.example.com/login", "https://*.example.com"]
-        {
+        for origin in [
+            "app.example.com",
+            "https://app.example.com/login",
+            "https://*.example.com",
+            "file:///app/index.html",
+            "https://",
+        ] {
             assert!(Origins::new(&[origin.into()]).is_err(), "{origin}");
         }
     }

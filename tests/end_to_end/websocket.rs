@@ -3,9 +3,10 @@
 use crate::support::*;
 use futures::{SinkExt, StreamExt};
 use std::io::Write;
-use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use tokio_tungstenite::tungstenite::{Error, Message};
 
 #[tokio::test]
 async fn pongs_come_between_frames_and_a_close_is_answered() {
@@ -72,4 +73,26 @@ async fn a_message_that_never_ends_holds_up_nobody_else() {
     stream.write_all(&continuations).unwrap();
     std::thread::spawn(move || while stream.write_all(&continuations).is_ok() {});
     wake.subscriber().await.accepted(&[insert("note", json!({"id": 1}))]).await;
+}
+
+#[tokio::test]
+async fn the_handshake_names_its_version_and_admits_listed_apps() {
+    let (_db, wake) =
+        unprivileged(NOTE, &["--allow-origin", "file://,wss://sync.example.com"]).await;
+    let handshake = async |name: &'static str, value: &str| {
+        let mut request = wake.url().into_client_request().unwrap();
+        request.headers_mut().insert(name, value.parse().unwrap());
+        match tokio_tungstenite::connect_async(request).await {
+            Ok((_, response)) => response,
+            Err(Error::Http(response)) => *response,
+            Err(error) => panic!("{error}"),
+        }
+    };
+    let answer = handshake("sec-websocket-version", "8").await;
+    assert_eq!(answer.status(), 426);
+    assert_eq!(answer.headers()["sec-websocket-version"], "13");
+    for (origin, status) in [("file://", 101), ("https://sync.example.com:443", 101), ("null", 403)]
+    {
+        assert_eq!(handshake("origin", origin).await.status(), status, "{origin}");
+    }
 }
