@@ -31,7 +31,7 @@ pub use bind::{Condition, Rule};
 pub use directory::Directory;
 pub use index::{Index, Interest};
 pub use live::{Drift, Filter, Room};
-pub use node::{Field, RangeId, Source};
+pub use node::{Field, Form, Node, RangeId, Source};
 pub use parse::MAX_NESTING;
 pub use plan::SetPlan;
 pub use program::{Compiled, Program};

@@ -169,3 +169,36 @@ async fn with_a_standby_it_lists_what_a_failover_needs_until_nothing_is_left() {
     db.until("select not active from pg_replication_slots where slot_name = 'spare'").await;
     assert_mentions(&wake.fails(&["doctor"]).await, "synchronized_standby_slots names \"spare\"");
 }
+
+#[tokio::test]
+async fn a_policy_that_reads_a_header_is_a_problem_only_where_it_decides() {
+    let (db, wake) = owned_by_app(&format!(
+        "{NOTE}; grant select on note to web; alter table note enable row level security"
+    ))
+    .await;
+    wake.succeeds(&["init"]).await;
+    wake.succeeds(&["enable", "note"]).await;
+    let header = "body = current_setting('request.headers', true)::json ->> 'x-team'";
+    for (one, other, is_fine) in [
+        (format!("using ({header})"), "using (true)", true),
+        (format!("using ({header})"), "using (1 = 1)", true),
+        (format!("using ({header})"), "using (current_user = 'web')", true),
+        (format!("using (true or {header})"), "as restrictive using (id > 0)", true),
+        (format!("using ({header})"), "using (false)", false),
+        (format!("using ({header})"), "to member using (true)", false),
+        (format!("using ({header})"), "as restrictive using (true)", false),
+        (format!("as restrictive using ({header})"), "using (true)", false),
+    ] {
+        db.run(&format!(
+            "drop policy if exists one on note; drop policy if exists other on note;
+             create policy one on note {one}; create policy other on note {other}"
+        ))
+        .await;
+        let (passed, report) = outcome(&mut wake.command(&["doctor", "--anon-role", "web"])).await;
+        assert_eq!(
+            (passed, report.contains("never sets")),
+            (is_fine, !is_fine),
+            "{one}, {other}: {report}"
+        );
+    }
+}

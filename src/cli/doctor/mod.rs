@@ -10,6 +10,7 @@ mod rights;
 mod settings;
 mod slots;
 mod tables;
+mod unset;
 
 use super::DatabaseOption;
 use super::serve::{RoleOptions, SlotOption};

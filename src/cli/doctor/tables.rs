@@ -1,6 +1,7 @@
 //! What each role would get of each enabled table, before a user finds out.
 
 use super::report::Report;
+use super::unset;
 use crate::access::{Selection, View};
 use crate::catalog::{self, Catalog, Table};
 use crate::cli::say;
@@ -22,13 +23,15 @@ pub async fn check(
 ) -> Result<()> {
     let catalog = catalog::read_once(session, &roles).await?;
     roles.retain(|role| catalog.library.roles.contains_key(role));
-    let compiler = Compiler::new(Pool::new(database.clone(), 1)?);
-    Examiner { catalog, compiler, login: &database.user }.list(&roles, report).await
+    let pool = Pool::new(database.clone(), 1)?;
+    let compiler = Compiler::new(pool.clone());
+    Examiner { catalog, compiler, pool, login: &database.user }.list(&roles, report).await
 }
 
 struct Examiner<'a> {
     catalog: Arc<Catalog>,
     compiler: Compiler,
+    pool: Pool,
     login: &'a str,
 }
 
@@ -97,9 +100,16 @@ impl Examiner<'_> {
         // Supabase's helpers fall back on the claims from these older settings.
         let is_covered =
             |name: &&String| name.starts_with("request.jwt.claim") && rule.reads_claims();
-        let unset =
-            Vec::from_iter(rule.unset_settings.iter().filter(|it| !is_covered(it)).cloned())
+        let mut unset =
+            Vec::from_iter(rule.unset_settings.iter().filter(|name| !is_covered(name)).cloned())
                 .join(", ");
+        if !unset.is_empty() {
+            let lease = self.pool.lease(User::NOBODY).await?;
+            if !unset::can_matter(&lease, rule).await {
+                unset.clear();
+            }
+            lease.release();
+        }
         let warning = format!("reads {unset}, which pgwake never sets");
         ensure!(
             unset.is_empty() || rule.reads_claims(),
