@@ -166,8 +166,9 @@ impl Database {
             (Some(&SqlState::INVALID_PASSWORD), Err(why), _) => error.context(format!(
                 "it wants a password, in the connection string, PGPASSWORD or a password file ({why:#})"
             )),
-            (Some(&SqlState::INVALID_PASSWORD), _, Some(file)) if self.password.is_none() => {
-                error.context(format!("with the password from {}", file.display()))
+            (Some(&SqlState::INVALID_PASSWORD), Ok(password), Some(file)) if self.password.is_none() => {
+ let remark = if password.trim_ascii() == password { "" } else { ", which starts or ends with white space" };
+                error.context(format!("with the password from {}{remark}", file.display()))
             }
             _ => error,
         })

@@ -137,7 +137,7 @@ async fn a_password_file_serves_each_host_of_a_list_while_it_is_private() {
     db.write(
         ".pgpass",
         &format!(
-            "\u{feff}127.0.0.1:{port}:postgres:app:{escaped}\r\nlocalhost:*:*:app:{escaped}\r\n*:*:*:*:wrong-s3cret\r\n"
+            "\u{feff}127.0.0.1:{port}:postgres:app:{escaped}\r\nlocalhost:*:*:app:{escaped}\r\n*:*:*:*:wrong-s3cret \r\n"
         ),
     );
     works(&format!("postgres://app@127.0.0.1:{closed},127.0.0.1:{port}/postgres?passfile={file}"))
@@ -150,7 +150,7 @@ async fn a_password_file_serves_each_host_of_a_list_while_it_is_private() {
     }
     let url = format!("{}?passfile={file}", db.url_for("app"));
     fails(&format!("{url}&password=given"), "authentication failed").await;
-    fails(&format!("{url}&host=db.test&hostaddr=127.0.0.1"), "with the password from").await;
+    fails(&format!("{url}&host=db.test&hostaddr=127.0.0.1"), "ends with white space").await;
     std::fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
     fails(&url, "chmod 600").await;
 }
