@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// Its pools for snapshots and filters, and one each for the stream, the catalog, the ledger's
 /// pruning and the shutdown probe.
-const MAX_CONNECTIONS: i64 = 8 + 2 + 4;
+const MAX_CONNECTIONS: i64 = 8 + 2 + 5;
 
 pub async fn run() -> Vec<Row> {
     let (db, mut rows) = (users::start_database().await, Vec::new());

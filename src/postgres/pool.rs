@@ -18,22 +18,38 @@ const EXTENSION_RETRY: Duration = Duration::from_millis(100);
 #[error("every connection to Postgres stayed busy")]
 pub struct Crowded;
 
+#[derive(Clone, Copy)]
+pub struct PoolLimits {
+    /// A longer wait for a turn fails as [`Crowded`].
+    pub timeout: Duration,
+    /// Of one row from Postgres.
+    pub max_message_bytes: usize,
+}
+
+impl PoolLimits {
+    pub const NONE: PoolLimits =
+        PoolLimits { timeout: Duration::MAX, max_message_bytes: usize::MAX };
+}
+
 #[derive(Clone)]
 pub struct Pool {
     sessions: managed::Pool<Opener>,
     turns: Turns,
     long_turns: Turns,
-    patience: Duration,
+    timeout: Duration,
 }
 
-struct Opener(Arc<Database>);
+struct Opener {
+    database: Arc<Database>,
+    max_message_bytes: usize,
+}
 
 impl managed::Manager for Opener {
     type Type = Session;
     type Error = anyhow::Error;
 
     async fn create(&self) -> Result<Session> {
-        Session::open(&self.0).await
+        Session::open_capped(&self.database, self.max_message_bytes).await
     }
 
     async fn recycle(&self, session: &mut Session, _: &Metrics) -> RecycleResult<anyhow::Error> {
@@ -42,20 +58,16 @@ impl managed::Manager for Opener {
 }
 
 impl Pool {
-    pub fn new(database: Arc<Database>, size: usize) -> Result<Pool> {
-        let sessions = managed::Pool::builder(Opener(database)).max_size(size).build()?;
+    pub fn new(database: Arc<Database>, size: usize, limits: PoolLimits) -> Result<Pool> {
+        let opener = Opener { database, max_message_bytes: limits.max_message_bytes };
+        let sessions = managed::Pool::builder(opener).max_size(size).build()?;
         let (turns, long_turns) = (Turns::new(size), Turns::new(size.div_ceil(2)));
-        Ok(Pool { sessions, turns, long_turns, patience: Duration::MAX })
-    }
-
-    /// A longer wait for a lease fails as [`Crowded`].
-    pub fn with_patience(self, patience: Duration) -> Pool {
-        Pool { patience, ..self }
+        Ok(Pool { sessions, turns, long_turns, timeout: limits.timeout })
     }
 
     pub async fn lease(&self, user: User) -> Result<Lease> {
         let leasing = async { (self.turns.take(user).await, self.sessions.get().await) };
-        match tokio::time::timeout(self.patience, leasing).await.map_err(|_| Crowded)? {
+        match tokio::time::timeout(self.timeout, leasing).await.map_err(|_| Crowded)? {
             (turn, Ok(session)) => Ok(Lease { session: Some(session), _turn: turn }),
             (_, Err(PoolError::Backend(error))) => Err(error),
             (_, Err(other)) => Err(anyhow!("{other}")),
@@ -64,7 +76,7 @@ impl Pool {
 
     /// Wait for it without a lease, and then take one.
     pub async fn long_turn(&self, user: User) -> Result<Turn> {
-        let turn = tokio::time::timeout(self.patience, self.long_turns.take(user)).await;
+        let turn = tokio::time::timeout(self.timeout, self.long_turns.take(user)).await;
         Ok(turn.map_err(|_| Crowded)?)
     }
 
@@ -111,7 +123,7 @@ impl Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(object) = self.session.take() else { return };
-        let database = Object::pool(&object).map(|pool| pool.manager().0.clone());
+        let database = Object::pool(&object).map(|pool| pool.manager().database.clone());
         let session = Object::take(object);
         if let (Some(database), Ok(runtime), false) =
             (database, Handle::try_current(), session.is_closed())

@@ -44,7 +44,7 @@ use crate::access::Gate;
 use crate::catalog::Watcher;
 use crate::limits::Limits;
 use crate::log::Scratch;
-use crate::postgres::{Database, Pool};
+use crate::postgres::{Database, Pool, PoolLimits};
 use crate::protocol::{Code, Lsn, Refusal};
 use crate::replication::{Follower, Source, Store};
 use crate::snapshot::Compiler;
@@ -216,7 +216,10 @@ pub async fn run(
     let (following, mut status) = watch::channel(None);
     // Separate pools, so that slow snapshots hold up no write.
     let sizes = [limits.max_snapshots, COMPILER_CONNECTIONS, limits.max_writers, 1];
-    let pool = |size| Ok(Pool::new(database.clone(), size)?.with_patience(limits.queue_timeout));
+    // `COPY` doubles each backslash, and a constant can be as long as a message.
+    let max_message_bytes = 2 * limits.max_row_bytes + limits.readable_bytes();
+    let pool_limits = PoolLimits { timeout: limits.queue_timeout, max_message_bytes };
+    let pool = |size| Pool::new(database.clone(), size, pool_limits);
     let pools: Vec<Pool> = sizes.into_iter().map(pool).collect::<Result<_>>()?;
     let [snapshots, compilers, writers, scrapes] =
         std::array::from_fn(|place| pools[place].clone());

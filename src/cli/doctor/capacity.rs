@@ -6,7 +6,7 @@ use crate::replication;
 use anyhow::Result;
 
 /// The default pools when full, the catalog's connection, and a few brief ones.
-const CONNECTIONS_UNDER_LOAD: i64 = 30;
+const CONNECTIONS_UNDER_LOAD: i64 = 31;
 const CONNECTIONS_TO_START: i64 = 3;
 
 const REPLICATION: &str = "
