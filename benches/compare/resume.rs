@@ -7,8 +7,8 @@ use crate::users::{self, POLICIES};
 use crate::{database, rounds, support::*};
 use std::time::{Duration, Instant};
 
-/// Its pools for snapshots and filters, and one each for the stream, the catalog, the ledger's
-/// pruning and the shutdown probe.
+/// Its pools for snapshots and filters, and one each for the stream, its check, the catalog, the
+/// ledger's pruning and the shutdown probe.
 const MAX_CONNECTIONS: i64 = 8 + 2 + 5;
 
 pub async fn run() -> Vec<Row> {

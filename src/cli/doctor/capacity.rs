@@ -5,7 +5,7 @@ use crate::postgres::{Database, Session, Text, explain};
 use crate::replication;
 use anyhow::Result;
 
-/// The default pools when full, the catalog's connection, and a few brief ones.
+/// The default pools when full, two connections for the catalog, and a few brief ones.
 const CONNECTIONS_UNDER_LOAD: i64 = 31;
 const CONNECTIONS_TO_START: i64 = 3;
 
