@@ -22,14 +22,24 @@ end $$;
 
 create or replace function pgwake.set_full_identity(target regclass) returns void
 language plpgsql set search_path = pg_catalog as $$
+declare
+    own_mark name;
 begin
     if (select relreplident = 'f' from pg_class where oid = target) then
         return;
     end if;
-    delete from pgwake.former_identities
-    where relation = target or not exists (select from pg_class where oid = relation);
-    insert into pgwake.former_identities
-    select target, c.relreplident, index.relname, index.oid, array(select name from pgwake.other_publications(target))
+    -- First, since to raise the mark's weaker lock could deadlock.
+    execute format('lock table only %s', target);
+    if (select relreplident = 'f' from pg_class where oid = target) then
+        return;
+    end if;
+    own_mark := pgwake.ensure_mark(target);
+    delete from pgwake.former_identities where mark = own_mark or mark not in (select stxname from pg_statistic_ext);
+    insert into pgwake.former_identities (mark, identity, index_name, index_columns, publications)
+    select own_mark, c.relreplident, index.relname,
+           (select array_agg(attname order by attname) from pg_attribute
+            where attrelid = target and attnum = any (indkey[0:indnkeyatts - 1])),
+           array(select name from pgwake.other_publications(target))
     from pg_class c
     left join pg_index on indrelid = c.oid and indisreplident
     left join pg_class index on index.oid = indexrelid
@@ -43,7 +53,8 @@ declare
     spelled text := case reader when 0 then 'public' else reader::regrole::text end;
 begin
     execute format('grant select (%I) on %s to %s', version_column, target, spelled);
-    insert into pgwake.added_grants values (target, version_column, spelled) on conflict do nothing;
+    insert into pgwake.added_grants (mark, column_name, grantee)
+    values (pgwake.ensure_mark(target), version_column, spelled) on conflict do nothing;
 end $$;
 
 -- What partitions, triggers and column grants need once they exist. The server runs these as they appear.
@@ -90,12 +101,9 @@ begin
     end if;
     execute format('lock table %s in share mode', target);
     if pgwake.membership(target) is null then
-        if pgwake.is_published(target) then
-            execute format('alter publication pgwake drop table only %s', target);
-        end if;
+        perform pgwake.unpublish(target);
         execute format('alter publication pgwake add table only %s', target);
     end if;
-    delete from pgwake.joins where not exists (select from pg_class where oid = relation);
     insert into pgwake.joins values (target, pgwake.membership(target))
     on conflict (relation) do update set membership = excluded.membership;
 end $$;
@@ -110,6 +118,7 @@ declare
         (select min(atttypid) from pg_attribute where attrelid = target and attname in ('curTxnId', 'prvTxnId')),
         'uuid'::regtype);
     adopted record;
+    own_mark name;
     step text;
 begin
     if obstacle is not null then
@@ -117,17 +126,18 @@ begin
     end if;
 
     perform pgwake.set_full_identity(target);
+    own_mark := pgwake.ensure_mark(target);
 
     if writable then
         -- Dropping a version column takes the trigger along. Without it, one of that name may be the user's.
         delete from pgwake.added_columns
-        where not exists (select from pg_trigger where tgrelid = relation and tgname = 'zz_pgwake_stamp');
+        where mark = own_mark and not exists (select from pg_trigger where tgrelid = target and tgname = 'zz_pgwake_stamp');
         foreach version_column in array array['curTxnId', 'prvTxnId'] loop
             select atttypid, attnotnull, attgenerated into adopted
             from pg_attribute where attrelid = target and attname = version_column;
             if not found then
                 execute format('alter table %s add column %I %s', target, version_column, version_type);
-                insert into pgwake.added_columns values (target, version_column) on conflict do nothing;
+                insert into pgwake.added_columns (mark, name) values (own_mark, version_column) on conflict do nothing;
             elsif adopted.atttypid not in ('uuid'::regtype, 'text'::regtype) or adopted.atttypid <> version_type
                   or adopted.attgenerated <> '' or (adopted.attnotnull and version_column = 'prvTxnId') then
                 raise exception 'table % has a column "%" that cannot hold versions; make it a plain, '
@@ -151,10 +161,9 @@ begin
 
     perform pgwake.publish(target);
 
-    delete from pgwake.added_grants where not exists (select from pg_class where oid = relation);
-    delete from pgwake.enabled where not exists (select from pg_class where oid = relation);
-    insert into pgwake.enabled as entry values (target, writable, exposed)
-    on conflict (relation) do update set writable = excluded.writable, exposed = excluded.exposed
+    perform pgwake.forget_dropped();
+    insert into pgwake.enabled as entry (relation, writable, exposed, mark) values (target, writable, exposed, own_mark)
+    on conflict (mark) do update set writable = excluded.writable, exposed = excluded.exposed
     where (entry.writable, entry.exposed) <> (excluded.writable, excluded.exposed);
 end $$;
 
@@ -163,11 +172,8 @@ end $$;
 create or replace function pgwake.disable(target regclass)
 returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
 begin
-    delete from pgwake.enabled where relation = target;
-    if not found then
-        return;
-    end if;
-    if pgwake.is_published(target) then
-        execute format('alter publication pgwake drop table only %s', target);
+    delete from pgwake.enabled where mark = pgwake.mark_of(target);
+    if found then
+        perform pgwake.unpublish(target);
     end if;
 end $$;

@@ -24,9 +24,9 @@ language sql stable set search_path = pg_catalog as $$
         select inhparent from lineage join pg_inherits on inhrelid = relation
         where (select relispartition from pg_class where oid = inhrelid))
     select pubname, bool_or(member.prqual is not null),
-           bool_or(member.prattrs is not null or (
-               coalesce(to_jsonb(p) ->> 'pubgencols', 's') <> 's' and exists (
-                   select from pg_attribute where attrelid = target and attgenerated <> '' and not attisdropped)))
+           bool_or(member.prattrs is not null or exists (
+               select from pg_attribute where attrelid = target and not attisdropped
+                 and (attgenerated = 'v' or attgenerated = 's' and to_jsonb(p) ->> 'pubgencols' <> 's')))
     from pg_publication p
     cross join lineage join pg_class c on c.oid = relation
     left join pg_publication_rel member on member.prpubid = p.oid and member.prrelid = c.oid
@@ -58,21 +58,31 @@ begin
                      and (part.relpersistence <> 'p' or part.relkind = 'f'))
             then 'is unlogged, temporary or partly foreign, so its changes are not in the WAL; '
                  'make it an ordinary logged table'
+        when heir.oid is not null
+            then format('has INHERITS children, such as %s, whose rows a SELECT gives but its stream lacks; '
+                        'enable the children instead, or make it a partitioned table', heir.oid::regclass)
         when k.oid is null then 'has no primary key; add one'
         when k.condeferrable then 'has a deferrable primary key; make it not deferrable'
         when exists (select from pg_attribute where attrelid = c.oid and attgenerated = 'v' and not attisdropped)
             then 'has a virtual generated column, with which Postgres refuses updates to a '
-                 'published table; make the column STORED'
+                 'published table; make the column STORED, or drop it'
         when current_setting('server_version_num')::integer < 180000 and exists (
             select from pg_attribute where attrelid = c.oid and attnum = any (k.conkey) and attgenerated <> '')
             then 'has a generated column in its primary key, which Postgres streams only from version 18'
         else (select format('is in the publication %I, which has a column list or leaves out generated columns, so '
                             'Postgres would refuse updates under REPLICA IDENTITY FULL; publish every column there', name)
               from pg_class part, pgwake.other_publications(part.oid)
-              where part.oid = any (array(select pgwake.parts(c.oid))) and part.relreplident <> 'f' and omits_columns
+              where part.oid = any (array(select pgwake.parts(c.oid))) and omits_columns
+                and (part.relreplident <> 'f'
+                     or exists (select from pgwake.former_identities where mark = pgwake.mark_of(part.oid)))
               order by name limit 1)
     end
     from pg_class c left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
+    -- Only its own session sees the rows of a temporary one.
+    left join lateral (
+        select child.oid from pg_inherits join pg_class child on child.oid = inhrelid
+        where inhparent = c.oid and not child.relispartition and child.relpersistence <> 't'
+        order by child.oid limit 1) heir on true
     where c.oid = target;
 end $$;
 

@@ -16,6 +16,9 @@ from (
     union all select xmin::text from pgwake.partitions
     union all select xmin::text from pgwake.joins
     union all select xmin::text from pgwake.roles
+    union all select concat(c.oid, ' ', c.xmin) from pg_statistic_ext join pg_class c on c.oid = stxrelid
+    union all select xmin::text from pg_attribute
+        where attrelid = any (array(select stxrelid from pg_statistic_ext)) and attname in ('curTxnId', 'prvTxnId')
     union all select concat(oid, ' ', c.xmin) from pg_class c
         where oid = any ((select oids from enabled) || array(select inhrelid from pg_inherits))
     union all select concat(oid, ' ', relnamespace) from pg_class

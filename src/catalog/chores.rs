@@ -1,10 +1,12 @@
-//! Runs the statements that keep enabled tables fit to be followed.
+//! Runs the statements that keep enabled tables fit to be followed, and pgwake's settings out of
+//! the application's way.
 //!
 //! They run within a reading of the catalog, for which every `SUBSCRIBE` waits. And while one waits
 //! for its lock, the application's own queries wait behind it. So they are rationed.
 
 use super::TableOid;
 use crate::postgres::{Session, sqlstate};
+use anyhow::Result;
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -21,10 +23,12 @@ const LAST_RETRY: Duration = Duration::from_secs(8);
 #[derive(Deserialize)]
 pub struct Chore {
     pub sql: String,
-    /// The enabled table that it locks, or of which it locks a partition.
+    /// The table that it locks, or of which it locks a partition.
     pub locks: Option<TableOid>,
     /// What someone undid, if this puts that back.
     pub damage: Option<String>,
+    /// Otherwise, what to log once it is done.
+    pub report: Option<String>,
 }
 
 #[derive(Default)]
@@ -46,6 +50,12 @@ struct Failed {
 }
 
 impl Chore {
+    /// Those that come with no enabled table's description. They go first.
+    pub async fn beyond_tables(session: &Session) -> Result<Vec<Chore>> {
+        let row = session.row(include_str!("chores.sql"), &[]).await?;
+        Ok(serde_json::from_str(row.try_get(0)?)?)
+    }
+
     fn hindrances(&self) -> impl Iterator<Item = Hindrance> {
         self.locks.map(Hindrance::Lock).into_iter().chain([Hindrance::Statement(self.sql.clone())])
     }
@@ -83,7 +93,7 @@ impl Chores {
     }
 
     async fn attempt(&mut self, session: &Session, chore: &Chore) -> bool {
-        let Chore { sql, locks, damage } = chore;
+        let Chore { sql, locks, damage, report } = chore;
         let Err(error) = session.run(&format!("{PREAMBLE}; {sql}")).await else {
             for hindrance in chore.hindrances() {
                 self.failed.remove(&hindrance);
@@ -92,6 +102,9 @@ impl Chores {
                 tracing::warn!(
                     "{damage}; pgwake has put that right (to stop following a table, run `pgwake disable`)"
                 );
+            }
+            if let Some(report) = report {
+                tracing::warn!("{report}");
             }
             return true;
         };

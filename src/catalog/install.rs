@@ -10,22 +10,31 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../sql/migrations/0001_schema.sql"),
     include_str!("../../sql/migrations/0002_records.sql"),
     include_str!("../../sql/migrations/0003_instances.sql"),
+    include_str!("../../sql/migrations/0004_marks.sql"),
 ];
 /// Run after any migration. So a change to one of these needs a new migration, even an empty one.
 const DEFINITIONS: &[&str] = &[
     include_str!("../../sql/privileges.sql"),
+    include_str!("../../sql/functions/marks.sql"),
     include_str!("../../sql/functions/inspect.sql"),
     include_str!("../../sql/functions/partitions.sql"),
     include_str!("../../sql/functions/enable.sql"),
+    include_str!("../../sql/functions/retreat.sql"),
 ];
-const REPUBLISH: &str = "select pgwake.enable(relation, writable, exposed)
-from pgwake.enabled join pg_class c on c.oid = relation
-where pgwake.obstacle(relation) is null and not pgwake.has_joined(relation);
+const REPUBLISH: &str = "select pgwake.renumber_entries();
+select pgwake.enable(relation, writable, exposed)
+from pgwake.enabled
+where relation = pgwake.marked(mark) and pgwake.obstacle(relation) is null and not pgwake.has_joined(relation);
 ";
 pub(super) const PUBLICATION: &str = include_str!("../../sql/publication.sql");
 
 /// All that `install` can run, as one script that is safe to repeat.
 pub fn script() -> String {
+    format!("{}\n{PUBLICATION}\n{REPUBLISH}", schema_script())
+}
+
+/// The part that makes or upgrades the schema, and leaves the publication as it is.
+pub fn schema_script() -> String {
     let newest = MIGRATIONS.len();
     let definitions = format!(
         "{}\ncreate or replace function pgwake.schema_version() returns integer return {newest};\n",
@@ -39,7 +48,7 @@ pub fn script() -> String {
         "select pg_advisory_xact_lock(hashtext('pgwake init'));\n\n\
          do $init$ declare installed integer := 0; begin\n\
          if to_regproc('pgwake.schema_version') is not null then installed := pgwake.schema_version(); end if;\n\
-         {steps}end $init$;\n\n{PUBLICATION}\n{REPUBLISH}"
+         {steps}end $init$;\n"
     )
 }
 
@@ -52,8 +61,14 @@ pub fn names_of(kind: &str) -> Vec<String> {
     rests.filter_map(|rest| Some(rest.split([' ', '(']).next()?.to_owned())).collect()
 }
 
-/// Returns whether the schema was absent or older.
-pub async fn install(session: &Session) -> Result<bool> {
+#[derive(PartialEq)]
+pub enum Found {
+    Nothing,
+    OlderSchema,
+    CurrentSchema,
+}
+
+pub async fn install(session: &Session) -> Result<Found> {
     let before = installed_version(session).await?;
     match session.run(&format!("set local lock_timeout = '5s'; {}", script())).await {
         Err(error) if sqlstate(&error) == Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {
@@ -65,7 +80,11 @@ pub async fn install(session: &Session) -> Result<bool> {
         }
         outcome => outcome.context("cannot install the schema pgwake")?,
     }
-    Ok(before < MIGRATIONS.len())
+    Ok(match before {
+        0 => Found::Nothing,
+        version if version < MIGRATIONS.len() => Found::OlderSchema,
+        _ => Found::CurrentSchema,
+    })
 }
 
 /// For a server, which mends the publication itself where it has the right to.

@@ -139,13 +139,14 @@ impl Reader {
         // After the tables, so that no default is older than its column's revision.
         let defaults = Defaults::read(&self.session).await?;
 
-        self.chores.clear();
+        self.chores = Chore::beyond_tables(&self.session).await?;
         if entries.iter().any(|entry| entry.lacks_publication) {
             let damage = Some("the publication pgwake was dropped or edited".into());
             self.chores.push(Chore {
                 sql: super::install::PUBLICATION.into(),
                 locks: None,
                 damage,
+                report: None,
             });
         }
         let mut tables = Vec::new();

@@ -100,29 +100,34 @@ from (
          where r.rolname = any ($1::name[])) as grants,
         publication.version is null as lacks_publication,
         array(
-            select json_build_object('sql', statement, 'locks', locks, 'damage', damage) from (
-                select format('select pgwake.note_partitions(%s)', c.oid), null::bigint, null
+            select json_build_object('sql', statement, 'locks', locks, 'damage', damage, 'report', report) from (
+                select format('select pgwake.note_partitions(%s)', c.oid), null::bigint, null, null
                 where c.relkind = 'p' and pgwake.members(c.oid) is distinct from (
                     select members from pgwake.partitions where relation = c.oid)
                 union all
                 select format('select pgwake.set_full_identity(%s)', c.oid), c.oid::bigint,
-                       format('table %s had lost REPLICA IDENTITY FULL', c.oid::regclass)
+                       case when not retreat.is_made
+                            then format('table %s had lost REPLICA IDENTITY FULL', c.oid::regclass) end, null
                 where lasting.obstacle is null and c.relreplident <> 'f'
                 union all
                 select format('select pgwake.publish(%s)', c.oid), c.oid::bigint,
-                       case when pgwake.membership(c.oid) is null
-                            then format('table %s was not wholly in the publication pgwake', c.oid::regclass) end
+                       case when pgwake.membership(c.oid) is null and not retreat.is_made
+                            then format('table %s was not wholly in the publication pgwake', c.oid::regclass) end,
+                       case when retreat.is_made then format('table %s is followed again', c.oid::regclass) end
                 where lasting.obstacle is null and not pgwake.has_joined(c.oid)
                 union all
-                select pgwake.upkeep(c.oid, e.writable), c.oid::bigint, null
-            ) chore (statement, locks, damage)) as chores
+                select pgwake.upkeep(c.oid, e.writable), c.oid::bigint, null, null
+            ) chore (statement, locks, damage, report)) as chores
     from pgwake.enabled e
-    join pg_class c on c.oid = e.relation
+    join pg_class c on c.oid = e.relation and c.oid = pgwake.marked(e.mark)
     join pg_namespace n on n.oid = c.relnamespace
     left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
     left join pg_publication_rel member
         on member.prrelid = c.oid and member.prpubid = (select oid from pg_publication where pubname = 'pgwake')
     cross join pgwake.obstacle(c.oid) lasting (obstacle)
+    -- pgwake itself took it out of the publication.
+    cross join lateral (
+        select member.oid is null and not exists (select from pgwake.joins where relation = c.oid) as is_made) retreat
     cross join (select (select pgwake.publication_version()) as version) publication
     cross join (
         select string_agg(xmin::text, ' ' order by roleid, member, grantor) as versions,

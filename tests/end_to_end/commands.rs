@@ -95,7 +95,7 @@ async fn enable_names_what_it_must_skip_and_leaves_it_working() {
         r#"create table "Order" (id int primary key); create table loose (n int); insert into loose values (1);
            create table deferred (id int primary key deferrable); create unlogged table scratch (id int primary key);
            create table clash (id int primary key, "curTxnId" int); create view seen as table loose;
-           create table heir (extra text) inherits ("Order")"#,
+           create table parent (id int primary key); create table heir (extra text) inherits (parent)"#,
     )
     .await;
     let wake = Sidecar::new(&db.url());
@@ -112,7 +112,8 @@ async fn enable_names_what_it_must_skip_and_leaves_it_working() {
         "deferrable",
         "unlogged",
         "cannot hold versions",
-        "1 enabled, 5 skipped",
+        "parent has INHERITS children",
+        "1 enabled, 6 skipped",
     ] {
         assert_mentions(&printed, line);
     }

@@ -77,7 +77,7 @@ async fn doctor_and_the_server_refuse_a_policy_by_name() {
         ("is_recent(at)", "function public.is_recent(): current_date reads the clock"),
         ("id in (select id from unlisted)", "pgwake enable --hidden unlisted"),
         ("id in (select id from shadowed())", "not an enabled table"),
-        ("id in (select id from parent)", "ONLY"),
+        ("id in (select id from parent)", "pgwake enable --hidden parent"),
         ("id in (select id from closed)", "GRANT SELECT"),
         ("id = in_steps()", "`loop"),
         ("id = private()", "EXECUTE"),

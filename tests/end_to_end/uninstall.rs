@@ -25,7 +25,6 @@ async fn identity(db: &Postgres, table: &str) -> Value {
 async fn a_dump_afterwards_is_the_same_as_before_init() {
     let (db, mut wake) = owned_by_app(&format!(
         r#"{NOTE}; insert into note values (1, 'mine'); grant select (id) on note to web;
-           create table heir (extra text) inherits (note);
            create table whole (id int primary key); alter table whole replica identity full;
            create table bare (id int primary key); alter table bare replica identity nothing;
            create schema "Odd; 'one'";
@@ -42,11 +41,14 @@ async fn a_dump_afterwards_is_the_same_as_before_init() {
            alter table event_2 replica identity full"#
     ))
     .await;
+    db.migrate("create table heir (extra text) inherits (note)").await;
     let before = dump(&db);
+    db.migrate("drop table heir").await;
     wake.succeeds(&["init"]).await;
     assert_mentions(&wake.succeeds(&["enable", "--all", "--writable"]).await, "8 enabled");
     wake.succeeds(&["enable", "--all", "--writable"]).await;
     wake.succeeds(&["disable", "retired"]).await;
+    db.migrate("create table heir (extra text) inherits (note)").await;
     wake.start().await;
 
     let installed = dump(&db);
@@ -67,7 +69,7 @@ async fn a_dump_afterwards_is_the_same_as_before_init() {
     assert_eq!(slots(&db).await, json!([]));
     assert_mentions(&wake.succeeds(&["uninstall"]).await, "Nothing");
 
-    db.run("grant all on note to web").await;
+    db.run("grant all on note to web; drop table heir").await;
     wake.succeeds(&["init"]).await;
     wake.succeeds(&["enable", "note", "--writable"]).await;
     wake.start().await;
@@ -83,6 +85,9 @@ async fn it_goes_by_what_happened_since_enable() {
            alter table rebuilt replica identity using index code;
            create table shared (id int primary key); create table filtered (id int primary key, n int);
            create table keyless (id int primary key); create table later (id int primary key);
+           create table narrowed (id int primary key, n int);
+           create table renamed (id int primary key, code int not null constraint old_name unique);
+           alter table renamed replica identity using index old_name;
            create publication older for table shared, keyless, filtered"#,
     )
     .await;
@@ -93,7 +98,8 @@ async fn it_goes_by_what_happened_since_enable() {
     db.run(
         r#"drop table gone; alter table keyless drop constraint keyless_pkey;
            alter publication older set table shared, keyless, filtered where (n > 0);
-           create publication newer for table later;
+           create publication newer for table later, narrowed (id); alter index old_name rename to new_name;
+           create table alike (like later including all); create statistics mine on (id + 1) from alike;
            alter table remade drop "curTxnId" cascade, add "curTxnId" uuid; select pgwake.enable('remade', true)"#,
     )
     .await;
@@ -110,18 +116,22 @@ async fn it_goes_by_what_happened_since_enable() {
         ("filtered", "f"),
         ("keyless", "f"),
         ("later", "f"),
+        ("narrowed", "d"),
+        ("renamed", "i"),
     ] {
         assert_eq!(identity(&db, table).await, expected, "{table}");
         db.run(&format!("update {table} set id = id")).await;
     }
     db.run(r#"select "curTxnId" from remade"#).await;
+    assert_eq!(db.value("array(select stxname from pg_statistic_ext)").await, json!(["mine"]));
 }
 
 #[tokio::test]
 async fn whatever_stands_in_the_way_is_named_and_nothing_changes() {
-    let (db, wake) = owned_by_app(&format!("{NOTE}; create table heir () inherits (note)")).await;
+    let (db, wake) = owned_by_app(NOTE).await;
     wake.succeeds(&["init"]).await;
     wake.succeeds(&["enable", "note", "--writable"]).await;
+    db.migrate("create table heir () inherits (note)").await;
     db.run("select pg_create_logical_replication_slot('pgwake', 'pgoutput')").await;
     let refuses = async |cause: &str| {
         let before = dump(&db);

@@ -6,7 +6,15 @@ use crate::rest::database::literal;
 use anyhow::{Result, ensure};
 use pgwake::postgres::{Session, Text};
 
-const FORMAT: i32 = 1;
+const FORMAT: i32 = 2;
+/// A dump has a dropped table as a bare number, which a restore gives to some other table. The mark that
+/// `pgwake enable` leaves on a table is dropped with it, and so tells the two apart.
+const TO_FORMAT_2: &str = "alter table pgwake_bridge.resources add mark name;
+    update pgwake_bridge.resources set mark = (
+        select min(stxname::text) from pg_statistic_ext where stxrelid = relation and stxnamespace = to_regnamespace('pgwake'));
+    update pgwake_bridge.format set version = 2";
+/// That of the table `$2`.
+const MARK: &str = "(select min(stxname::text) from pg_statistic_ext where stxrelid = $2::oid and stxnamespace = to_regnamespace('pgwake'))";
 /// After a change of the maps, all is listed and compared again. A field that is new counts as having been
 /// null, so a row with a value for it is sent, and one without takes the remote's.
 const REMAP: &str = "with earlier as (select * from pgwake_bridge.resources where resource = $1 and (sent, received) <> ($2::jsonb, $3::jsonb)),
@@ -53,6 +61,9 @@ pub async fn install(session: &Session) -> Result<()> {
         format <= FORMAT,
         "the schema pgwake_bridge is from a newer pgwake-connect; upgrade this one"
     );
+    if format < 2 {
+        session.run(TO_FORMAT_2).await?;
+    }
     session.run("commit").await
 }
 
@@ -66,14 +77,18 @@ pub async fn enrol(
     let identity = [Text::of(name), Text::of(table.oid), Text::of(remote)];
     // Its own, or one from before a rename, or that of a dropped table whose place it takes.
     let known = format!(
-        "select resource, remote, relation <> $2::oid and exists (select from pgwake_bridge.links l where l.resource = r.resource and version is distinct from '{GONE}')
+        "select resource, remote, own is distinct from $2::oid and exists (select from pgwake_bridge.links l where l.resource = r.resource and version is distinct from '{GONE}')
          from pgwake_bridge.resources r
-         where resource = $1 or relation = $2::oid or remote = $3 and not exists (select from pg_class where oid = relation)
-         order by resource = $1 desc, relation = $2::oid desc limit 1"
+         left join lateral (select c.oid from pg_class c where c.oid = relation and (
+             mark is null or exists (select from pg_statistic_ext where stxrelid = c.oid and stxname = mark))) living (own) on true
+         where resource = $1 or own = $2::oid or remote = $3 and own is null
+         order by resource = $1 desc, own = $2::oid desc nulls last limit 1"
     );
     let Some(row) = session.optional_row(&known, &identity).await? else {
-        let sql = "insert into pgwake_bridge.resources values ($1, $2::oid, $3, $4, $5) on conflict do nothing";
-        return session.optional_row(sql, &[&identity[..], maps].concat()).await.map(drop);
+        let sql = format!(
+            "insert into pgwake_bridge.resources values ($1, $2::oid, $3, $4, $5, {MARK}) on conflict do nothing"
+        );
+        return session.optional_row(&sql, &[&identity[..], maps].concat()).await.map(drop);
     };
     let (known_name, known_remote): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
     let forget = format!(
@@ -89,8 +104,10 @@ pub async fn enrol(
         !row.try_get::<_, bool>(2)? || *same_rows,
         "table {name} was made anew, so its rows would replace the remote's records, and those that it lacks would be deleted there. If it has the old rows, run once with --same-rows. To pair afresh, {forget}"
     );
-    let sql = "update pgwake_bridge.resources set (resource, relation, remote) = ($1, $2::oid, $3) where resource = $4";
-    session.optional_row(sql, &[&identity[..], &[Text::of(known_name)]].concat()).await.map(drop)
+    let sql = format!(
+        "update pgwake_bridge.resources set (resource, relation, remote, mark) = ($1, $2::oid, $3, {MARK}) where resource = $4"
+    );
+    session.optional_row(&sql, &[&identity[..], &[Text::of(known_name)]].concat()).await.map(drop)
 }
 
 /// Only for the bridge that serves the resource: another would list and compare by its own maps.

@@ -8,7 +8,8 @@ mod slots;
 
 use super::serve::SlotOption;
 use super::{DatabaseOption, say};
-use crate::postgres::{Session, explain};
+use crate::catalog::install;
+use crate::postgres::{Session, explain, sqlstate};
 use anyhow::{Result, anyhow, bail};
 use plan::{Plan, Step};
 use slots::Slots;
@@ -65,6 +66,9 @@ async fn remove_objects(session: &Session) -> Result<Plan> {
         // Keeps `enable` from adding what the plan would miss.
         execute(session, "lock table pgwake.enabled in exclusive mode", deadline).await?;
     }
+    if plan::is_installed(session).await? {
+        upgrade_records(session, deadline).await?;
+    }
     let plan = Plan::read(session).await?;
     // That locks the tables, so nothing can come to depend on a column after the check.
     run(&plan.triggers).await?;
@@ -76,10 +80,27 @@ async fn remove_objects(session: &Session) -> Result<Plan> {
     Ok(plan)
 }
 
-async fn execute(session: &Session, statement: &str, deadline: Instant) -> Result<()> {
+/// The upgrade weeds out an older schema's records of dropped tables.
+async fn upgrade_records(session: &Session, deadline: Instant) -> Result<()> {
+    let sql = format!("savepoint upgrade; {}", within(deadline, &install::schema_script()));
+    match session.run(&sql).await {
+        // Part of the schema was dropped by hand. The rest can still go.
+        Err(error) if sqlstate(&error) == Some(&SqlState::UNDEFINED_TABLE) => {
+            session.run("rollback to upgrade").await
+        }
+        outcome => outcome,
+    }
+}
+
+fn within(deadline: Instant, statement: &str) -> String {
     let patience = deadline.saturating_duration_since(Instant::now()).max(LEAST_LOCK_PATIENCE);
-    let sql = format!("set local lock_timeout = {}; {statement}", patience.as_millis());
-    let Err(error) = session.batch_execute(&sql).await else { return Ok(()) };
+    format!("set local lock_timeout = {}; {statement}", patience.as_millis())
+}
+
+async fn execute(session: &Session, statement: &str, deadline: Instant) -> Result<()> {
+    let Err(error) = session.batch_execute(&within(deadline, statement)).await else {
+        return Ok(());
+    };
     let Some(reported) = error.as_db_error() else { return Err(explain(error)) };
     Err(match *reported.code() {
         SqlState::DEPENDENT_OBJECTS_STILL_EXIST => {

@@ -18,6 +18,7 @@ const PUBLICATION: &str = "
 /// Dropping a version column takes the trigger along. Without it, one of that name may be the user's.
 const ADDED_COLUMNS: &str = "
     select attrelid, attname::text from pgwake.added_columns
+    cross join pgwake.marked(mark) relation
     join pg_attribute on attrelid = relation and attname = name and attinhcount = 0
     where exists (select from pg_trigger where tgrelid = relation and tgname = 'zz_pgwake_stamp')";
 
@@ -31,10 +32,20 @@ const COLUMNS: &str = "
 const GRANTS: &str = "
     select format('revoke select (%I) on %s from %s', attname, relation, spelled), null::text
     from pgwake.added_grants added
+    cross join pgwake.marked(mark) relation
     join pg_attribute on attrelid = relation and attname = column_name
     cross join aclexplode(attacl) acl
     cross join lateral (select case acl.grantee when 0 then 'public' else acl.grantee::regrole::text end) g (spelled)
     where acl.privilege_type = 'SELECT' and added.grantee = spelled
+    order by 1";
+
+/// Also the copies that `CREATE TABLE (LIKE … INCLUDING ALL)` made of them.
+const MARKS: &str = "
+    select format('drop statistics %s.%I', stxnamespace::regnamespace, stxname), null::text
+    from pg_statistic_ext
+    where case when stxexprs::text ~ '^[(][{]CONST [^{]*$' and stxkeys::text = ''
+               then pg_get_expr(stxexprs, 0) = '''pgwake mark''::text' end
+      and (stxnamespace = 'pgwake'::regnamespace or pg_has_role(stxowner, 'usage'))
     order by 1";
 
 /// By name, since a role called pgwake makes its own tables in this schema unless it names another.
@@ -68,24 +79,23 @@ pub struct Plan {
 impl Plan {
     pub async fn read(session: &Session) -> Result<Plan> {
         let mut plan = Plan { rest: steps(session, PUBLICATION, &[]).await?, ..Plan::default() };
-        // Another schema of this name is not ours to drop.
-        let sql = "select from pg_proc where proname = 'schema_version' and pronamespace = to_regnamespace('pgwake')";
-        if session.optional_row(sql, &[]).await?.is_none() {
+        if !is_installed(session).await? {
             return Ok(plan);
         }
         plan.triggers = steps(session, TRIGGERS, &[]).await?;
-        if has_table(session, "added_grants").await? {
+        if has_records(session, "added_grants").await? {
             plan.rest.extend(steps(session, GRANTS, &[]).await?);
         }
-        if has_table(session, "added_columns").await? {
+        if has_records(session, "added_columns").await? {
             for row in session.rows(ADDED_COLUMNS, &[]).await.map_err(explain)? {
                 plan.added_columns.push((row.try_get(0)?, row.try_get(1)?));
             }
             plan.rest.extend(steps(session, COLUMNS, &plan.column_parameters()).await?);
         }
-        if has_table(session, "former_identities").await? {
+        if has_records(session, "former_identities").await? {
             plan.rest.extend(steps(session, include_str!("identities.sql"), &[]).await?);
         }
+        plan.rest.extend(steps(session, MARKS, &[]).await?);
         let names = ["table", "function"].map(|kind| Text::array(install::names_of(kind)));
         plan.rest.extend(steps(session, SCHEMA, &names).await?);
         Ok(plan)
@@ -111,6 +121,19 @@ impl Plan {
 /// The version columns that are still there.
 pub async fn leftovers(session: &Session) -> Result<Vec<String>> {
     lines(session, LEFTOVERS, &[]).await
+}
+
+/// Another schema of this name is not ours to drop.
+pub async fn is_installed(session: &Session) -> Result<bool> {
+    let sql = "select from pg_proc where proname = 'schema_version' and pronamespace = to_regnamespace('pgwake')";
+    Ok(session.optional_row(sql, &[]).await?.is_some())
+}
+
+/// Without marks, nothing says which tables they are about.
+async fn has_records(session: &Session, name: &str) -> Result<bool> {
+    let sql = "select from pg_attribute
+               where attrelid = to_regclass('pgwake.' || $1::text) and attname = 'mark'";
+    Ok(session.optional_row(sql, &[Text::of(name)]).await?.is_some())
 }
 
 /// Any of them may have been dropped by hand.

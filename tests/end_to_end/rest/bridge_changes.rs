@@ -154,6 +154,11 @@ async fn what_would_pass_for_deletes_or_for_other_records_is_refused() {
     it.db.until("exists (select from pgwake_bridge.outbox where error like '%made anew%')").await;
     running.kill().await.unwrap();
     assert_mentions(&it.bridge.fails(&[]).await, "--same-rows");
+    // A restore can give the dropped table's number to the new one.
+    it.db
+        .run("update pgwake_bridge.resources set relation = 'article' where resource = 'article'")
+        .await;
+    assert_mentions(&it.bridge.fails(&[]).await, "--same-rows");
     it.db.run("delete from article; delete from pgwake_bridge.resources where resource = 'article'; update author set (name, external_id) = (select 'a', remote_id from pgwake_bridge.links where resource = 'author')").await;
     let mut running = it.start().await;
     it.until_equal().await;
@@ -161,6 +166,8 @@ async fn what_would_pass_for_deletes_or_for_other_records_is_refused() {
     it.db.run(remake).await;
     it.bridge.succeeds(&["--same-rows", "--resend"]).await;
 
+    let format_1 = "alter table pgwake_bridge.resources drop mark; update pgwake_bridge.format set version = 1";
+    it.db.run(format_1).await;
     it.db.run("alter table article rename to story; create view article as table story").await;
     it.bridge.configure(&it.bridge.toml().replace("table = \"article\"", "table = 'story'"));
     it.bridge.succeeds(&["--resend"]).await;

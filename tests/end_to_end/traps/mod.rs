@@ -1,6 +1,8 @@
 //! Things that Postgres does which break a simple reader of its stream.
 
+mod heirs;
 mod ordering;
+mod retreats;
 mod settings;
 mod tables;
 mod values;

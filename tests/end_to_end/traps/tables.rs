@@ -1,4 +1,4 @@
-//! Keys, generated columns, inheritance, and DDL that the stream does not report.
+//! Keys, generated columns, and DDL that the stream does not report.
 
 use super::*;
 
@@ -60,25 +60,6 @@ async fn generated_columns_and_keys_that_come_later_leave_the_application_workin
 }
 
 #[tokio::test]
-async fn a_virtual_column_that_blocks_the_applications_updates_is_named_with_its_fix() {
-    let (db, wake) = read_only(&format!("{NOTE}; insert into note values (1, 'a')")).await;
-    if !db.is_at_least(18).await {
-        return;
-    }
-    let mut client = wake.subscriber().await;
-    db.run("alter table note add size int generated always as (length(body)) virtual").await;
-    let error = until_ended(&mut client, "note").await;
-    assert_eq!(error["code"], "unsupported");
-    assert_mentions(error["message"].as_str().unwrap(), "make the column STORED");
-    assert_mentions(&wake.fails(&["doctor"]).await, "make the column STORED");
-
-    db.run("alter table note drop size, add size int generated always as (length(body)) stored")
-        .await;
-    db.run("update note set body = 'abc'").await;
-    assert_eq!(wake.subscriber().await.rows("note"), db.rows("note").await);
-}
-
-#[tokio::test]
 async fn keys_that_change_or_look_alike_lose_no_row() {
     let (db, wake) = writable(
         r#"create table path (folder text, file text, n int, primary key (file, folder) include (n));
@@ -121,26 +102,6 @@ async fn a_key_that_was_deferrable_only_while_the_server_was_down_loses_no_row()
     wake.start().await;
     client.resume().await;
     assert_eq!(client.rows("note"), db.rows("note").await);
-}
-
-#[tokio::test]
-async fn an_heirs_rows_are_in_no_snapshot_change_or_write_of_its_parent() {
-    let (db, wake) = writable(&format!(
-        "{NOTE}; create table heir (extra text) inherits (note);
-         insert into note values (1, 'own'); insert into heir values (1, 'heir'), (2, 'heir')"
-    ))
-    .await;
-    let mut client = wake.subscriber().await;
-    assert_eq!(client.rows("note"), db.rows("only note").await);
-    db.run("insert into heir values (3, 'heir'); update note set id = id + 10").await;
-    client.converge_on("note", db.rows("only note").await).await;
-
-    let inherited = json!({"id": 12, "curTxnId": null});
-    assert_eq!(client.write(&[delete("note", &inherited)]).await["code"], "conflict");
-    client.accepted(&[update("note", &client.rows("note")[0], json!({"body": "new"}))]).await;
-    client.accepted(&[delete("note", &client.rows("note")[0])]).await;
-    assert_eq!(db.value("select count(*) from heir where body = 'heir'").await, 3);
-    assert!(!client.heard("heir"));
 }
 
 #[tokio::test]

@@ -1,0 +1,174 @@
+-- $1: the roles whose grants are wanted. Whatever this reads, checksum.sql must cover.
+select coalesce(json_agg(entry order by entry.oid), '[]')::text
+from (
+    select
+        c.oid::bigint,
+        n.nspname as schema,
+        c.relname as relation,
+        attributes.columns,
+        array(select attname from unnest(k.conkey) with ordinality part (attnum, place)
+              join pg_attribute a on a.attrelid = c.oid and a.attnum = part.attnum
+              order by place) as key,
+        -- A temporal key has a GiST index, whose strategies mean other things.
+        array(select coalesce((select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
+                               from pg_opclass class
+                               join pg_am on pg_am.oid = opcmethod and amname = 'btree'
+                               join pg_amop on amopfamily = opcfamily and amopstrategy = 3
+                                           and amoplefttype = opcintype and amoprighttype = opcintype
+                               join pg_operator o on o.oid = amopopr
+                               where class.oid = part.class), '=')
+              from pg_index i cross join unnest(i.indclass::oid[]) with ordinality part (class, place)
+              where i.indexrelid = k.conindid order by place) as key_operators,
+        array(select conname from pg_constraint
+              where contype = 'p' and conrelid = any (parts.oids || c.oid) order by 1) as key_constraints,
+        array(with recursive parent (oid) as (
+                  select confrelid from pg_constraint f
+                  where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd') and f.conkey && k.conkey
+                  union
+                  select confrelid from parent join pg_constraint f
+                      on f.conrelid = parent.oid and f.confupdtype in ('c', 'n', 'd'))
+              select oid::bigint from parent order by 1) as key_follows,
+        array(select json_build_object(
+                  'columns', names.own, 'table', confrelid::bigint, 'references', names.referenced,
+                  'on_update', actions ->> confupdtype::text, 'on_delete', actions ->> confdeltype::text)
+              from pg_constraint f
+              cross join json_object('{a, no_action, r, restrict, c, cascade, n, set_null, d, set_default}') actions
+              cross join lateral (
+                  select array_agg(own.attname order by place), array_agg(referenced.attname order by place)
+                  from unnest(conkey, confkey) with ordinality pair (own, referenced, place)
+                  join pg_attribute own on (own.attrelid, own.attnum) = (conrelid, pair.own)
+                  join pg_attribute referenced on (referenced.attrelid, referenced.attnum) = (confrelid, pair.referenced)
+              ) names (own, referenced)
+              where conrelid = c.oid and contype = 'f' and conparentid = 0 order by conname) as foreign_keys,
+        c.relkind = 'p' as partitioned,
+        coalesce(parts.partitions, '[]') as partitions,
+        parts.whole_priors,
+        e.writable and attributes.versions = 2 and pgwake.is_stamped(c.oid) as writable,
+        e.exposed,
+        c.relkind <> 'p' and exists (select from pg_inherits where inhparent = c.oid) as has_heirs,
+        row_security_active(c.oid) as restricts_server,
+        coalesce(lasting.obstacle, case
+            when publication.version is null or member.oid is null
+                then 'is no longer published; run `pgwake init`'
+            when member.prqual is not null or member.prattrs is not null
+                then 'is published only in part; a running server mends that if it can, as does `pgwake enable`'
+            when not pgwake.has_joined(c.oid)
+                then 'may have a writer that began before the publication was edited; '
+                     'once that ends, a running server or `pgwake init` takes the table up again'
+            when c.relreplident <> 'f'
+                then 'has lost REPLICA IDENTITY FULL; a running server mends that if it can, as does `pgwake enable`'
+            when not has_table_privilege(c.oid, 'select')
+                then format('cannot be read by %I, which pgwake logs in as; make that role its owner', current_user)
+        end) as obstacle,
+        concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
+        case c.relkind when 'p' then pgwake.partitions_revision(c.oid) else '' end as revision,
+        json_build_object(
+            'version', hashtextextended(concat_ws(' ', c.xmin, n.xmin, attributes.grant_versions, memberships.versions,
+                policies.versions), 0),
+            'content', hashtextextended(row(
+                array(select item::text from unnest(c.relacl) item order by 1),
+                array(select item::text from unnest(n.nspacl) item order by 1),
+                attributes.grants, memberships.pairs, policies.content, n.nspname, n.nspowner, c.relrowsecurity, c.relforcerowsecurity,
+                c.relowner, c.relname, c.relnatts, c.relchecks, c.relhastriggers, c.relhasrules, c.reloptions,
+                c.relreplident, c.relfilenode)::text, 0)) as rules,
+        (select coalesce(json_object_agg(r.rolname, json_build_object(
+            'may_use_schema', has_schema_privilege(r.oid, n.oid, 'usage'),
+            'policies', case
+                when not c.relrowsecurity or r.rolsuper or r.rolbypassrls
+                     or (pg_has_role(r.oid, c.relowner, 'usage') and not c.relforcerowsecurity) then '[]'
+                else json_build_array(array(
+                    select json_build_object('oid', p.oid::bigint, 'name', polname, 'version', p.xmin::text,
+                                             'is_permissive', polpermissive)
+                    from pg_policy p
+                    where polrelid = c.oid and polcmd in ('r', '*') and polqual is not null
+                      and exists (select from unnest(polroles) subject
+                                  where case when subject = 0 then true else pg_has_role(r.oid, subject, 'usage') end)
+                    order by polname)) end,
+            'readable', case when not has_table_privilege(r.oid, c.oid, 'select') then array(
+                select attname from pg_attribute
+                where attrelid = c.oid and attnum > 0 and has_column_privilege(r.oid, c.oid, attnum, 'select')
+                order by attnum) end,
+            'may_write', has_any_column_privilege(r.oid, c.oid, 'insert, update')
+                         or has_table_privilege(r.oid, c.oid, 'delete'),
+            'touchable', (
+                select attname from pg_attribute
+                where attrelid = c.oid and attnum > 0 and attgenerated = '' and attidentity <> 'a'
+                  and has_column_privilege(r.oid, c.oid, attnum, 'update')
+                  and has_column_privilege(r.oid, c.oid, attnum, 'select')
+                order by attname <> 'curTxnId', attnum limit 1)) order by r.rolname), '{}')
+         from pg_roles r
+         where r.rolname = any ($1::name[])) as grants,
+        publication.version is null as lacks_publication,
+        array(
+            select json_build_object('sql', statement, 'locks', locks, 'damage', damage) from (
+                select format('select pgwake.note_partitions(%s)', c.oid), null::bigint, null
+                where c.relkind = 'p' and pgwake.members(c.oid) is distinct from (
+                    select members from pgwake.partitions where relation = c.oid)
+                union all
+                select format('select pgwake.set_full_identity(%s)', c.oid), c.oid::bigint,
+                       format('table %s had lost REPLICA IDENTITY FULL', c.oid::regclass)
+                where lasting.obstacle is null and c.relreplident <> 'f'
+                union all
+                select format('select pgwake.publish(%s)', c.oid), c.oid::bigint,
+                       case when pgwake.membership(c.oid) is null
+                            then format('table %s was not wholly in the publication pgwake', c.oid::regclass) end
+                where lasting.obstacle is null and not pgwake.has_joined(c.oid)
+                union all
+                select pgwake.upkeep(c.oid, e.writable), c.oid::bigint, null
+            ) chore (statement, locks, damage)) as chores
+    from pgwake.enabled e
+    join pg_class c on c.oid = e.relation
+    join pg_namespace n on n.oid = c.relnamespace
+    left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
+    left join pg_publication_rel member
+        on member.prrelid = c.oid and member.prpubid = (select oid from pg_publication where pubname = 'pgwake')
+    cross join pgwake.obstacle(c.oid) lasting (obstacle)
+    cross join (select (select pgwake.publication_version()) as version) publication
+    cross join (
+        select string_agg(xmin::text, ' ' order by roleid, member, grantor) as versions,
+               string_agg(concat(roleid, ':', member), ' ' order by roleid, member) as pairs
+        from pg_auth_members
+    ) memberships
+    cross join lateral (
+        select string_agg(xmin::text, ' ' order by polname) as versions,
+               md5(string_agg(row(polname, polpermissive, polroles, polqual)::text, ' ' order by polname)) as content
+        from pg_policy where polrelid = c.oid and polcmd in ('r', '*')
+    ) policies
+    left join (
+        select confrelid, array_agg(attnum) as attnums from pg_constraint, unnest(confkey) attnum
+        where confupdtype in ('c', 'n', 'd') group by confrelid
+    ) followed on followed.confrelid = c.oid
+    cross join lateral (
+        select
+            coalesce(json_agg(json_build_object(
+                'name', attname,
+                'type_oid', atttypid::bigint,
+                'type_modifier', atttypmod,
+                'type_name', format_type(atttypid, atttypmod),
+                'encoding', 'text', -- set from types.sql
+                'is_composite', false, -- likewise
+                'collation', attcollation::bigint,
+                -- Its xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
+                'revision', concat(attnum, ':', a.xmin),
+                'nullable', not attnotnull,
+                'generated', attgenerated <> '' or attidentity = 'a',
+                'cascades', coalesce(attnum = any (followed.attnums), false)) order by attnum), '[]') as columns,
+            string_agg(a.xmin::text, ' ' order by attnum) filter (where attacl is not null) as grant_versions,
+            string_agg(row(attname, atttypid, atttypmod, attnotnull,
+                           array(select item::text from unnest(attacl) item order by 1))::text,
+                       ' ' order by attnum) filter (where attacl is not null) as grants,
+            count(*) filter (where attname in ('curTxnId', 'prvTxnId')) as versions
+        from pg_attribute a
+        where attrelid = c.oid and attnum > 0 and not attisdropped
+          and (attgenerated = '' or current_setting('server_version_num')::integer >= 180000)
+    ) attributes
+    cross join lateral (
+        select
+            array_agg(part.oid order by part.oid) as oids,
+            coalesce(bool_and(part.relreplident = 'f'), true) as whole_priors,
+            json_agg(json_build_object('oid', part.oid::bigint, 'joined_by', link.xmin::text::bigint)
+                     order by part.oid) as partitions
+        from pg_class part join pg_inherits link on inhrelid = part.oid and not inhdetachpending
+        where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid)))
+    ) parts
+) entry
