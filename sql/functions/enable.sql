@@ -163,8 +163,8 @@ begin
 
     perform pgwake.forget_dropped();
     insert into pgwake.enabled as entry (relation, writable, exposed, mark) values (target, writable, exposed, own_mark)
-    on conflict (mark) do update set writable = excluded.writable, exposed = excluded.exposed
-    where (entry.writable, entry.exposed) <> (excluded.writable, excluded.exposed);
+    on conflict (mark) do update set relation = target, writable = excluded.writable, exposed = excluded.exposed
+    where (entry.relation, entry.writable, entry.exposed) <> (target, excluded.writable, excluded.exposed);
 end $$;
 
 -- Leaves the replica identity, which others may rely on, and the version columns with their trigger:
@@ -172,7 +172,7 @@ end $$;
 create or replace function pgwake.disable(target regclass)
 returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
 begin
-    delete from pgwake.enabled where mark = pgwake.mark_of(target);
+    delete from pgwake.enabled where mark in (select unnest(pgwake.marks_of(target)));
     if found then
         perform pgwake.unpublish(target);
     end if;

@@ -17,7 +17,10 @@ $$;
 -- The publications besides pgwake's for which the table's replica identity matters.
 create or replace function pgwake.other_publications(target oid)
 returns table (name name, has_row_filter boolean, omits_columns boolean)
-language sql stable set search_path = pg_catalog as $$
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    -- In plpgsql, which keeps its plan, since each reading of the catalog calls it for each table.
+    return query
     with recursive lineage (relation) as (
         select target
         union all
@@ -33,8 +36,8 @@ language sql stable set search_path = pg_catalog as $$
     where pubname <> 'pgwake' and (pubupdate or pubdelete)
       and (puballtables or member.oid is not null
            or exists (select from pg_publication_namespace where pnpubid = p.oid and pnnspid = c.relnamespace))
-    group by pubname
-$$;
+    group by pubname;
+end $$;
 
 -- Whether every write to the table, through any partition, gets its stamp.
 create or replace function pgwake.is_stamped(target oid) returns boolean
@@ -72,17 +75,18 @@ begin
         else (select format('is in the publication %I, which has a column list or leaves out generated columns, so '
                             'Postgres would refuse updates under REPLICA IDENTITY FULL; publish every column there', name)
               from pg_class part, pgwake.other_publications(part.oid)
-              where part.oid = any (array(select pgwake.parts(c.oid))) and omits_columns
-                and (part.relreplident <> 'f'
-                     or exists (select from pgwake.former_identities where mark = pgwake.mark_of(part.oid)))
+              where exists (select from pg_publication where pubname <> 'pgwake')
+                and part.oid = any (array(select pgwake.parts(c.oid)))
+                -- A FULL of the owner's own is no reason to refuse the table.
+                and case when omits_columns then part.relreplident <> 'f' or exists (
+                    select from pgwake.former_identities where mark = (select pgwake.mark_of(part.oid))) end
               order by name limit 1)
     end
     from pg_class c left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
     -- Only its own session sees the rows of a temporary one.
-    left join lateral (
-        select child.oid from pg_inherits join pg_class child on child.oid = inhrelid
-        where inhparent = c.oid and not child.relispartition and child.relpersistence <> 't'
-        order by child.oid limit 1) heir on true
+    cross join lateral (
+        select min(inhrelid) filter (where (select relpersistence <> 't' from pg_class where oid = inhrelid)) as oid
+        from pg_inherits where inhparent = c.oid and c.relkind = 'r') heir
     where c.oid = target;
 end $$;
 

@@ -20,7 +20,7 @@ language sql stable set search_path = pg_catalog as $$
         where indrelid = target and (key.names = former.index_columns or relname = former.index_name)
           and indisunique and indimmediate and indisvalid and indpred is null and indexprs is null and key.are_required
         order by key.names = former.index_columns desc, relname = former.index_name desc, relname limit 1) usable on true
-    where former.mark = pgwake.mark_of(target)
+    where former.mark = (select pgwake.mark_of(target))
 $$;
 
 create or replace function pgwake.restore_identity(target regclass) returns void
@@ -30,7 +30,7 @@ declare
 begin
     if former is not null then
         execute format('alter table %s replica identity %s', target, former);
-        delete from pgwake.former_identities where mark = pgwake.mark_of(target);
+        delete from pgwake.former_identities where mark = (select pgwake.mark_of(target));
     end if;
 end $$;
 
@@ -69,7 +69,6 @@ language sql stable set search_path = pg_catalog as $$
     join pg_class c on c.oid = pgwake.marked(mark) and relreplident = 'f'
     cross join lateral (
         select name from pgwake.other_publications(c.oid) where omits_columns order by name limit 1) narrow
-    where exists (select from pg_publication where pubname <> 'pgwake')
     union all
     select format('drop trigger if exists zz_pgwake_stamp on %s', tgrelid::regclass), tgrelid,
            format('a version column of table %s was renamed, so the trigger zz_pgwake_stamp failed your inserts and '

@@ -1,6 +1,9 @@
 -- $1: the types that the enabled tables use. The last column changes whenever a row that the other
 -- queries here depend on does, at a fraction of their cost.
-with enabled as (select array(select relation::oid from pgwake.enabled) as oids)
+with enabled as (select array(select relation::oid from pgwake.enabled) as oids),
+-- Tables that still have pgwake's replica identity or trigger.
+disabled as (select array(select stxrelid from pg_statistic_ext where stxnamespace = 'pgwake'::regnamespace
+                          except select relation from pgwake.enabled except select inhrelid from pg_inherits) as oids)
 select
     pg_current_snapshot()::text,
     pg_current_wal_flush_lsn()::text,
@@ -16,9 +19,9 @@ from (
     union all select xmin::text from pgwake.partitions
     union all select xmin::text from pgwake.joins
     union all select xmin::text from pgwake.roles
-    union all select concat(c.oid, ' ', c.xmin) from pg_statistic_ext join pg_class c on c.oid = stxrelid
-    union all select xmin::text from pg_attribute
-        where attrelid = any (array(select stxrelid from pg_statistic_ext)) and attname in ('curTxnId', 'prvTxnId')
+    union all select xmin::text from pg_statistic_ext
+    union all select xmin::text from pg_class where oid = any ((select oids from disabled)::oid[])
+    union all select xmin::text from pg_attribute where attnum > 0 and attrelid = any ((select oids from disabled)::oid[])
     union all select concat(oid, ' ', c.xmin) from pg_class c
         where oid = any ((select oids from enabled) || array(select inhrelid from pg_inherits))
     union all select concat(oid, ' ', relnamespace) from pg_class

@@ -119,7 +119,8 @@ from (
                 select pgwake.upkeep(c.oid, e.writable), c.oid::bigint, null, null
             ) chore (statement, locks, damage, report)) as chores
     from pgwake.enabled e
-    join pg_class c on c.oid = e.relation and c.oid = pgwake.marked(e.mark)
+    -- Of a bare comparison, the planner would expect that few entries pass it.
+    join pg_class c on c.oid = e.relation and coalesce(e.relation = pgwake.marked(e.mark), false)
     join pg_namespace n on n.oid = c.relnamespace
     left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
     left join pg_publication_rel member

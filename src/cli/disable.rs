@@ -18,7 +18,7 @@ pub async fn run(options: Options) -> Result<()> {
     for name in &options.tables {
         let table = enable::resolve(&session, name).await?;
         let sql =
-            "select exists (select from pgwake.enabled where mark = pgwake.mark_of($1::regclass))
+            "select exists (select from pgwake.enabled where mark = (select pgwake.mark_of($1::regclass)))
                    from pgwake.disable($1::regclass)";
         reports.push(match session.row(sql, &[Text::of(&table)]).await?.try_get(0)? {
             true => format!("disabled {table}"),

@@ -63,7 +63,7 @@ async fn enable_all(session: &Session, options: &Options) -> Result<()> {
         let table: &str = row.try_get(0)?;
         // A table keeps what it was given by name.
         let sql = "select writable, not exposed from pgwake.enabled
-                   where mark = pgwake.mark_of($1::regclass)";
+                   where mark = (select pgwake.mark_of($1::regclass))";
         let before = session.optional_row(sql, &[Text::of(table)]).await;
         let had = |column| {
             before.as_ref().is_ok_and(|row| row.as_ref().is_some_and(|row| row.get(column)))

@@ -134,6 +134,23 @@ async fn a_server_that_starts_during_a_restore_loses_no_entry() {
 }
 
 #[tokio::test]
+async fn a_dump_restored_over_another_installation_leaves_each_table_one_entry() {
+    let (source, target) = (installed().await, installed().await);
+    target.write("dump.sql", &dump(&source));
+    target.tool(pg_bin().join("psql"), &format!("-f data/dump.sql {}", target.url()));
+    assert_eq!(target.value("cardinality(pgwake.marks_of('kept'::regclass))").await, 2);
+
+    let mut wake = Sidecar::new(&target.url());
+    wake.succeeds(&["disable", "event"]).await;
+    wake.start().await;
+    let mut client = wake.subscriber().await;
+    assert!(!client.live.contains_key("event"));
+    client.accepted(&[insert("kept", json!({"id": 1, "code": 1}))]).await;
+    wake.stop().await;
+    wake.succeeds(&["uninstall"]).await;
+}
+
+#[tokio::test]
 async fn records_outlast_pg_upgrade() {
     let db = installed().await;
     dump_with_dead_entries(&db).await;
