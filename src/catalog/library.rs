@@ -1,6 +1,6 @@
 //! What conditions can refer to besides tables: types, collations, functions and schemas.
 
-use super::Mark;
+use super::RuleRow;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -42,7 +42,7 @@ pub struct Role {
     pub groups: Vec<u32>,
     /// Of those memberships, and of the roles' attributes.
     #[serde(default)]
-    pub marks: Vec<Mark>,
+    pub rule_rows: Vec<RuleRow>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -7,16 +7,16 @@ mod chores;
 mod defaults;
 pub mod install;
 mod library;
-mod marks;
 mod read;
 mod rule_check;
+mod rule_rows;
 mod sources;
 mod watcher;
 
 pub use library::{Builtin, Collation, Library, Parameter, Role, Routine, UserType};
-pub use marks::Mark;
 pub use read::{describe_columns, read_once};
 pub use rule_check::RuleCheck;
+pub use rule_rows::RuleRow;
 pub use watcher::{Reading, Watcher};
 
 use crate::postgres::value::{Encoding, RowEncoder};
@@ -161,7 +161,7 @@ pub struct Grant {
     pub policies: Vec<Vec<Policy>>,
     /// Of the table, its columns and its schema.
     #[serde(default)]
-    pub marks: Vec<Mark>,
+    pub rule_rows: Vec<RuleRow>,
 }
 
 /// One that applies to `SELECT`.

@@ -2,7 +2,7 @@
 
 use super::chores::Chore;
 use super::defaults::Defaults;
-use super::marks::Marks;
+use super::rule_rows::RuleRows;
 use super::sources::Sources;
 use super::{Catalog, Column, Table};
 use crate::postgres::value::Encoding;
@@ -153,7 +153,7 @@ impl Reader {
         // After the tables, so that no default is older than its column's revision.
         let defaults = Defaults::read(&self.session).await?;
 
-        let mut marks = Marks::read(&self.session, &library).await?;
+        let mut rule_rows = RuleRows::read(&self.session, &library).await?;
         self.chores = Chore::beyond_tables(&self.session).await?;
         if entries.iter().any(|entry| entry.lacks_publication) {
             let damage = Some("the publication pgwake was dropped or edited".into());
@@ -178,11 +178,11 @@ impl Reader {
             {
                 policy.condition = self.sources.policy(policy.oid);
             }
-            marks.move_to_table(&mut table);
+            rule_rows.move_to_table(&mut table);
             tables.push(Arc::new(table));
             self.chores.extend(chores);
         }
-        marks.move_to_roles(&mut library);
+        rule_rows.move_to_roles(&mut library);
         let catalog = Catalog::new(tables, Arc::new(library));
         if catalog != *self.catalog {
             self.catalog = Arc::new(catalog.sharing(&self.catalog));

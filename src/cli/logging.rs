@@ -27,7 +27,7 @@ impl Format {
         };
         tracing_subscriber::registry().with(lines).with(ours).init();
         level.map(drop).context(
-            "PGWAKE_LOG must be error, warn or info; the variable for --log is PGWAKE_LOG_URL",
+            "PGWAKE_LOG must be error, warn, info or debug; the variable for --log is PGWAKE_LOG_URL",
         )
     }
 

@@ -5,7 +5,7 @@
 //! subsets of changes only end.
 
 use super::interim;
-use crate::catalog::{Catalog, Grant, Mark, Routine, Table, TableOid};
+use crate::catalog::{Catalog, Grant, Routine, RuleRow, Table, TableOid};
 use crate::protocol::Xid;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -58,11 +58,12 @@ impl Doubts {
         for table in before.tables() {
             for (role, old) in &table.grants {
                 let [old_role, new_role] = [before, after].map(|catalog| {
-                    catalog.library.roles.get(role).map_or(&[][..], |role| &role.marks)
+                    catalog.library.roles.get(role).map_or(&[][..], |role| &role.rule_rows)
                 });
                 let mut writers = Vec::from_iter(rewritten(old_role, new_role).map(|x| (x, false)));
                 if let Some(new) = after.get(table.oid).and_then(|table| table.grants.get(role)) {
-                    let own = rewritten(&old.marks, &new.marks).chain(policy_writers(old, new));
+                    let own =
+                        rewritten(&old.rule_rows, &new.rule_rows).chain(policy_writers(old, new));
                     writers.extend(own.map(|writer| (writer, !table.partitioned)));
                 }
                 for (writer, is_announced) in writers {
@@ -114,12 +115,12 @@ impl Doubts {
 }
 
 /// Who last wrote each row that says the same as before.
-fn rewritten<'a>(before: &'a [Mark], after: &'a [Mark]) -> impl Iterator<Item = u32> {
-    let is_rewritten = |new: &&Mark| {
+fn rewritten<'a>(before: &'a [RuleRow], after: &'a [RuleRow]) -> impl Iterator<Item = u32> {
+    let is_rewritten = |new: &&RuleRow| {
         let mut alike = before.iter().filter(|old| old.content == new.content).peekable();
         !new.is_explained && alike.peek().is_some() && alike.all(|old| old.writer != new.writer)
     };
-    after.iter().filter(is_rewritten).map(|mark| mark.writer)
+    after.iter().filter(is_rewritten).map(|row| row.writer)
 }
 
 fn policy_writers<'a>(before: &'a Grant, after: &'a Grant) -> impl Iterator<Item = u32> {
@@ -152,15 +153,15 @@ mod tests {
         is_newly_described: true,
     };
 
-    fn catalog(mark: Mark) -> Catalog {
+    fn catalog(row: RuleRow) -> Catalog {
         let mut table = table(1);
-        table.grants.values_mut().for_each(|grant| grant.marks = vec![mark]);
+        table.grants.values_mut().for_each(|grant| grant.rule_rows = vec![row]);
         Catalog::new([Arc::new(table)], Arc::default())
     }
 
-    fn keeps_its_grant(after: Mark, moment: Moment) -> bool {
+    fn keeps_its_grant(after: RuleRow, moment: Moment) -> bool {
         let (before, mut doubts) =
-            (catalog(Mark { content: 7, writer: 50, is_explained: false }), Doubts::default());
+            (catalog(RuleRow { content: 7, writer: 50, is_explained: false }), Doubts::default());
         doubts.add(&before, &catalog(after), Xid(200));
         let in_force = doubts.apply(&before, moment).unwrap_or(before);
         in_force.get(TableOid(1)).unwrap().grants.contains_key("web")
@@ -168,15 +169,15 @@ mod tests {
 
     #[test]
     fn a_grant_is_withheld_only_if_it_may_have_been_away_at_the_change() {
-        let regrant = Mark { content: 7, writer: 101, is_explained: false };
+        let regrant = RuleRow { content: 7, writer: 101, is_explained: false };
         assert!(!keeps_its_grant(regrant, CHANGE));
-        assert!(keeps_its_grant(Mark { writer: 50, ..regrant }, CHANGE));
-        assert!(keeps_its_grant(Mark { content: 8, ..regrant }, CHANGE));
-        assert!(keeps_its_grant(Mark { is_explained: true, ..regrant }, CHANGE));
+        assert!(keeps_its_grant(RuleRow { writer: 50, ..regrant }, CHANGE));
+        assert!(keeps_its_grant(RuleRow { content: 8, ..regrant }, CHANGE));
+        assert!(keeps_its_grant(RuleRow { is_explained: true, ..regrant }, CHANGE));
         assert!(keeps_its_grant(regrant, Moment { is_newly_described: false, ..CHANGE }));
         assert!(keeps_its_grant(regrant, Moment { table: TableOid(2), ..CHANGE }));
 
-        let earlier = Mark { writer: 99, ..regrant };
+        let earlier = RuleRow { writer: 99, ..regrant };
         assert!(keeps_its_grant(earlier, CHANGE));
         assert!(!keeps_its_grant(earlier, Moment { was_unwatched: true, ..CHANGE }));
     }

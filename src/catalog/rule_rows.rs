@@ -9,7 +9,7 @@ use std::collections::HashMap;
 /// A catalog row that gives a role access. If it has been written again and says the same, it may
 /// have said something else in between.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct RuleRow {
     /// A hash of what it says.
     pub content: i64,
     /// The low 32 bits of the xid that last wrote it.
@@ -21,32 +21,34 @@ pub struct Mark {
 
 /// By role.
 #[derive(Deserialize)]
-pub struct Marks(HashMap<String, OfRole>);
+pub struct RuleRows(HashMap<String, OfRole>);
 
 #[derive(Deserialize)]
 struct OfRole {
     groups: Vec<u32>,
-    own: Vec<Mark>,
-    tables: HashMap<TableOid, Vec<Mark>>,
+    own: Vec<RuleRow>,
+    tables: HashMap<TableOid, Vec<RuleRow>>,
 }
 
-impl Marks {
-    pub async fn read(session: &Session, library: &Library) -> Result<Marks> {
+impl RuleRows {
+    pub async fn read(session: &Session, library: &Library) -> Result<RuleRows> {
         let roles = [Text::array(library.roles.keys())];
-        Ok(serde_json::from_str(session.row(include_str!("marks.sql"), &roles).await?.try_get(0)?)?)
+        Ok(serde_json::from_str(
+            session.row(include_str!("rule_rows.sql"), &roles).await?.try_get(0)?,
+        )?)
     }
 
     pub fn move_to_table(&mut self, table: &mut Table) {
         for (role, grant) in &mut table.grants {
-            let marks = self.0.get_mut(role).and_then(|found| found.tables.remove(&table.oid));
-            grant.marks = marks.unwrap_or_default();
+            let rule_rows = self.0.get_mut(role).and_then(|found| found.tables.remove(&table.oid));
+            grant.rule_rows = rule_rows.unwrap_or_default();
         }
     }
 
     pub fn move_to_roles(self, library: &mut Library) {
         for (name, OfRole { groups, own, .. }) in self.0 {
             if let Some(role) = library.roles.get_mut(&name) {
-                (role.groups, role.marks) = (groups, own);
+                (role.groups, role.rule_rows) = (groups, own);
             }
         }
     }

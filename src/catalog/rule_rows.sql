@@ -1,4 +1,4 @@
--- $1: roles. The catalog rows that give each its access, as `Mark` describes them. Whatever this
+-- $1: roles. The catalog rows that give each its access, as `RuleRow` describes them. Whatever this
 -- reads, checksum.sql and rule_check.sql must cover.
 with recursive holder (name, oid) as (
   select rolname, oid from pg_roles where rolname = any ($1::name[])
@@ -16,7 +16,7 @@ select coalesce(json_object_agg(name, json_build_object(
       select concat(oid, rolsuper, rolinherit, rolbypassrls), '0' from pg_roles where oid = any (groups)
       union all
       select 'database', '0' from pg_database where datname = current_database() and datdba = any (groups)
-    ) mark (content, writer) order by content, writer::text),
+    ) found (content, writer) order by content, writer::text),
   'tables', (
     select coalesce(json_object_agg(c.oid, array(
       select json_build_object(
@@ -48,7 +48,7 @@ select coalesce(json_object_agg(name, json_build_object(
         join pg_shdepend d on (classid, objid) = (class, object.oid)
         where dbid = (select oid from pg_database where datname = current_database())
           and deptype = 'a' and refobjid = any (groups)
-      ) mark (content, writer, is_explained) order by content)), '{}')
+      ) found (content, writer, is_explained) order by content)), '{}')
     from pgwake.enabled join pg_class c on c.oid = relation join pg_namespace n on n.oid = relnamespace)
 )), '{}')::text
 from roles
