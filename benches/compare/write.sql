@@ -3,10 +3,10 @@
 \set txn :counter * 100 + :client_id
 \startpipeline
 begin isolation level read committed read write;
-set local lock_timeout = 10000;
+set local lock_timeout = 100;
 set local statement_timeout = 30000;
 insert into pgwake.writes (id, digest) values (lpad(:txn, 32, '0')::uuid, decode(repeat('ab', 32), 'hex'))
-on conflict do nothing returning xid::text;
+on conflict do nothing returning xid::text, pg_advisory_xact_lock_shared(hashtext('pgwake writes'), uuid_hash(id));
 select coalesce(forgotten_lsn >= null::pg_lsn, false),
        cardinality(:names::text[]) = (
            select count(*) from pgwake.enabled
@@ -16,13 +16,19 @@ select coalesce(forgotten_lsn >= null::pg_lsn, false),
        case current_setting('synchronous_commit') when 'off' then set_config('synchronous_commit', 'local', true) end
 from pgwake.installation;
 select set_config('request.jwt.claims', '{}', true), set_config('role', 'member', true);
-select array[concat(id)], "curTxnId"::text, array["curTxnId" is not distinct from null] from only event
+select array[concat(id)], "curTxnId"::text, "curTxnId" is not distinct from null, array[]::boolean[] from only event
 where id = lpad(:client_id, 32, '0')::uuid for no key update;
 \endpipeline
 update only event set n = :counter where id = lpad(:client_id, 32, '0')::uuid returning array[concat(id)];
 \startpipeline
 set constraints all immediate;
 set local role to default;
+select 1 / (cardinality(:oids::oid[]) = (select count(*) from pg_constraint
+                                         where conrelid = any (:oids::oid[]) and contype = 'p')
+        and cardinality(:oids::oid[]) = (select count(*) from pg_trigger
+                                         where tgrelid = any (:oids::oid[]) and tgname = 'zz_pgwake_stamp'
+                                           and tgenabled in ('A', 'O')))::int;
+select 1 / (octet_length(row(body)::text) <= 5592000)::int from only event where id = lpad(:client_id, 32, '0')::uuid;
 insert into pgwake.writes (id, digest, outcome)
 values (lpad(:txn, 32, '0')::uuid, '', '{"accepted":{"keys":[{"id":"00000000-0000-0000-0000-000000000000"}]}}')
 on conflict (id) do update set outcome = excluded.outcome;

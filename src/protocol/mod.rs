@@ -10,6 +10,7 @@ mod response;
 mod typescript;
 
 pub use ids::{Handle, HistoryId, Lsn, SubsetId, TableName, TxnId, Xid};
+pub(crate) use request::parse_strictly;
 pub use request::{
     Auth, Cached, ChangeRequest, Check, LastTxn, Request, Resume, Subscribe, Subset, SubsetRequest,
     Write,

@@ -4,16 +4,20 @@ use super::Shared;
 use super::socket::End;
 use crate::access::Identity;
 use crate::limits::Limits;
-use crate::protocol::{Accepted, Code, Response, Write};
+use crate::protocol::{Accepted, Code, Response, Write, Xid};
 use crate::write::Answer;
 use futures::channel::mpsc;
+use futures::stream::Peekable;
 use futures::{SinkExt, StreamExt};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// If a commit has not come back through the stream by then, the client sends the write again.
 const ECHO_TIMEOUT: Duration = Duration::from_secs(30);
+/// A client sends its unanswered writes together, so those behind one arrive within this time.
+const BURST_TIME: Duration = Duration::from_secs(1);
 
 /// What a connection's writes may still take.
 pub struct Room {
@@ -66,20 +70,15 @@ impl Room {
 /// Stops at a write without an outcome, since later ones may build on it.
 pub async fn apply_in_order<'a>(
     shared: &Shared,
-    mut writes: mpsc::UnboundedReceiver<Next<Queued<'a>>>,
+    writes: mpsc::UnboundedReceiver<Next<Queued<'a>>>,
     mut answers: mpsc::Sender<Next<Applied<'a>>>,
 ) {
+    let mut writes = writes.peekable();
     while let Some(queued) = writes.next().await {
-        let apply = async {
-            let Queued { identity, write, place, _bytes } = (*queued)?;
-            let source = shared.source().await?;
-            let submit =
-                async { Ok(shared.writer.submit(&source.fanout, &identity, &write).await?) };
-            Ok(Applied { answer: shared.unless_outage(submit).await?, _place: place })
-        };
+        let apply = async { apply(shared, (*queued)?, &mut writes).await };
         // Boxed, so that connections which never write do not carry its state.
         let applied = Box::pin(apply).await;
-        let has_outcome = applied.is_ok();
+        let has_outcome = applied.as_ref().is_ok_and(|applied| applied.answer.is_outcome());
         let _ = answers.feed(Box::new(applied)).await;
         if !has_outcome {
             return;
@@ -87,10 +86,36 @@ pub async fn apply_in_order<'a>(
     }
 }
 
+async fn apply<'a>(
+    shared: &Shared,
+    Queued { identity, write, place, _bytes }: Queued<'a>,
+    later: &mut Peekable<mpsc::UnboundedReceiver<Next<Queued<'a>>>>,
+) -> Result<Applied<'a>, End> {
+    let source = shared.source().await?;
+    let submit = |holds_up_others| {
+        let answer = shared.writer.submit(&source.fanout, &identity, &write, holds_up_others);
+        shared.unless_outage(async { Ok(answer.await?) })
+    };
+    let mut answer = submit(false).await?;
+    if let Answer::Postponed { is_overdue: true, .. } = answer {
+        // Or the next write may find no room.
+        drop(_bytes);
+        if let Ok(Some(_)) = tokio::time::timeout(BURST_TIME, Pin::new(later).peek()).await {
+            answer = submit(true).await?;
+        }
+    }
+    Ok(Applied { answer, _place: place })
+}
+
 pub async fn answer(shared: &Shared, applied: Next<Applied<'_>>) -> Result<Response, End> {
     let Applied { answer, _place } = (*applied)?;
     let (id, xid, keys, commit) = match answer {
         Answer::Final(response) => return Ok(response),
+        Answer::Postponed { refusal, .. } => return Err(refusal.into()),
+        Answer::Empty(id) => {
+            let lsn = shared.source().await?.fanout.head().lsn();
+            return Ok(Response::TxnAccepted(Accepted { lsn, id, xid: Xid(0), keys: Vec::new() }));
+        }
         Answer::Committed { id, xid, keys, commit } => (id, xid, keys, commit),
     };
     let mut following = shared.following.clone();

@@ -1,22 +1,23 @@
 //! Tells a second sending of a write from another write with the same id. The ledger stores it.
 
+use super::canonical::canonical;
 use crate::access::{Identity, digest_of};
 use crate::protocol::Write;
-use serde_json::Value;
+use aws_lc_rs::digest::{SHA256, digest};
 
 /// Not a setting, since every instance must come to the same digest.
 const MAX_CANONICAL_CHANGES: usize = 10_000;
 
 /// In hex. The order of fields, white space and the spelling of strings do not count.
 pub fn of(identity: &Identity, write: &Write) -> String {
-    let canonical = |json: &str| match serde_json::from_str::<Value>(json) {
-        Ok(value) => digest_of(&value),
+    let of_change = |json: &str| match canonical(json) {
+        Ok(text) => digest(&SHA256, &text),
         // Too deep, too large a number or half a character, all of which a json column can hold.
         Err(_) => digest_of(&json),
     };
     let changes = match write.each_change(MAX_CANONICAL_CHANGES) {
         Ok(changes) => {
-            changes.iter().flat_map(|change| canonical(change.get()).as_ref().to_vec()).collect()
+            changes.iter().flat_map(|change| of_change(change.get()).as_ref().to_vec()).collect()
         }
         Err(_) => digest_of(&write.changes).as_ref().to_vec(),
     };

@@ -1,8 +1,11 @@
-//! Why an attempt at a write ended, and so what happens next. Decided by SQLSTATE alone.
+//! Why an attempt at a write ended, and so what happens next. Never decided by an error's text.
 
-use crate::postgres::explain;
-use crate::protocol::{Code, Refusal, Rejected, TxnId};
-use tokio_postgres::error::Severity;
+use super::migration::Unready;
+use super::plan::Step;
+use super::tactics::Tactic;
+use crate::postgres::{explain, sqlstate};
+use crate::protocol::{ChangeKind, Code, Refusal, Rejected, TxnId};
+use tokio_postgres::error::{DbError, Severity, SqlState};
 
 #[derive(Debug)]
 pub enum Failure {
@@ -10,10 +13,16 @@ pub enum Failure {
     Rejected(Box<Rejected>),
     /// It lost a race with another transaction. Try again, and reject it if that keeps happening.
     Contended(Box<Rejected>),
-    /// The ledger already has this id.
-    Repeated,
-    /// The ledger may once have had this id.
-    Forgotten,
+    /// The ledger has this id, or may once have had it.
+    Known,
+    /// A table may be in the midst of a migration.
+    Unready(Box<Unready>),
+    /// The wait for a lock ran out.
+    Locked(anyhow::Error),
+    /// Another statement has failed the transaction, and its error is the one that counts.
+    Aborted,
+    /// Try again in another way.
+    Needs(Tactic),
     /// The catalog has changed; plan again.
     Outdated,
     /// Says nothing of the write, which may even have committed.
@@ -25,6 +34,43 @@ impl Failure {
         Failure::Rejected(Box::new(Rejected::new(id, change, refusal)))
     }
 
+    /// Whether it is a rejection for this error of Postgres's.
+    pub fn is(&self, code: &SqlState) -> bool {
+        matches!(self, Failure::Rejected(rejected) if rejected.sqlstate.as_deref() == Some(code.code()))
+    }
+
+    /// For an error in a step's statement.
+    pub fn in_step(id: TxnId, index: usize, step: &Step, error: tokio_postgres::Error) -> Failure {
+        let table = &step.target.table;
+        match error.as_db_error() {
+            Some(reported) if shows_a_migration(reported) => Failure::Unready(Box::new(Unready {
+                table: table.clone(),
+                change: Some(index),
+                cause: format!(
+                    "table \"{}\" cannot be written: {:.1000}",
+                    table.name(),
+                    reported.message()
+                ),
+            })),
+            _ => Failure::of(id, Some(index), error),
+        }
+    }
+
+    /// For the failure of the statement that changes a row: another way may work.
+    pub fn or_tactic(self, index: usize, step: &Step) -> Failure {
+        let Failure::Rejected(rejected) = &self else { return self };
+        let is_read = step.kind == ChangeKind::Insert && step.may_be_read;
+        match rejected.code {
+            Code::Forbidden if is_read && step.target.has_policies => {
+                Failure::Needs(Tactic::Unreadable(index))
+            }
+            Code::Unsupported if step.returns => {
+                Failure::Needs(Tactic::NoReturning(step.target.table.oid, step.kind))
+            }
+            _ => self,
+        }
+    }
+
     /// For an error in the user's own statements. One that would recur on every sending must be a
     /// rejection, or it would block the client's queue for good.
     pub fn of(id: TxnId, change: Option<usize>, error: tokio_postgres::Error) -> Failure {
@@ -32,6 +78,9 @@ impl Failure {
             .as_db_error()
             .filter(|reported| reported.parsed_severity() == Some(Severity::Error));
         let Some(reported) = reported else { return error.into() };
+        if reported.code() == &SqlState::IN_FAILED_SQL_TRANSACTION && reported.where_().is_none() {
+            return Failure::Aborted;
+        }
         let sqlstate = reported.code().code();
         let code = match (sqlstate, sqlstate.get(..2).unwrap_or_default()) {
             ("40001" | "40P01", _) => Code::Conflict,
@@ -47,7 +96,7 @@ impl Failure {
         };
         let rejected = Box::new(Rejected {
             sqlstate: Some(sqlstate.into()),
-            constraint: reported.constraint().map(str::to_owned),
+            constraint: reported.constraint().map(|name| format!("{name:.200}")),
             ..Rejected::new(id, change, code.because(format!("{:.1000}", reported.message())))
         });
         if code == Code::Conflict {
@@ -58,14 +107,26 @@ impl Failure {
     }
 }
 
+/// Postgres refuses for want of a replica identity, or a name in our own statement is gone. A
+/// trigger's errors are the application's, and a bad value has no position in the statement.
+fn shows_a_migration(reported: &DbError) -> bool {
+    let is_gone = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN].contains(reported.code());
+    reported.routine() == Some("CheckCmdReplicaIdentity")
+        || (is_gone && reported.where_().is_none() && reported.position().is_some())
+}
+
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Failure {
-        Failure::Unavailable(explain(error))
+        explain(error).into()
     }
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Failure {
-        Failure::Unavailable(error)
+        match sqlstate(&error) {
+            Some(&SqlState::LOCK_NOT_AVAILABLE) => Failure::Locked(error),
+            Some(&SqlState::IN_FAILED_SQL_TRANSACTION) => Failure::Aborted,
+            _ => Failure::Unavailable(error),
+        }
     }
 }

@@ -14,13 +14,19 @@ pub struct Probed {
     pub key: Key,
     pub version: Text,
     pub is_locked: bool,
-    /// One for each thing that the step expects.
+    pub has_version: bool,
+    /// One for each of the step's priors.
     pub holds: Vec<bool>,
+    /// It is just as a client's write left it. Then `prior` can differ only because the client
+    /// foresaw the row, without what defaults, triggers and types made of it.
+    pub is_as_written: bool,
 }
 
 pub enum Effect {
     /// With the row's key, if the role may read it.
     Changed(Option<Key>),
+    /// The statement returned no row, but a trigger or a rule wrote something in its place.
+    Diverted,
     Nothing {
         row_exists: bool,
         /// If the user finds no row, a policy may be hiding one.
@@ -32,16 +38,16 @@ pub enum Effect {
 
 /// What earlier steps have established about the row under one key.
 #[derive(Default)]
-struct Known {
+struct Known<'a> {
     is_checked: bool,
-    written: HashSet<String>,
+    written: HashSet<&'a str>,
     has_moved_away: bool,
     is_deleted: bool,
 }
 
 #[derive(Default)]
-pub struct Judge {
-    rows: HashMap<(TableOid, Key), Known>,
+pub struct Judge<'a> {
+    rows: HashMap<(TableOid, Key), Known<'a>>,
     /// Where earlier steps wrote a column that foreign keys follow, which may have moved other rows.
     cascaded: HashSet<TableOid>,
 }
@@ -53,19 +59,26 @@ pub struct Past {
     pub is_own: bool,
     /// One of them made it, or checked its version.
     pub is_checked: bool,
+    /// A later step names the row that this one leaves.
+    pub is_superseded: bool,
 }
 
 pub fn pasts(steps: &[Step]) -> Vec<Past> {
-    let mut rows: HashMap<(TableOid, Key), Past> = HashMap::new();
-    let past_of = |step: &Step| {
+    let mut rows: HashMap<(TableOid, Key), (usize, Past)> = HashMap::new();
+    let mut pasts: Vec<Past> = Vec::with_capacity(steps.len());
+    for (index, step) in steps.iter().enumerate() {
         let (table, key_after) = (step.target.table.oid, step.key_after());
-        let past = rows.get(&(table, step.key.clone())).copied().unwrap_or_default();
+        let mut past = Past::default();
+        if let Some(&(earlier, left)) = rows.get(&(table, step.key.clone())) {
+            pasts[earlier].is_superseded = step.kind != ChangeKind::Insert;
+            past = left;
+        }
         let is_own = past.is_own || step.kind == ChangeKind::Insert || key_after != step.key;
-        let is_checked = past.is_checked || !matches!(step.expected, Expected::Columns(_));
-        rows.insert((table, key_after), Past { is_own, is_checked });
-        past
-    };
-    steps.iter().map(past_of).collect()
+        let is_checked = past.is_checked || !matches!(step.expected, Expected::Columns);
+        rows.insert((table, key_after), (index, Past { is_own, is_checked, is_superseded: false }));
+        pasts.push(past);
+    }
+    pasts
 }
 
 fn changed_meanwhile() -> Refusal {
@@ -76,26 +89,29 @@ fn skipped() -> Refusal {
     Code::Constraint.because("a trigger skipped this change")
 }
 
-impl Judge {
+impl<'a> Judge<'a> {
     pub fn before(&mut self, step: &Step, probed: &Probed) -> Result<(), Refusal> {
         let known = self.known(step, &probed.key);
-        let holds = match &step.expected {
-            _ if known.is_checked => true,
-            Expected::Columns(columns) => {
-                let mut checks = columns.iter().zip(&probed.holds);
-                checks.all(|((column, _), holds)| *holds || known.written.contains(&column.name))
+        if known.is_checked {
+            return Ok(());
+        } else if !probed.has_version || (step.has_unfit_prior && !probed.is_as_written) {
+            return Err(changed_meanwhile());
+        }
+        for ((column, _), holds) in step.priors.iter().zip(&probed.holds) {
+            if !holds && !probed.is_as_written && !known.written.contains(column.name.as_str()) {
+                return Err(Code::Conflict.because(format!(
+                    "column \"{}\" has changed since this write's `prior`",
+                    column.name
+                )));
             }
-            _ => {
-                known.is_checked = probed.holds == [true];
-                known.is_checked
-            }
-        };
-        holds.then_some(()).ok_or_else(changed_meanwhile)
+        }
+        known.is_checked = matches!(step.expected, Expected::Version(_));
+        Ok(())
     }
 
     pub fn after(
         &mut self,
-        step: &Step,
+        step: &'a Step,
         probed: Option<&Probed>,
         effect: &Effect,
     ) -> Result<(), Refusal> {
@@ -106,6 +122,11 @@ impl Judge {
         match effect {
             Effect::Changed(key_now) => {
                 self.note(step, key, probed.is_some(), key_now.as_ref());
+                Ok(())
+            }
+            Effect::Diverted => {
+                let key_now = if step.key_after() == step.key { Some(key) } else { None };
+                self.note(step, key, probed.is_some(), key_now);
                 Ok(())
             }
             Effect::Nothing { row_exists, .. }
@@ -136,7 +157,7 @@ impl Judge {
         }
     }
 
-    fn note(&mut self, step: &Step, key: &Key, was_probed: bool, key_now: Option<&Key>) {
+    fn note(&mut self, step: &'a Step, key: &Key, was_probed: bool, key_now: Option<&Key>) {
         let is_update = step.kind == ChangeKind::Update;
         if is_update && step.values.iter().any(|(column, _)| column.cascades) {
             self.cascaded.insert(step.target.table.oid);
@@ -148,15 +169,15 @@ impl Judge {
         known.has_moved_away = has_moved;
         known.is_deleted = step.kind == ChangeKind::Delete;
         known.is_checked |= !was_probed;
-        known.written.extend(
-            step.values.iter().filter(|_| is_update).map(|(column, _)| column.name.clone()),
-        );
+        if is_update && !known.is_checked {
+            known.written.extend(step.values.iter().map(|(column, _)| column.name.as_str()));
+        }
         if has_moved {
             *self.known(step, &step.key_after()) = Known { is_checked: true, ..Known::default() };
         }
     }
 
-    fn known(&mut self, step: &Step, key: &Key) -> &mut Known {
+    fn known(&mut self, step: &Step, key: &Key) -> &mut Known<'a> {
         self.rows.entry((step.target.table.oid, key.clone())).or_default()
     }
 }

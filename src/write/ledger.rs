@@ -9,18 +9,21 @@ use crate::postgres::{Pool, Session, Text, redacted};
 use crate::protocol::{Lsn, Rejected, TxnId, Xid};
 use crate::turns::User;
 use anyhow::Result;
+use quick_cache::sync::Cache;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use std::convert::Infallible;
 use std::time::Duration;
 
-const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+const MAX_UNRECORDED: usize = 4_096;
 
-const CLAIM: &str = "insert into pgwake.writes (id, digest) values ($1, decode($2, 'hex'))
-                     on conflict do nothing returning xid::text";
+/// The lock is for a second sending that may store nothing, and so cannot wait on the claim itself.
+pub const CLAIM: &str = "insert into pgwake.writes (id, digest) values ($1, decode($2, 'hex'))
+                         on conflict do nothing
+                         returning xid::text, pg_advisory_xact_lock_shared(hashtext('pgwake writes'), uuid_hash(id))";
 /// After the claim, so that it sees a pruning which the claim had to wait for.
-const CONTEXT: &str = "select coalesce(forgotten_lsn >= $1::pg_lsn, false),
+pub const CONTEXT: &str = "select coalesce(forgotten_lsn >= $1::pg_lsn, false),
                               cardinality($2::text[]) = (
                                   select count(*) from pgwake.enabled
                                   where writable and exposed and relation = any ($3::oid[]) and relation =
@@ -30,10 +33,8 @@ const CONTEXT: &str = "select coalesce(forgotten_lsn >= $1::pg_lsn, false),
                                   when 'off' then set_config('synchronous_commit', 'local', true) end
                        from pgwake.installation";
 /// It always finds the claim. An UPDATE that was planned for a small ledger would scan a large one.
-const RECORD: &str = "insert into pgwake.writes (id, digest, outcome) values ($1, '', $2)
+pub const RECORD: &str = "insert into pgwake.writes (id, digest, outcome) values ($1, '', $2)
                       on conflict (id) do update set outcome = excluded.outcome";
-/// `benches/compare/write.sql` has them too, for pgbench.
-pub const STATEMENTS: &[&str] = &[CLAIM, CONTEXT, RECORD, Session::ACT_AS];
 
 /// A stored format.
 #[derive(Serialize, Deserialize)]
@@ -46,31 +47,69 @@ pub enum Outcome {
     Rejected(Box<Rejected>),
 }
 
-pub struct Claim {
+pub struct Claim<'a> {
+    pub session: &'a Session,
     pub id: TxnId,
     /// Of the author and the changes, in hex.
-    pub digest: String,
+    pub digest: &'a str,
     pub since: Option<Lsn>,
     pub statement_timeout: Duration,
+    pub lock_timeout: Duration,
+}
+
+pub enum Lookup {
+    Absent,
+    /// The ledger may once have had this id.
+    Forgotten,
+    /// Another write has this id.
+    Taken,
+    Found(Recorded),
 }
 
 pub struct Recorded {
     pub xid: Xid,
-    pub is_same_write: bool,
     pub outcome: Outcome,
 }
 
-impl Claim {
-    /// Begins the write's transaction, and confirms that these tables are still writable.
-    pub async fn begin(&self, session: &Session, tables: &[&Table]) -> Result<Xid, Failure> {
-        // Waiting for a lock must run out first, since that is no reason to reject a write.
-        let begin = format!(
-            "begin isolation level read committed read write;
+/// The latest rejections of writes that name nothing which their role may write. The ledger does
+/// not get those, or anyone could fill it.
+pub struct Unrecorded(Cache<(TxnId, String), Rejected>);
+
+impl Default for Unrecorded {
+    fn default() -> Unrecorded {
+        Unrecorded(Cache::new(MAX_UNRECORDED))
+    }
+}
+
+impl Unrecorded {
+    pub fn insert(&self, claim: &Claim<'_>, rejected: Rejected) {
+        self.0.insert((claim.id, claim.digest.into()), rejected);
+    }
+
+    pub fn get(&self, claim: &Claim<'_>) -> Option<Rejected> {
+        self.0.get(&(claim.id, claim.digest.to_owned()))
+    }
+}
+
+impl Claim<'_> {
+    /// SQL that begins a transaction under the write's time limits.
+    pub fn opening(&self, mode: &str) -> String {
+        format!(
+            "begin isolation level read committed {mode};
              set local lock_timeout = {}; set local statement_timeout = {}",
-            LOCK_TIMEOUT.min(self.statement_timeout / 3).as_millis(),
+            self.lock_timeout.as_millis(),
             self.statement_timeout.as_millis()
-        );
-        let identity = [Text::of(self.id), Text::of(&self.digest)];
+        )
+    }
+
+    /// Begins the write's transaction, and confirms that these tables are still writable. If it
+    /// `defers`, constraints that can wait are checked only at its end.
+    pub async fn begin(&self, tables: &[&Table], defers: bool) -> Result<Xid, Failure> {
+        let (session, mut begin) = (self.session, self.opening("read write"));
+        if defers {
+            begin += "; set constraints all deferred";
+        }
+        let identity = [Text::of(self.id), Text::of(self.digest)];
         let planned = [
             Text(self.since.map(Lsn::to_postgres)),
             Text::array(tables.iter().map(|table| table.sql_name())),
@@ -83,37 +122,68 @@ impl Claim {
             session.row(CONTEXT, &planned)
         );
         begun?;
-        let claimed = claimed?.ok_or(Failure::Repeated)?;
+        let claimed = claimed?.ok_or(Failure::Known)?;
         let context = context?;
         match (context.try_get(0)?, context.try_get(1)?) {
-            (true, _) => Err(Failure::Forgotten),
+            (true, _) => Err(Failure::Known),
             (_, false) => Err(Failure::Outdated),
             _ => Ok(xid(claimed.try_get(0)?)?),
         }
     }
 
-    pub async fn commit(&self, session: &Session, outcome: &Outcome) -> Result<(), Failure> {
+    /// Deferred triggers must fire while the role is still the user's.
+    pub async fn finish_as_user(&self) -> Result<(), Failure> {
+        let sql = "set constraints all immediate; set local role to default";
+        self.session.batch_execute(sql).await.map_err(|error| Failure::of(self.id, None, error))
+    }
+
+    /// In one round trip. `checks` must send all its statements at once, and can stop the commit
+    /// only by an error in Postgres.
+    pub async fn commit(
+        &self,
+        outcome: &Outcome,
+        checks: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
         let record = [
             Text::of(self.id),
             Text::ascii_json(&serde_json::to_string(outcome).map_err(anyhow::Error::from)?),
         ];
-        // Deferred triggers must fire while the role is still the user's.
-        let (checked, recorded, committed) = futures::join!(
-            session.batch_execute("set constraints all immediate; set local role to default"),
-            session.rows(RECORD, &record),
-            session.batch_execute("commit"),
+        let (finished, checked, recorded, committed) = futures::join!(
+            self.finish_as_user(),
+            checks,
+            self.session.rows(RECORD, &record),
+            self.session.batch_execute("commit"),
         );
-        checked.map_err(|error| Failure::of(self.id, None, error))?;
+        finished.and(checked)?;
         Ok(recorded.and(committed)?)
     }
 
-    pub async fn recorded(&self, session: &Session) -> Result<Recorded> {
-        let sql = "select xid::text, digest = decode($2, 'hex'), outcome::text from pgwake.writes where id = $1";
-        let row = session.row(sql, &[Text::of(self.id), Text::of(&self.digest)]).await?;
-        Ok(Recorded {
-            xid: xid(row.try_get(0)?)?,
-            is_same_write: row.try_get(1)?,
-            outcome: serde_json::from_str(row.try_get(2)?)?,
+    /// Waits for a sending that is under way, and writes nothing.
+    pub async fn look_up(&self) -> Result<Lookup, Failure> {
+        let begin = format!(
+            "{}; select pg_advisory_xact_lock(hashtext('pgwake writes'), uuid_hash('{}'))",
+            self.opening("read only"),
+            self.id
+        );
+        let sql = "select forgotten_lsn >= $3::pg_lsn, digest = decode($2, 'hex'), xid::text, outcome::text
+                   from pgwake.installation left join pgwake.writes on id = $1";
+        let parameters =
+            [Text::of(self.id), Text::of(self.digest), Text(self.since.map(Lsn::to_postgres))];
+        let (begun, row, ended) = futures::join!(
+            self.session.run(&begin),
+            self.session.row(sql, &parameters),
+            self.session.run("rollback")
+        );
+        ended.and(begun)?;
+        let row = row?;
+        Ok(match (row.try_get(0)?, row.try_get(1)?) {
+            (_, Some(true)) => Lookup::Found(Recorded {
+                xid: xid(row.try_get(2)?)?,
+                outcome: serde_json::from_str(row.try_get(3)?).map_err(anyhow::Error::from)?,
+            }),
+            (_, Some(false)) => Lookup::Taken,
+            (Some(true), None) => Lookup::Forgotten,
+            (_, None) => Lookup::Absent,
         })
     }
 }

@@ -1,25 +1,31 @@
 //! Checks a write's changes against the catalog and turns their values into text. No I/O.
 
-use crate::access::{self, Selection, View};
-use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, Table};
+use super::failure::Failure;
+use super::growth::has_long_number;
+use super::migration::{self, Unready};
+use super::request;
+use super::size::{self, Sizes};
+use super::tactics::Tactics;
+use super::target::{Target, text};
+use super::values::Values;
+use crate::access;
+use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, Table, TableOid};
 use crate::postgres::Text;
-use crate::postgres::value::from_json;
-use crate::protocol::{ChangeKind, ChangeRequest, Check, Code, Refusal, Row, TableName};
+use crate::postgres::value::Encoding;
+use crate::protocol::{
+    Action, ChangeKind, ChangeRequest, Check, Code, Refusal, Row, TableName, Write,
+};
 use serde_json::value::RawValue;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 pub type Key = Vec<Text>;
-pub type Values = Vec<(Arc<Column>, Text)>;
 
-/// A table as one role may write it.
-pub struct Target {
-    pub table: Arc<Table>,
-    /// `None` for a role that may write but not read.
-    pub view: Option<View>,
-    /// See [`crate::catalog::Grant::touchable`]. Only a role that has one may lock rows.
-    pub touchable: Option<String>,
-    pub has_policies: bool,
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// Each row is measured exactly.
+    pub measures: bool,
 }
 
 pub struct Step {
@@ -30,189 +36,303 @@ pub struct Step {
     pub sent_key: Box<RawValue>,
     pub values: Values,
     pub expected: Expected,
+    /// The values in `prior` that are held against the row.
+    pub priors: Values,
+    /// `prior` has a value that its column cannot hold, so the row does not have it.
+    pub has_unfit_prior: bool,
     /// False for an INSERT whose row a policy may hide from its own writer.
     pub may_be_read: bool,
+    /// False where a rule refuses `RETURNING`.
+    pub returns: bool,
+    /// The rows that its triggers and rules write are counted.
+    pub is_observed: bool,
 }
 
 /// What must be true of the row before the write.
 pub enum Expected {
     Absent,
+    /// It has this version, and the step's `priors`.
     Version(Text),
-    /// An array of JSON is given as the JSON that was sent.
-    Columns(Values),
+    /// Each column to be written has its value in `priors`, or its new one already.
+    Columns,
+}
+
+impl Plan {
+    pub fn tables(&self) -> Vec<&Table> {
+        let tables = self.steps.iter().map(|step| (step.target.table.oid, &*step.target.table));
+        let mut distinct = BTreeMap::new();
+        distinct.extend(tables);
+        distinct.into_values().collect()
+    }
 }
 
 impl Step {
     /// The key as sent, with what the step writes into it.
     pub fn key_after(&self) -> Key {
-        let written = |name: &String| self.values.iter().find(|(column, _)| column.name == *name);
         let parts = self.target.table.key.iter().zip(&self.key);
-        parts.map(|(name, before)| written(name).map_or(before, |(_, text)| text).clone()).collect()
+        let after = parts.map(|(name, before)| {
+            match self.values.iter().find(|(column, _)| column.name == *name) {
+                Some((_, text)) => Text(text.map(str::to_owned)),
+                None => before.clone(),
+            }
+        });
+        after.collect()
+    }
+
+    /// Whether values count besides a version.
+    pub fn has_extra_priors(&self) -> bool {
+        matches!(self.expected, Expected::Version(_)) && !self.priors.is_empty()
     }
 }
 
-/// Fails with the index of the change at fault.
-pub fn plan(
-    catalog: &Arc<Catalog>,
-    role: &str,
-    changes: &[ChangeRequest],
-) -> Result<Vec<Step>, (usize, Refusal)> {
-    let mut targets: HashMap<&TableName, Arc<Target>> = HashMap::new();
-    let mut steps = Vec::with_capacity(changes.len());
-    for (index, change) in changes.iter().enumerate() {
-        let target = match targets.get(&change.table) {
-            Some(known) => known.clone(),
-            None => {
-                Arc::new(target(catalog, &change.table, role).map_err(|refusal| (index, refusal))?)
+pub struct Planner<'a> {
+    catalog: &'a Arc<Catalog>,
+    role: &'a str,
+    sizes: Sizes,
+    tactics: &'a Tactics,
+    /// The tables that earlier changes updated or deleted from.
+    modified: HashSet<TableOid>,
+    /// What printing adds to the values so far.
+    growth: usize,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(
+        catalog: &'a Arc<Catalog>,
+        role: &'a str,
+        sizes: Sizes,
+        tactics: &'a Tactics,
+    ) -> Planner<'a> {
+        Planner { catalog, role, sizes, tactics, modified: HashSet::new(), growth: 0 }
+    }
+
+    pub fn plan(mut self, write: &Write, max_changes: usize) -> Result<Plan, Failure> {
+        let changes = write.refusal.clone().map_or_else(|| write.each_change(max_changes), Err);
+        let changes = changes.map_err(|refusal| Failure::refused(write.id, None, refusal))?;
+        let mut targets: HashMap<TableName, Arc<Target>> = HashMap::new();
+        let mut plan =
+            Plan { steps: Vec::with_capacity(changes.len()), measures: self.tactics.measures };
+        for (index, json) in changes.into_iter().enumerate() {
+            let at_fault = |refusal| Failure::refused(write.id, Some(index), refusal);
+            let change = request::parse(json).map_err(at_fault)?;
+            if !targets.contains_key(&change.table) {
+                let table = self.table(&change.table).map_err(at_fault)?;
+                if let Some(hindrance) = migration::hindrance(table) {
+                    let cause = format!("table \"{}\" {hindrance}", table.name());
+                    let unready = Unready { table: table.clone(), change: Some(index), cause };
+                    return Err(Failure::Unready(Box::new(unready)));
+                }
+                let target = Target::new(self.catalog, table, self.role);
+                targets.insert(change.table.clone(), Arc::new(target));
+            }
+            let grown = self.growth;
+            let mut step = self.step(&targets[&change.table], &change).map_err(at_fault)?;
+            self.sizes.check_growth(self.growth).map_err(at_fault)?;
+            plan.measures |= self.sizes.needs_measuring(step.values.bytes() + self.growth - grown);
+            self.tactics.apply_to(index, &mut step);
+            if step.kind != ChangeKind::Insert {
+                self.modified.insert(step.target.table.oid);
+            }
+            plan.steps.push(step);
+        }
+        Ok(plan)
+    }
+
+    fn table(&self, name: &TableName) -> Result<&'a Arc<Table>, Refusal> {
+        match access::enabled_table(self.catalog, name, self.role) {
+            Ok(table) if table.grants[self.role].may_write => Ok(table),
+            _ => Err(not_writable(name, self.role)),
+        }
+    }
+
+    fn step(&mut self, target: &Arc<Target>, change: &ChangeRequest) -> Result<Step, Refusal> {
+        let (prior, post) = (change.prior.as_ref(), change.post.as_ref());
+        if change.check.is_some() && change.kind != ChangeKind::Update {
+            return Err(invalid("only an UPDATE takes `check`"));
+        }
+        if change.kind != ChangeKind::Insert && target.view.is_none() {
+            let message = format!(
+                "updating or deleting in table \"{}\" needs the right to read its key",
+                change.table
+            );
+            return Err(Code::Forbidden.because(message));
+        }
+        for name in prior.into_iter().chain(post).flat_map(Row::keys) {
+            target.column(name)?;
+        }
+        let (keyed, values, expected) = match (change.kind, prior, post) {
+            (ChangeKind::Insert, None, Some(post)) => {
+                (post, self.written(target, change, post)?, Expected::Absent)
+            }
+            (ChangeKind::Update, _, Some(post)) => {
+                let values = self.written(target, change, post)?;
+                let expected = match change.check {
+                    Some(Check::Columns) => Expected::Columns,
+                    None => Expected::Version(base_version(target, prior, post)?),
+                };
+                (prior.unwrap_or(post), values, expected)
+            }
+            (ChangeKind::Delete, Some(prior), None) => {
+                let version = target
+                    .value(prior, CURRENT_VERSION)?
+                    .ok_or_else(|| invalid("a DELETE needs prior.curTxnId"))?;
+                (prior, Values::default(), Expected::Version(version))
+            }
+            _ => {
+                return Err(invalid(
+                    "a change is an INSERT with `post`, an UPDATE with `post`, or a DELETE with `prior`",
+                ));
             }
         };
-        targets.insert(&change.table, target.clone());
-        steps.push(step(target, change).map_err(|refusal| (index, refusal))?);
-    }
-    Ok(steps)
-}
-
-fn target(catalog: &Arc<Catalog>, name: &TableName, role: &str) -> Result<Target, Refusal> {
-    let table = access::enabled_table(catalog, name, role).ok().filter(|table| table.writable).ok_or_else(|| {
-        Code::Forbidden.because(format!(
-            "table \"{name:.200}\" does not exist, is not enabled as writable, or is not granted to role \"{role}\""
-        ))
-    })?;
-    table.require_followable()?;
-    Ok(Target {
-        view: View::of_columns(catalog, &Selection::whole(name.clone()), role).ok(),
-        touchable: table.grants[role].touchable.clone(),
-        has_policies: !table.grants[role].policies.is_empty(),
-        table: table.clone(),
-    })
-}
-
-fn step(target: Arc<Target>, change: &ChangeRequest) -> Result<Step, Refusal> {
-    let table = &*target.table;
-    let (prior, post) = (change.prior.as_ref(), change.post.as_ref());
-    if change.check.is_some() && change.kind != ChangeKind::Update {
-        return Err(invalid("only an UPDATE takes `check`"));
-    }
-    if change.kind != ChangeKind::Insert && target.view.is_none() {
-        let message = format!(
-            "updating or deleting in table \"{}\" needs the right to read its key",
-            change.table
-        );
-        return Err(Code::Forbidden.because(message));
-    }
-    for name in prior.into_iter().chain(post).flat_map(Row::keys) {
-        column(table, name)?;
-    }
-    let (keyed, values, expected) = match (change.kind, prior, post) {
-        (ChangeKind::Insert, None, Some(post)) => (post, inserted(table, post)?, Expected::Absent),
-        (ChangeKind::Update, _, Some(post)) => {
-            let values = updated(table, prior, post)?;
-            let expected = match change.check {
-                Some(Check::Columns) => Expected::Columns(prior_values(prior, &values)?),
-                None => Expected::Version(base_version(table, prior, post)?),
-            };
-            (prior.unwrap_or(post), values, expected)
-        }
-        (ChangeKind::Delete, Some(prior), None) => {
-            let version = value(table, prior, CURRENT_VERSION)?
-                .ok_or_else(|| invalid("a DELETE needs prior.curTxnId"))?;
-            (prior, Vec::new(), Expected::Version(version))
-        }
-        _ => {
-            return Err(invalid(
-                "a change is an INSERT with `post`, an UPDATE with `post`, or a DELETE with `prior`",
-            ));
-        }
-    };
-
-    let mut key = Vec::new();
-    for name in &table.key {
-        key.push(match value(table, keyed, name)? {
-            Some(text) => text,
-            None if change.kind == ChangeKind::Insert => Text(None),
-            None => return Err(invalid(format!("the row lacks its key column \"{name}\""))),
-        });
-    }
-    let sent_key: BTreeMap<_, _> = table.key.iter().map(|name| (name, keyed.get(name))).collect();
-    let sent_key =
-        serde_json::value::to_raw_value(&sent_key).map_err(|error| invalid(error.to_string()))?;
-    Ok(Step { kind: change.kind, target, key, sent_key, values, expected, may_be_read: true })
-}
-
-/// The columns of `post` with their values, but not the versions, which the database sets.
-fn given(table: &Table, post: &Row) -> Result<Values, Refusal> {
-    let fields = post
-        .iter()
-        .filter(|(name, _)| ![CURRENT_VERSION, PREVIOUS_VERSION].contains(&name.as_str()));
-    fields
-        .map(|(name, json)| {
-            column(table, name).and_then(|column| Ok((column.clone(), text(column, json)?)))
-        })
-        .collect()
-}
-
-/// Generated columns are left out, so that a row can be written back as it came. A generated key is
-/// left for Postgres to refuse, since other rows may refer to the one that was sent.
-fn inserted(table: &Table, post: &Row) -> Result<Values, Refusal> {
-    let mut values = given(table, post)?;
-    values.retain(|(column, _)| !column.generated || table.key.contains(&column.name));
-    Ok(values)
-}
-
-fn updated(table: &Table, prior: Option<&Row>, post: &Row) -> Result<Values, Refusal> {
-    let mut values = Vec::new();
-    for (column, text) in given(table, post)? {
-        let is_written = match prior.map(|prior| value(table, prior, &column.name)).transpose()? {
-            Some(Some(before)) => before != text,
-            Some(None) => !column.generated,
-            None => !column.generated && !table.key.contains(&column.name),
+        let (priors, has_unfit_prior) = match (&expected, prior) {
+            (Expected::Columns, _) => (self.replaced(target, prior, &values)?, false),
+            (_, Some(prior)) => self.seen(target, prior),
+            (_, None) => (Values::default(), false),
         };
-        values.extend(is_written.then_some((column, text)));
+        let (key, sent_key) = key(target, change.kind, keyed)?;
+        Ok(Step {
+            kind: change.kind,
+            target: target.clone(),
+            key,
+            sent_key,
+            values,
+            expected,
+            priors,
+            has_unfit_prior,
+            may_be_read: true,
+            returns: true,
+            is_observed: false,
+        })
     }
-    Ok(values)
+
+    /// Generated columns are left out, so that a row can be written back as it came. A generated key
+    /// in an INSERT is left for Postgres to refuse, since other rows may refer to the one that was sent.
+    fn written(
+        &mut self,
+        target: &Target,
+        change: &ChangeRequest,
+        post: &Row,
+    ) -> Result<Values, Refusal> {
+        let mut values = Values::default();
+        for (name, json) in post.iter().filter(|(name, _)| !is_version(name)) {
+            let (column, is_key) = (target.column(name)?, target.table.key.contains(name));
+            let before = change.prior.as_ref().map(|prior| prior.get(name));
+            if before.flatten().is_some_and(|before| before.get() == json.get()) {
+                continue;
+            }
+            let after = text(column, json)?;
+            let is_written = match before {
+                Some(Some(before)) => text(column, before).ok().as_ref() != Some(&after),
+                Some(None) => !column.generated,
+                None if change.kind == ChangeKind::Insert => !column.generated || is_key,
+                None => !column.generated && !is_key,
+            };
+            if is_written {
+                self.push(&mut values, target, column, json, after);
+            }
+        }
+        Ok(values.packed())
+    }
+
+    /// For `"check": "columns"`: the prior value of each column that is written, in the same order.
+    fn replaced(
+        &mut self,
+        target: &Target,
+        prior: Option<&Row>,
+        written: &Values,
+    ) -> Result<Values, Refusal> {
+        let prior = prior.ok_or_else(|| invalid("\"check\": \"columns\" needs `prior`"))?;
+        let mut values = Values::default();
+        for (Column { name, .. }, _) in written.iter() {
+            let json = prior.get(name).ok_or_else(|| {
+                invalid(format!("\"check\": \"columns\" needs column \"{name}\" in `prior`"))
+            })?;
+            let column = target.column(name)?;
+            self.push(&mut values, target, column, json, text(column, json)?);
+        }
+        Ok(values.packed())
+    }
+
+    /// The values of `prior` that the user can have seen in the row, and whether any does not fit.
+    fn seen(&mut self, target: &Target, prior: &Row) -> (Values, bool) {
+        let (table, mut values, mut has_unfit) = (&target.table, Values::default(), false);
+        let grant = &table.grants[self.role];
+        // The client may have foreseen what the write's earlier changes do to these.
+        let cascading = table.foreign_keys.iter().filter(|key| {
+            let acts = |action| !matches!(action, Action::NoAction | Action::Restrict);
+            self.modified.contains(&key.table) && (acts(key.on_update) || acts(key.on_delete))
+        });
+        let foreseen = Vec::from_iter(cascading.flat_map(|key| &key.columns).chain(&table.key));
+        for (name, json) in prior {
+            let Ok(column) = target.column(name) else { continue };
+            let may_be_rounded = column.encoding != Encoding::Number && has_long_number(json.get());
+            if is_version(name)
+                || foreseen.contains(&name)
+                || !grant.may_read(name)
+                || may_be_rounded
+            {
+                continue;
+            }
+            match text(column, json) {
+                Ok(text) => self.push(&mut values, target, column, json, text),
+                Err(_) => has_unfit = true,
+            }
+        }
+        (values.packed(), has_unfit)
+    }
+
+    fn push(
+        &mut self,
+        values: &mut Values,
+        target: &Target,
+        column: &Arc<Column>,
+        json: &RawValue,
+        Text(text): Text,
+    ) {
+        self.growth += target.growth(&column.name, json, text.as_deref());
+        values.push(column, text.as_deref());
+    }
 }
 
-fn base_version(table: &Table, prior: Option<&Row>, post: &Row) -> Result<Text, Refusal> {
-    let base = value(table, post, PREVIOUS_VERSION)?.ok_or_else(|| {
+pub fn not_writable(name: &TableName, role: &str) -> Refusal {
+    Code::Forbidden.because(format!(
+        "table \"{name:.200}\" does not exist, is not enabled as writable, or is not granted to role \"{role}\""
+    ))
+}
+
+fn is_version(name: &str) -> bool {
+    [CURRENT_VERSION, PREVIOUS_VERSION].contains(&name)
+}
+
+/// For Postgres, and as it was sent.
+fn key(target: &Target, kind: ChangeKind, row: &Row) -> Result<(Key, Box<RawValue>), Refusal> {
+    let (mut key, mut sent, mut growth) = (Vec::new(), BTreeMap::new(), 0);
+    for name in &target.table.key {
+        let text = match target.value(row, name)? {
+            Some(text) => text,
+            None if kind == ChangeKind::Insert => Text(None),
+            None => return Err(invalid(format!("the row lacks its key column \"{name}\""))),
+        };
+        growth += row.get(name).map_or(0, |json| target.growth(name, json, text.0.as_deref()));
+        key.push(text);
+        sent.insert(name, row.get(name));
+    }
+    let sent =
+        serde_json::value::to_raw_value(&sent).map_err(|error| invalid(error.to_string()))?;
+    size::check_key(sent.get().len() + growth)?;
+    Ok((key, sent))
+}
+
+fn base_version(target: &Target, prior: Option<&Row>, post: &Row) -> Result<Text, Refusal> {
+    let base = target.value(post, PREVIOUS_VERSION)?.ok_or_else(|| {
         invalid("an UPDATE needs post.prvTxnId: the curTxnId of the row that it changes")
     })?;
-    match prior.map(|prior| value(table, prior, CURRENT_VERSION)).transpose()?.flatten() {
+    match prior.map(|prior| target.value(prior, CURRENT_VERSION)).transpose()?.flatten() {
         Some(current) if current != base => {
             Err(invalid("post.prvTxnId differs from prior.curTxnId"))
         }
         _ => Ok(base),
     }
-}
-
-fn prior_values(prior: Option<&Row>, written: &Values) -> Result<Values, Refusal> {
-    let prior = prior.ok_or_else(|| invalid("\"check\": \"columns\" needs `prior`"))?;
-    let before = |column: &Arc<Column>| {
-        let json = prior.get(&column.name).ok_or_else(|| {
-            invalid(format!("\"check\": \"columns\" needs column \"{}\" in `prior`", column.name))
-        })?;
-        let Text(text) = text(column, json)?;
-        let is_json = column.encoding.is_array_of_json();
-        Ok((column.clone(), Text(text.map(|text| if is_json { json.get().into() } else { text }))))
-    };
-    written.iter().map(|(column, _)| before(column)).collect()
-}
-
-fn column<'a>(table: &'a Table, name: &str) -> Result<&'a Arc<Column>, Refusal> {
-    table
-        .column(name)
-        .ok_or_else(|| invalid(format!("table \"{}\" has no column \"{name:.80}\"", table.name())))
-}
-
-/// `None` if the row lacks the column.
-fn value(table: &Table, row: &Row, name: &str) -> Result<Option<Text>, Refusal> {
-    row.get(name).map(|json| text(column(table, name)?, json)).transpose()
-}
-
-fn text(column: &Column, json: &RawValue) -> Result<Text, Refusal> {
-    let Column { name, type_name, encoding, .. } = column;
-    from_json(encoding, json)
-        .map(Text)
-        .map_err(|mismatch| invalid(format!("column \"{name}\" ({type_name}): {mismatch}")))
 }
 
 fn invalid(message: impl Into<String>) -> Refusal {

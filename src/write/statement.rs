@@ -1,7 +1,9 @@
 //! The SQL of a step. Names come from the catalog and are quoted; values are always parameters,
 //! never cast, since a cast to `varchar(n)` would cut them short in silence.
 
-use super::plan::{Expected, Step};
+use super::plan::{Expected, Key, Step};
+use super::size;
+use super::target::Target;
 use crate::access::View;
 use crate::catalog::{CURRENT_VERSION, Column};
 use crate::postgres::Text;
@@ -16,23 +18,21 @@ pub struct Statement {
 }
 
 impl Statement {
-    /// Returns the row's key and version, and whether each expectation holds.
+    /// Returns the row's key and version, whether that is as expected, and whether each prior holds.
     pub fn probe(step: &Step, locks: bool) -> Statement {
         let mut statement = Statement::default();
-        let checks = match &step.expected {
-            Expected::Absent => Vec::new(),
+        let has_version = match &step.expected {
             Expected::Version(version) => {
-                vec![format!("\"curTxnId\" is not distinct from {}", statement.bind(version))]
+                format!("\"curTxnId\" is not distinct from {}", statement.bind(version))
             }
-            Expected::Columns(columns) => {
-                columns.iter().map(|(column, text)| statement.equals(column, text)).collect()
-            }
+            _ => "true".into(),
         };
-        let (key, row) = (texts(&step.target.table.key), statement.row(step));
+        let checks = statement.priors_hold(step);
+        let (key, row) = (texts(&step.target.table.key), statement.row(&step.target, &step.key));
         let lock = if locks { "for no key update" } else { "" };
         let checks = checks.join(", ");
         statement.with(format!(
-            "select {key}, \"curTxnId\"::text, array[{checks}]::boolean[] from {row} {lock}"
+            "select {key}, \"curTxnId\"::text, {has_version}, array[{checks}]::boolean[] from {row} {lock}"
         ))
     }
 
@@ -42,7 +42,7 @@ impl Statement {
         let names: Vec<String> =
             step.values.iter().map(|(column, _)| quoted(&column.name)).collect();
         let values: Vec<String> =
-            step.values.iter().map(|(_, text)| statement.bind(text)).collect();
+            step.values.iter().map(|(_, text)| statement.bind_str(text)).collect();
         let row = match names.is_empty() {
             true => "default values".into(),
             false => format!("({}) values ({})", names.join(", "), values.join(", ")),
@@ -53,7 +53,7 @@ impl Statement {
         } else {
             "null::text[]".into()
         };
-        statement.with(format!("insert into {} {row} returning {key}", table.sql_name()))
+        statement.with(format!("insert into {} {row} {}", table.sql_name(), returning(step, &key)))
     }
 
     /// An UPDATE or DELETE, which returns the key of the row that it changed. `probed` is the row's
@@ -66,33 +66,85 @@ impl Statement {
             ChangeKind::Delete => format!("delete from {}", table.sql_rows()),
             _ => format!("update {} set {}", table.sql_rows(), statement.assignments(step, &id)),
         };
-        let (matches_key, key) = (statement.matches_key(step), texts(&table.key));
-        statement.with(format!("{action} where {matches_key} and {guard} returning {key}"))
+        let (matches_key, key) =
+            (statement.matches_key(&step.target, &step.key), texts(&table.key));
+        statement
+            .with(format!("{action} where {matches_key} and {guard} {}", returning(step, &key)))
     }
 
     /// Returns, if the row is there, whether [`Statement::modify`] would take it.
     pub fn exists(step: &Step, id: TxnId, probed: Option<&Text>, is_checked: bool) -> Statement {
         let mut statement = Statement::default();
-        let (guard, row) =
-            (statement.guard(step, &Text::of(id), probed, is_checked), statement.row(step));
+        let (guard, row) = (
+            statement.guard(step, &Text::of(id), probed, is_checked),
+            statement.row(&step.target, &step.key),
+        );
         statement.with(format!("select ({guard}) is true from {row}"))
     }
 
-    /// Returns the columns of the view.
-    pub fn current(step: &Step, view: &View) -> Statement {
+    /// Returns the columns of the view, unless they take more than `most` bytes.
+    pub fn current(step: &Step, view: &View, most: usize) -> Statement {
         let mut statement = Statement::default();
-        let row = statement.row(step);
-        statement
-            .with(format!("select {} from {row}", texts(view.columns().map(|column| &column.name))))
+        let row = statement.row(&step.target, &step.key);
+        let columns = texts(view.columns().map(|column| &column.name));
+        let bytes = size::row_bytes(&step.target, view.columns());
+        statement.with(format!("select {columns} from {row} and {bytes} <= {most}"))
     }
 
-    fn with(self, sql: String) -> Statement {
+    /// Returns the short id of the transaction that last wrote the row, with a stamp or without.
+    pub fn last_writer(step: &Step) -> Statement {
+        let mut statement = Statement::default();
+        let row = statement.row(&step.target, &step.key);
+        statement.with(format!("select xmin::text from {row}"))
+    }
+
+    /// Returns a count that grows with each row that the transaction writes. Under policies, only
+    /// the table's own rows count: a statement's triggers fire even if a policy withholds the row.
+    pub fn rows_written(step: &Step) -> Statement {
+        let (mut statement, table) = (Statement::default(), &step.target.table);
+        let mut tables = "relkind = 'r'".to_owned();
+        if step.target.has_policies && step.kind != ChangeKind::Insert {
+            let parts = table.partitions.iter().map(|partition| partition.oid.0);
+            tables =
+                format!("oid = any ({})", statement.bind(&Text::array(parts.chain([table.oid.0]))));
+        }
+        statement.with(format!(
+            "select sum(pg_stat_get_xact_tuples_inserted(oid) + pg_stat_get_xact_tuples_updated(oid)
+                        + pg_stat_get_xact_tuples_deleted(oid))::bigint
+             from pg_class where {tables}"
+        ))
+    }
+
+    pub fn with(self, sql: String) -> Statement {
         Statement { sql, ..self }
     }
 
-    fn bind(&mut self, text: &Text) -> String {
-        self.parameters.push(text.clone());
+    pub fn bind(&mut self, text: &Text) -> String {
+        self.bind_str(text.0.as_deref())
+    }
+
+    fn bind_str(&mut self, text: Option<&str>) -> String {
+        self.parameters.push(Text(text.map(str::to_owned)));
         format!("${}", self.parameters.len())
+    }
+
+    /// A condition for each of the step's priors.
+    fn priors_hold(&mut self, step: &Step) -> Vec<String> {
+        let mut written = step.values.iter();
+        let holds = step.priors.iter().map(|(column, before)| {
+            let is_unchanged = self.equals(column, before);
+            match (&step.expected, written.next()) {
+                // Two users who set the same value do not disagree.
+                (Expected::Columns, Some((_, after))) => {
+                    format!(
+                        "case when {is_unchanged} then true else {} end",
+                        self.equals(column, after)
+                    )
+                }
+                _ => is_unchanged,
+            }
+        });
+        holds.collect()
     }
 
     fn guard(&mut self, step: &Step, id: &Text, probed: Option<&Text>, is_checked: bool) -> String {
@@ -112,27 +164,29 @@ impl Statement {
                     self.bind(version)
                 )
             }
-            (None, Expected::Columns(columns)) => {
-                columns.iter().fold(is_own, |guard, (column, text)| {
-                    format!("{guard} and {}", self.equals(column, text))
-                })
+            (None, Expected::Columns) => {
+                [vec![is_own], self.priors_hold(step)].concat().join(" and ")
             }
             (None, Expected::Absent) => is_own,
         }
     }
 
-    fn row(&mut self, step: &Step) -> String {
-        format!("{} where {}", step.target.table.sql_rows(), self.matches_key(step))
+    pub fn row(&mut self, target: &Target, key: &Key) -> String {
+        format!("{} where {}", target.table.sql_rows(), self.matches_key(target, key))
     }
 
     /// With the key index's own operator, which the search path may lack. Each CASE only settles a
     /// type, for domains and composites; Postgres folds them away and uses the index.
-    fn matches_key(&mut self, step: &Step) -> String {
-        let table = &step.target.table;
-        let parts = table.key.iter().zip(&table.key_operators).zip(&step.key);
-        let terms = parts.map(|((name, equals), text)| {
+    pub fn matches_key(&mut self, target: &Target, key: &Key) -> String {
+        let parts = target.table.key.iter().zip(&target.key_operators).zip(key);
+        let terms = parts.map(|((name, operator), text)| {
             let (column, value) = (quoted(name), self.bind(text));
-            format!("case when true then {column} end {equals} case when true then {value} else {column} end")
+            let value = format!("case when true then {value} else {column} end");
+            match operator {
+                Some(equals) => format!("case when true then {column} end {equals} {value}"),
+                // Arrays compare by their elements' own equality, without naming it.
+                None => format!("array[{column}] = array[{value}]"),
+            }
         });
         terms.collect::<Vec<_>>().join(" and ")
     }
@@ -146,45 +200,46 @@ impl Statement {
             };
         }
         let values = step.values.iter();
-        let list =
-            values.map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind(text)));
+        let list = values
+            .map(|(column, text)| format!("{} = {}", quoted(&column.name), self.bind_str(text)));
         list.collect::<Vec<_>>().join(", ")
     }
 
-    fn equals(&mut self, column: &Column, text: &Text) -> String {
+    fn equals(&mut self, column: &Column, text: Option<&str>) -> String {
         let name = quoted(&column.name);
-        match (&column.encoding, text) {
+        let value = match (&column.encoding, text) {
             // The protocol has one null for both.
-            (Encoding::Json, Text(None)) => format!("coalesce({name}::jsonb, 'null') = 'null'"),
-            (_, Text(None)) => format!("num_nulls({name}) = 1"),
+            (Encoding::Json, None) => {
+                return format!("coalesce(btrim({name}::text, E' \\t\\n\\r'), 'null') = 'null'");
+            }
+            (_, None) => return format!("num_nulls({name}) = 1"),
+            (_, text) => self.bind_str(text),
+        };
+        match &column.encoding {
             // By text first: some json is not valid jsonb. `concat` keeps that cast from running early.
-            (Encoding::Json, _) => {
-                let value = self.bind(text);
-                format!(
-                    "case when translate({name}::text, E'\\n\\r', '  ') = {value} then true
-                     else {name}::jsonb is not distinct from concat({value})::jsonb end"
-                )
-            }
+            Encoding::Json => format!(
+                "case when translate({name}::text, E'\\n\\r', '  ') = {value} then true
+                 else {name}::jsonb is not distinct from concat({value})::jsonb end"
+            ),
             // Not every type has `=`. The coalesce gives the parameter the column's type.
-            (Encoding::Text, _) => {
-                let value = self.bind(text);
-                format!(
-                    "num_nulls({name}) = 0 and concat({name}) = concat(coalesce({value}, {name}))"
-                )
-            }
-            (encoding, _) if encoding.is_array_of_json() => {
-                format!("to_jsonb({name}) is not distinct from {}", self.bind(text))
-            }
+            Encoding::Text => format!(
+                "num_nulls({name}) = 0 and concat({name}) = concat(coalesce({value}, {name}))"
+            ),
+            encoding if encoding.is_array_of_json() => format!(
+                "case when concat({name}) = concat(coalesce({value}, {name})) then true
+                 else to_jsonb({name}) is not distinct from to_jsonb(coalesce({value}, {name})) end"
+            ),
             // As for text, but without bounds such as `[0:1]=`, which clients never see.
-            (Encoding::Array { .. }, _) => {
-                let value = self.bind(text);
-                format!(
-                    "ltrim(concat({name}), '[]:=-0123456789') = concat(coalesce({value}, {name}))"
-                )
-            }
-            _ => format!("{name} is not distinct from {}", self.bind(text)),
+            Encoding::Array { .. } => format!(
+                "ltrim(concat({name}), '[]:=-0123456789') = concat(coalesce({value}, {name}))"
+            ),
+            _ => format!("{name} is not distinct from {value}"),
         }
     }
+}
+
+fn returning(step: &Step, key: &str) -> String {
+    if step.returns { format!("returning {key}") } else { String::new() }
 }
 
 /// `concat` prints a value as the stream does, which `::text` does not.

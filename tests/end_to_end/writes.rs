@@ -12,7 +12,7 @@ async fn with_ann() -> (Postgres, Sidecar, Replica, Value) {
     (db, wake, client, ann)
 }
 
-fn by_columns(change: Value) -> Value {
+pub fn by_columns(change: Value) -> Value {
     merged(&change, json!({"check": "columns"}))
 }
 
@@ -414,10 +414,11 @@ async fn a_partition_has_the_same_conflicts_and_takes_no_write_without_its_stamp
     assert_eq!(client.write(&[row[0].clone(), row[0].clone()]).await["code"], "conflict");
     db.run("alter table part disable trigger user").await;
     client.subscribe(json!({})).await;
-    assert_eq!(client.write(&row).await["code"], "forbidden");
+    client.send("TXN", json!({"id": new_id(), "changes": row})).await;
+    assert_eq!(client.farewell().await["code"], "unavailable");
     db.run("alter table part enable trigger user").await;
     db.until("select bool_and(tgenabled = 'A') from pg_trigger").await;
-    client.accepted(&row).await;
+    wake.visitor().await.accepted(&row).await;
 }
 
 #[tokio::test]

@@ -124,7 +124,9 @@ export function runDraft(
       !shownAt(table, key).some((it) => it.isNew);
     const compared =
       values && byColumn && canCompare && names.every((it) => it in row) ? names : undefined;
-    const located = table.shape ? pick(row, [...table.shape.key, ...(compared ?? [])]) : row;
+    // A backfill can change values and keep the version. Long ones would double the write's size.
+    const replaced = compared ?? names.filter((it) => held && !textOf(row[it])[999]);
+    const located = table.shape ? pick(row, [...table.shape.key, ...replaced]) : row;
     const post = values && { ...pick(values, names), prvTxnId: version };
     push({
       type: post ? "UPDATE" : "DELETE",

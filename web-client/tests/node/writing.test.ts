@@ -80,6 +80,30 @@ test("a conflict rolls back the write and those built on it, and gives the curre
   expect(await backend.column("select title from todo")).toEqual(["unrelated"]);
 });
 
+test("an edit from before a backfill conflicts, though the version is the same", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const { row } = await oneTask(backend, client);
+  await backend.sql("alter table task alter count type int using count + 500");
+  const outcome = await client.transact((tx) => tx.update("task", row, { count: 1 }));
+  expect(outcome).toMatchObject({ code: "conflict", current: { count: 500 } });
+});
+
+test("a write waits until a migration has turned the triggers on again", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const { id } = await oneTask(backend, client);
+  await backend.sql("alter table task disable trigger user");
+  const outcome = client.transact((tx) => tx.update("task", id, { title: "b" }));
+  await expect.poll(() => client.state.error?.message).toContain("zz_pgwake_stamp");
+  await backend.sql("alter table task enable trigger user");
+  expect(await outcome).toMatchObject({ status: "accepted" });
+});
+
 test("a row that is passed whole is checked as it was seen", async ({ backend, connect }) => {
   const client = connect();
   const { tasks, row, id } = await oneTask(backend, client);

@@ -1,0 +1,126 @@
+//! Asks Postgres how large the rows are that a write leaves. See [`crate::write::size`].
+
+use super::{Applied, Run};
+use crate::protocol::ChangeKind;
+use crate::write::failure::Failure;
+use crate::write::plan::Key;
+use crate::write::statement::Statement;
+use crate::write::tactics::Tactic;
+use futures::future::maybe_done;
+use futures::{StreamExt, stream};
+use std::collections::BTreeMap;
+use std::task::Poll;
+use tokio_postgres::error::SqlState;
+
+const ROWS_PER_CHECK: usize = 64;
+/// Few, since a rejection waits until Postgres has printed each row that was asked for.
+const MEASURED_AHEAD: usize = 8;
+
+impl Run<'_> {
+    /// The stream has each state of a row, and the checks at the end see only the last.
+    pub(super) async fn size_if_superseded(&self, index: usize) -> Result<Option<usize>, Failure> {
+        let step = &self.steps[index];
+        if !self.pasts[index].is_superseded
+            || step.kind == ChangeKind::Delete
+            || step.target.always_fits(1, self.sizes.share(1, self.steps.len(), 0))
+        {
+            return Ok(None);
+        }
+        self.size(index, &step.key_after()).await.map(Some)
+    }
+
+    pub async fn measure_all(&self, applied: &Applied) -> Result<(), Failure> {
+        self.take_role(true).await?;
+        let sizes = stream::iter(0..applied.rows.len()).map(|place| {
+            let (index, key) = &applied.rows[place];
+            self.size(*index, key)
+        });
+        let (mut sizes, mut total) = (sizes.buffered(MEASURED_AHEAD), applied.bytes);
+        for (index, _) in &applied.rows {
+            self.count(*index, sizes.next().await.expect("each row has a size")?, &mut total)?;
+        }
+        Ok(())
+    }
+
+    /// The rough check, for a write whose rows were not measured. Call under the server's role.
+    pub async fn require_small(&self, applied: &Applied) -> Result<(), Failure> {
+        if self.measures {
+            return Ok(());
+        }
+        let mut tables = BTreeMap::<_, (usize, Vec<&Key>)>::new();
+        for (index, key) in &applied.rows {
+            let table = self.steps[*index].target.table.oid;
+            tables.entry(table).or_insert((*index, Vec::new())).1.push(key);
+        }
+        let mut checks = Vec::new();
+        for (index, keys) in tables.values() {
+            for keys in keys.chunks(ROWS_PER_CHECK) {
+                let most = self.sizes.share(keys.len(), applied.rows.len(), applied.bytes);
+                if !self.steps[*index].target.always_fits(keys.len(), most) {
+                    checks.push(self.check(*index, keys, most));
+                }
+            }
+        }
+        all_at_once(checks).await.into_iter().collect()
+    }
+
+    pub(super) fn count(
+        &self,
+        index: usize,
+        bytes: usize,
+        total: &mut usize,
+    ) -> Result<(), Failure> {
+        *total += bytes;
+        let checked = self.sizes.check_row(bytes).and(self.sizes.check_write(*total));
+        checked.map_err(|refusal| Failure::refused(self.id, Some(index), refusal))
+    }
+
+    async fn check(&self, index: usize, keys: &[&Key], most: usize) -> Result<(), Failure> {
+        let target = &self.steps[index].target;
+        let rows = self.row(index, Statement::require_small(target, keys, most));
+        let outcome = if target.user_sees_most {
+            let (taken, rows, left) =
+                futures::join!(self.take_role(true), rows, self.take_role(false));
+            taken.and(rows).and(left)
+        } else {
+            rows.await.map(drop)
+        };
+        match outcome {
+            Err(failure) if failure.is(&SqlState::DIVISION_BY_ZERO) || is_unprintable(&failure) => {
+                Err(Failure::Needs(Tactic::Measure))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn size(&self, index: usize, key: &Key) -> Result<usize, Failure> {
+        match self.inspect(index, Statement::size(&self.steps[index].target, key)).await {
+            Ok(Some(row)) => Ok(row.try_get::<_, i64>(0)? as usize),
+            Ok(None) => Ok(0),
+            Err(failure) if is_unprintable(&failure) => Ok(1 << 30),
+            Err(failure) => Err(failure),
+        }
+    }
+}
+
+/// The two ways in which Postgres refuses to make a text of over 1 GB.
+fn is_unprintable(failure: &Failure) -> bool {
+    failure.is(&SqlState::PROGRAM_LIMIT_EXCEEDED) || failure.is(&SqlState::INTERNAL_ERROR)
+}
+
+/// Unlike `join_all`, it never yields before it has started each.
+async fn all_at_once<F: Future>(futures: Vec<F>) -> Vec<F::Output> {
+    let mut futures =
+        Vec::from_iter(futures.into_iter().map(|future| Box::pin(maybe_done(future))));
+    std::future::poll_fn(|context| {
+        let mut poll = Poll::Ready(());
+        for future in &mut futures {
+            if future.as_mut().poll(context).is_pending() {
+                poll = Poll::Pending;
+            }
+        }
+        poll
+    })
+    .await;
+    futures.iter_mut().filter_map(|future| future.as_mut().take_output()).collect()
+}

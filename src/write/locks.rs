@@ -1,0 +1,70 @@
+//! How a write waits for a lock without keeping the pool from others.
+//!
+//! Its first attempt waits only briefly. A long wait needs one of the pool's long turns. While it
+//! queues for one it looks again now and then, since its own lock may be free much sooner.
+
+use crate::postgres::Pool;
+use crate::turns::{Turn, User};
+use anyhow::Result;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// Enough for the ordinary writers of a busy row to take turns.
+const FIRST_WAIT: Duration = Duration::from_millis(100);
+const LATER_WAIT: Duration = Duration::from_millis(10);
+
+pub struct LockWait<'a> {
+    pool: &'a Pool,
+    user: User,
+    patience: Duration,
+    state: State<'a>,
+}
+
+enum State<'a> {
+    Unhindered,
+    Queued { since: Instant, turn: BoxFuture<'a, Result<Turn>> },
+    Waiting { since: Instant, _turn: Turn },
+}
+
+impl<'a> LockWait<'a> {
+    pub fn new(pool: &'a Pool, user: User, statement_timeout: Duration) -> LockWait<'a> {
+        // Waiting for a lock must run out first, since that is no reason to reject a write.
+        let patience = LONGEST_WAIT.min(statement_timeout / 3);
+        LockWait { pool, user, patience, state: State::Unhindered }
+    }
+
+    /// For the next attempt.
+    pub fn timeout(&self) -> Duration {
+        match &self.state {
+            State::Unhindered => FIRST_WAIT.min(self.patience),
+            State::Queued { .. } => LATER_WAIT,
+            State::Waiting { since, .. } => {
+                self.patience.saturating_sub(since.elapsed()).max(LATER_WAIT)
+            }
+        }
+    }
+
+    pub fn is_brief(&self) -> bool {
+        !matches!(self.state, State::Waiting { .. })
+    }
+
+    /// Call without a lease, after an attempt ended with `error`. Returns once another is due, or
+    /// gives the error back.
+    pub async fn wait(&mut self, error: anyhow::Error) -> Result<()> {
+        let (since, mut turn) = match std::mem::replace(&mut self.state, State::Unhindered) {
+            State::Unhindered => (Instant::now(), self.pool.long_turn(self.user).boxed()),
+            State::Queued { since, turn } if since.elapsed() < self.patience => (since, turn),
+            _ => return Err(error),
+        };
+        // Each pause is as long as all before it.
+        let next_look = Instant::now() + since.elapsed().max(FIRST_WAIT);
+        self.state = match timeout_at(next_look.min(since + self.patience), &mut turn).await {
+            Ok(turn) => State::Waiting { since, _turn: turn? },
+            Err(_) => State::Queued { since, turn },
+        };
+        Ok(())
+    }
+}

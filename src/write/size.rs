@@ -1,0 +1,172 @@
+//! Keeps a write from leaving a row that is too large for the stream.
+//!
+//! Defaults, triggers and earlier writes all add to a row, so only Postgres can tell its size. An
+//! ordinary write passes a rough check that is sent along with its commit. One that fails it runs
+//! again, and has each row measured as the protocol's JSON.
+
+use super::plan::Key;
+use super::statement::Statement;
+use super::target::Target;
+use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION};
+use crate::limits::Limits;
+use crate::postgres::Text;
+use crate::postgres::value::Encoding;
+use crate::protocol::{Code, Refusal};
+use postgres_protocol::escape::escape_identifier as quoted;
+use tokio_postgres::types::Type;
+
+/// Keys are stored in the ledger. Postgres's own limit is 2.7 kB after compression.
+const MAX_KEY_BYTES: usize = 16 << 10;
+/// What the database may add to a write's keys, for each change.
+const MADE_KEY_BYTES: usize = 1 << 10;
+/// A control character takes six bytes in JSON.
+const WORST_ESCAPE: usize = 6;
+/// No value of a fixed size takes more.
+const FIXED_BYTES: usize = 48;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub row: usize,
+    /// What printing may add to the values of one write.
+    growth: usize,
+    /// The rows that one write leaves, counted for each change.
+    write: usize,
+}
+
+impl Sizes {
+    pub fn new(limits: &Limits) -> Sizes {
+        let growth = limits.max_row_bytes.max(limits.readable_bytes());
+        Sizes { row: limits.max_row_bytes, growth, write: 8 * growth }
+    }
+
+    pub fn check_growth(&self, bytes: usize) -> Result<(), Refusal> {
+        require(bytes, self.growth, "printing a write's numbers and padding may add")
+    }
+
+    pub fn check_row(&self, bytes: usize) -> Result<(), Refusal> {
+        require(bytes, self.row, "a row, as JSON, has")
+    }
+
+    pub fn check_write(&self, bytes: usize) -> Result<(), Refusal> {
+        require(bytes, self.write, "the rows of one write, as JSON, have")
+    }
+
+    /// Whether values of this length would fail the rough check anyway.
+    pub fn needs_measuring(&self, bytes: usize) -> bool {
+        WORST_ESCAPE * bytes > self.row
+    }
+
+    /// What `part` of a write's `whole` rows may take, if the write has `spent` some already.
+    pub fn share(&self, part: usize, whole: usize, spent: usize) -> usize {
+        self.row.min(self.write.saturating_sub(spent) / whole * part)
+    }
+}
+
+pub fn check_key(bytes: usize) -> Result<(), Refusal> {
+    require(bytes, MAX_KEY_BYTES, "a key, as JSON, has")
+}
+
+pub fn check_keys(bytes: usize, sent_bytes: usize, changes: usize) -> Result<(), Refusal> {
+    let most = sent_bytes + MAX_KEY_BYTES + changes * MADE_KEY_BYTES;
+    require(bytes, most, "the keys of this write, as JSON, may have")
+}
+
+fn require(bytes: usize, most: usize, subject: &str) -> Result<(), Refusal> {
+    if bytes > most {
+        return Err(Code::TooLarge.because(format!("{subject} at most {most} bytes")));
+    }
+    Ok(())
+}
+
+fn can_grow(column: &Column) -> bool {
+    let is_fixed =
+        matches!(column.encoding, Encoding::Boolean | Encoding::Number | Encoding::Timestamp)
+            || [Type::UUID, Type::INT8, Type::DATE]
+                .iter()
+                .any(|fixed| fixed.oid() == column.type_oid);
+    !is_fixed && ![CURRENT_VERSION, PREVIOUS_VERSION].contains(&column.name.as_str())
+}
+
+impl Target {
+    /// A row's JSON without the values that can grow, at most.
+    fn frame_bytes(&self) -> usize {
+        let columns = self.table.columns.iter();
+        columns.map(|column| label_bytes(column) + FIXED_BYTES).sum()
+    }
+
+    /// Whether these rows are too small to need any check.
+    pub fn always_fits(&self, rows: usize, most: usize) -> bool {
+        !self.table.columns.iter().any(|column| can_grow(column))
+            && rows * self.frame_bytes() <= most
+    }
+}
+
+impl Statement {
+    /// Divides by zero unless these rows together surely have at most `most` bytes. The sum is a
+    /// running one, so that it prints no more rows than it takes to fail.
+    pub fn require_small(target: &Target, keys: &[&Key], most: usize) -> Statement {
+        let mut statement = Statement::default();
+        let rows = Vec::from_iter(keys.iter().map(|key| statement.matches_key(target, key)));
+        let columns = target.table.columns.iter().filter(|column| can_grow(column));
+        let names = Vec::from_iter(columns.map(|column| quoted(&column.name))).join(", ");
+        let most = most.saturating_sub(keys.len() * target.frame_bytes()) / WORST_ESCAPE;
+        let mut bytes = format!("octet_length(row({names})::text)");
+        if keys.len() > 1 {
+            bytes = format!("sum({bytes}) over (rows unbounded preceding)");
+        }
+        let (most, table) = (statement.bind(&Text::of(most)), target.table.sql_rows());
+        statement.with(format!(
+            "select 1 / ({bytes} <= {most})::int from {table} where {}",
+            rows.join(" or ")
+        ))
+    }
+
+    /// Returns the bytes of the row's JSON.
+    pub fn size(target: &Target, key: &Key) -> Statement {
+        let mut statement = Statement::default();
+        let bytes = row_bytes(target, target.table.columns.iter().map(|column| &**column));
+        let row = statement.row(target, key);
+        statement.with(format!("select {bytes} from {row}"))
+    }
+}
+
+/// SQL for the bytes of a row's JSON, with these columns.
+pub fn row_bytes<'a>(target: &Target, columns: impl Iterator<Item = &'a Column>) -> String {
+    let fields = Vec::from_iter(columns.map(|column| {
+        let value = value_bytes(&quoted(&column.name), &column.encoding, target.is_utf8);
+        format!("{} + {value}", label_bytes(column))
+    }));
+    format!(
+        "(select 1 + sum(bytes) from unnest(array[{}]::bigint[]) bytes)::bigint",
+        fields.join(", ")
+    )
+}
+
+/// With the colon, and the comma or brace before it.
+fn label_bytes(column: &Column) -> usize {
+    serde_json::Value::from(column.name.as_str()).to_string().len() + 2
+}
+
+fn value_bytes(value: &str, encoding: &Encoding, is_utf8: bool) -> String {
+    let printed = |value: &str| match is_utf8 {
+        true => format!("octet_length(to_json({value})::text)"),
+        false => format!("octet_length(convert_to(to_json({value})::text, 'UTF8'))"),
+    };
+    let is_string = |encoding: &Encoding| matches!(encoding, Encoding::Decimal | Encoding::Text);
+    let bytes = match encoding {
+        Encoding::Array { element, .. }
+            if is_string(element) || matches!(**element, Encoding::Array { .. }) =>
+        {
+            // Each array within it has two brackets.
+            format!(
+                "coalesce((select sum(1 + {}) from (select unnest({value}) as element) elements) + 1
+                          + 2 * (array_ndims({value}) - 1) * cardinality({value})
+                              / array_length({value}, array_ndims({value})), 2)",
+                value_bytes("element", element, is_utf8)
+            )
+        }
+        _ if is_string(encoding) => printed(&format!("concat({value})")),
+        _ => printed(value),
+    };
+    format!("case when num_nulls({value}) = 0 then {bytes} else 4 end")
+}

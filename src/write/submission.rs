@@ -1,0 +1,309 @@
+//! One attempt at a write on one connection, and what becomes of its failure.
+
+use super::apply::{self, Run};
+use super::failure::Failure;
+use super::ledger::{Claim, Lookup, Outcome, Recorded};
+use super::migration::{self, Unready};
+use super::plan::{self, Plan, Step};
+use super::rights::Rights;
+use super::statement::Statement;
+use super::{Answer, Writer, request};
+use crate::access::Identity;
+use crate::catalog::{Catalog, Table};
+use crate::failpoint;
+use crate::fanout::Fanout;
+use crate::offload::offload;
+use crate::protocol::{Accepted, ChangeKind, Code, Rejected, Response, Write, Xid};
+use anyhow::anyhow;
+use serde_json::value::RawValue;
+use std::sync::Arc;
+use std::time::Instant;
+use tokio_postgres::error::SqlState;
+
+pub struct Submission<'a> {
+    pub writer: &'a Writer,
+    pub identity: &'a Identity,
+    pub write: &'a Write,
+    /// The one that it was planned with.
+    pub catalog: &'a Arc<Catalog>,
+    pub claim: Claim<'a>,
+    /// If it loses another race, it is rejected.
+    pub is_last: bool,
+    /// Postgres reports a lock's timeout as a cancellation if the lock comes free just then.
+    pub may_retry_cancelled: bool,
+    pub holds_up_others: bool,
+}
+
+impl Submission<'_> {
+    /// Fails if there is to be another attempt, or no outcome. Leaves no transaction open, unless
+    /// it fails as [`Failure::Unavailable`].
+    pub async fn run(
+        &self,
+        fanout: &Fanout,
+        plan: Result<Plan, Failure>,
+    ) -> Result<Answer, Failure> {
+        let (id, began) = (self.claim.id, Instant::now());
+        if let Some(rejected) = self.writer.unrecorded.get(&self.claim) {
+            return self.unless_known(Answer::Final(Response::TxnRejected(rejected))).await;
+        }
+        let (plan, failure) = match plan {
+            Ok(plan) if plan.steps.is_empty() => return self.unless_known(Answer::Empty(id)).await,
+            Ok(plan) => {
+                let commit = fanout.expect(id);
+                match self.attempt(&plan).await {
+                    Ok((xid, keys)) => return Ok(Answer::Committed { id, xid, keys, commit }),
+                    Err(failure) => (plan, failure),
+                }
+            }
+            Err(failure) => (Plan::default(), failure),
+        };
+        match failure {
+            // Too soon for the time limit.
+            _ if failure.is(&SqlState::QUERY_CANCELED)
+                && began.elapsed() < self.claim.statement_timeout =>
+            {
+                let error = anyhow!("a write was cancelled");
+                Err(match self.may_retry_cancelled {
+                    true => Failure::Locked(error),
+                    false => Failure::Unavailable(error),
+                })
+            }
+            Failure::Contended(rejected) if self.is_last => self.reject(*rejected, &plan).await,
+            Failure::Rejected(rejected) => self.reject(*rejected, &plan).await,
+            Failure::Unready(unready) => self.postpone(*unready, &plan).await,
+            Failure::Known => self.repeat(&plan).await,
+            other => Err(other),
+        }
+    }
+
+    async fn attempt(&self, plan: &Plan) -> Result<(Xid, Vec<Box<RawValue>>), Failure> {
+        let (session, tables) = (self.claim.session, plan.tables());
+        let mut has_begun = false;
+        let applying = async {
+            let run = Run::new(session, &self.identity.role, self.write, plan, self.writer.sizes);
+            // If either of the first two fails, all that the probes have done is to lock rows.
+            let (xid, acting, probes) = futures::join!(
+                self.claim.begin(&tables, plan.steps.len() > 1),
+                session.act_as(&self.identity.role, &self.identity.claims),
+                run.probe_all(),
+            );
+            let (xid, (), probes) = (xid?, acting?, probes?);
+            has_begun = true;
+            let applied = run.change_all(&probes).await?;
+            failpoint::visit("write-applied");
+            if plan.measures {
+                self.claim.finish_as_user().await?;
+                run.measure_all(&applied).await?;
+            }
+            let checks = async {
+                let (ready, small) = futures::join!(
+                    migration::require_ready(session, &tables),
+                    run.require_small(&applied)
+                );
+                ready.and(small)
+            };
+            self.claim.commit(&Outcome::Accepted { keys: applied.keys.clone() }, checks).await?;
+            failpoint::visit("write-committed");
+            Ok((xid, applied.keys))
+        };
+        match applying.await {
+            // Without its stamps, a write seems to conflict with itself.
+            Err(Failure::Rejected(rejected)) if has_begun && rejected.sqlstate.is_none() => {
+                let (ready, ended) = futures::join!(
+                    migration::require_ready(session, &tables),
+                    session.run("rollback")
+                );
+                ended?;
+                match ready {
+                    Err(Failure::Outdated) => Err(Failure::Outdated),
+                    _ => Err(Failure::Rejected(rejected)),
+                }
+            }
+            outcome => self.rolled_back_on_failure(outcome).await,
+        }
+    }
+
+    async fn rolled_back_on_failure<T>(&self, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        if !matches!(outcome, Ok(_) | Err(Failure::Unavailable(_))) {
+            self.claim.session.run("rollback").await?;
+        }
+        outcome
+    }
+
+    /// What the ledger has of this write, and which of these tables its role may write.
+    async fn inquire(&self, tables: &[&Table]) -> Result<(Lookup, Rights), Failure> {
+        let (lookup, rights) = futures::join!(
+            self.claim.look_up(),
+            Rights::read(self.claim.session, &self.identity.role, tables)
+        );
+        Ok((lookup?, rights?))
+    }
+
+    /// An outcome is final, so it must not come from a catalog that is a second old.
+    async fn require_fresh_catalog(&self) -> Result<(), Failure> {
+        if !Arc::ptr_eq(&self.writer.watcher.fresh().await?.catalog, self.catalog) {
+            return Err(Failure::Outdated);
+        }
+        Ok(())
+    }
+
+    async fn postpone(&self, unready: Unready, plan: &Plan) -> Result<Answer, Failure> {
+        let (id, Unready { table, change, cause }) = (self.claim.id, unready);
+        let (lookup, rights) = self.inquire(&[&table]).await?;
+        if let Some(answer) = self.known(lookup, plan).await? {
+            return Ok(answer);
+        } else if rights.is_empty() {
+            let refusal = plan::not_writable(&table.name(), &self.identity.role);
+            return self.reject(Rejected::new(id, change, refusal), plan).await;
+        }
+        self.require_fresh_catalog().await?;
+        let is_overdue = self.writer.migrations.is_overdue(&table);
+        if is_overdue && self.holds_up_others {
+            let message = format!("{cause}; that has outlasted the server's --migration-timeout");
+            let rejected = Rejected::new(id, change, Code::Unsupported.because(message));
+            return self.record(rejected, plan).await;
+        }
+        let refusal = Code::Unavailable.because(format!("{cause}; send the write again later"));
+        Ok(Answer::Postponed { refusal, is_overdue })
+    }
+
+    async fn reject(&self, rejected: Rejected, plan: &Plan) -> Result<Answer, Failure> {
+        let (lookup, rights) = self.inquire(&plan.tables()).await?;
+        if let Some(answer) = self.known(lookup, plan).await? {
+            return Ok(answer);
+        }
+        if !self.names_a_writable_table(&rights, plan).await {
+            let (rejected, current) = self.examine(rejected, &plan.steps).await?;
+            self.writer.unrecorded.insert(&self.claim, with_current(rejected.clone(), None));
+            return Ok(Answer::Final(Response::TxnRejected(with_current(rejected, current))));
+        }
+        if rejected.code != Code::Conflict {
+            self.require_fresh_catalog().await?;
+        }
+        self.record(rejected, plan).await
+    }
+
+    async fn names_a_writable_table(&self, rights: &Rights, plan: &Plan) -> bool {
+        if rights.is_empty() || !plan.steps.is_empty() {
+            return !rights.is_empty();
+        }
+        let look = || {
+            let names = request::named_tables(self.write, self.writer.max_changes);
+            names.is_none_or(|names| names.iter().any(|name| rights.cover(name)))
+        };
+        offload(self.identity.user(), self.write.changes.get().len(), look).await
+    }
+
+    async fn record(&self, rejected: Rejected, plan: &Plan) -> Result<Answer, Failure> {
+        let (rejected, current) = self.examine(rejected, &plan.steps).await?;
+        let outcome = Outcome::Rejected(Box::new(rejected.clone()));
+        let recording = async {
+            self.claim.begin(&[], false).await?;
+            self.claim.commit(&outcome, async { Ok(()) }).await
+        };
+        failpoint::visit("rejection-unrecorded");
+        match self.rolled_back_on_failure(recording.await).await {
+            Err(Failure::Known) => return self.repeat(plan).await,
+            recorded => recorded?,
+        }
+        failpoint::visit("rejection-recorded");
+        Ok(Answer::Final(Response::TxnRejected(with_current(rejected, current))))
+    }
+
+    /// Tells a key that is taken from other duplicates, and finds a conflict's row.
+    async fn examine(
+        &self,
+        mut rejected: Rejected,
+        steps: &[Step],
+    ) -> Result<(Rejected, Option<Box<RawValue>>), Failure> {
+        let is_duplicate = rejected.sqlstate.as_deref() == Some(SqlState::UNIQUE_VIOLATION.code());
+        let mut current = None;
+        if let Some((step, earlier)) =
+            rejected.change.and_then(|index| steps.get(..=index)?.split_last())
+            && (rejected.code == Code::Conflict
+                || (is_duplicate && step.kind == ChangeKind::Insert))
+        {
+            current = self.current(step).await?;
+            // Another unique index may have been hit before the key's.
+            let table = &step.target.table;
+            let may_have_left = earlier.iter().any(|other| {
+                other.kind != ChangeKind::Insert && other.target.table.oid == table.oid
+            });
+            if is_duplicate
+                && (rejected
+                    .constraint
+                    .as_ref()
+                    .is_some_and(|name| table.key_constraints.contains(name))
+                    || (current.is_some() && !may_have_left))
+            {
+                (rejected.code, rejected.message) =
+                    (Code::Conflict, "a row with this key already exists".into());
+            }
+        }
+        Ok((rejected, current))
+    }
+
+    async fn unless_known(&self, answer: Answer) -> Result<Answer, Failure> {
+        Ok(self.known(self.claim.look_up().await?, &Plan::default()).await?.unwrap_or(answer))
+    }
+
+    async fn repeat(&self, plan: &Plan) -> Result<Answer, Failure> {
+        let answer = self.known(self.claim.look_up().await?, plan).await?;
+        Ok(answer.ok_or_else(|| anyhow!("a write's outcome has just left the ledger"))?)
+    }
+
+    /// The answer that the ledger calls for, if any.
+    async fn known(&self, lookup: Lookup, plan: &Plan) -> Result<Option<Answer>, Failure> {
+        let id = self.claim.id;
+        let response = match lookup {
+            Lookup::Absent => return Ok(None),
+            Lookup::Forgotten => Response::TxnUnknown { id },
+            Lookup::Taken => {
+                let refusal = Code::Invalid
+                    .because("this id was already used for other changes, or by another user");
+                Response::TxnRejected(Rejected::new(id, None, refusal))
+            }
+            Lookup::Found(Recorded { xid, outcome: Outcome::Accepted { keys } }) => {
+                let lsn = self.writer.watcher.fresh().await?.lsn;
+                Response::TxnAccepted(Accepted { id, xid, lsn, keys })
+            }
+            Lookup::Found(Recorded { outcome: Outcome::Rejected(rejected), .. }) => {
+                let current = match rejected.change.and_then(|index| plan.steps.get(index)) {
+                    Some(step) if rejected.code == Code::Conflict => self.current(step).await?,
+                    _ => None,
+                };
+                Response::TxnRejected(with_current(*rejected, current))
+            }
+        };
+        Ok(Some(Answer::Final(response)))
+    }
+
+    /// The step's row as the user may read it now.
+    async fn current(&self, step: &Step) -> Result<Option<Box<RawValue>>, Failure> {
+        let Some(view) = &step.target.view else { return Ok(None) };
+        let Statement { sql, parameters } = Statement::current(step, view, self.writer.sizes.row);
+        let (session, begin) = (self.claim.session, self.claim.opening("read only"));
+        let (_, _, rows, ended) = futures::join!(
+            session.batch_execute(&begin),
+            session.act_as(&self.identity.role, &self.identity.claims),
+            session.rows(&sql, &parameters),
+            session.run("rollback"),
+        );
+        ended?;
+        let row = match rows {
+            Err(error) if error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+                return Err(error.into());
+            }
+            rows => rows.ok().and_then(|mut rows| rows.pop()),
+        };
+        let Some(row) = row else { return Ok(None) };
+        let texts = apply::texts(&row)?.unwrap_or_default();
+        Ok(apply::row_json(view.columns(), &texts).ok())
+    }
+}
+
+fn with_current(rejected: Rejected, row: Option<Box<RawValue>>) -> Rejected {
+    let current =
+        (rejected.code == Code::Conflict).then(|| row.unwrap_or_else(|| RawValue::NULL.to_owned()));
+    Rejected { current, ..rejected }
+}

@@ -1,0 +1,79 @@
+//! A table as one role may write it.
+
+use super::growth::Growth;
+use crate::access::{Selection, View};
+use crate::catalog::{Catalog, Column, Table};
+use crate::postgres::Text;
+use crate::postgres::value::from_json;
+use crate::protocol::{Code, Refusal, Row};
+use postgres_protocol::escape::escape_identifier;
+use serde_json::value::RawValue;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub struct Target {
+    pub table: Arc<Table>,
+    /// `None` for a role that may write but not read.
+    pub view: Option<View>,
+    /// See [`crate::catalog::Grant::touchable`]. Only a role that has one may lock rows.
+    pub touchable: Option<String>,
+    pub has_policies: bool,
+    /// `None` for one in a schema that the role may not use.
+    pub key_operators: Vec<Option<String>>,
+    /// The user may read whole rows, and policies may hide them from the server's own role.
+    pub user_sees_most: bool,
+    /// Text takes as many bytes in the database as in the protocol.
+    pub is_utf8: bool,
+    columns: HashMap<String, (Arc<Column>, Growth)>,
+}
+
+impl Target {
+    pub fn new(catalog: &Arc<Catalog>, table: &Arc<Table>, role: &str) -> Target {
+        let (grant, library) = (&table.grants[role], &catalog.library);
+        let schemas = library.roles.get(role).map_or(&[][..], |role| &role.schemas);
+        let usable = |operator: &String| {
+            let named = operator.strip_prefix("operator(").and_then(|name| name.rsplit_once('.'));
+            let may_use = named.is_none_or(|(schema, _)| {
+                schemas.iter().any(|name| name == schema || escape_identifier(name) == schema)
+            });
+            may_use.then(|| operator.clone())
+        };
+        let columns = (table.columns.iter())
+            .map(|column| (column.name.clone(), (column.clone(), Growth::of(column, library))));
+        Target {
+            table: table.clone(),
+            view: View::of_columns(catalog, &Selection::whole(table.name()), role).ok(),
+            touchable: grant.touchable.clone(),
+            has_policies: !grant.policies.is_empty(),
+            key_operators: table.key_operators.iter().map(usable).collect(),
+            user_sees_most: table.restricts_server && grant.readable.is_none(),
+            is_utf8: matches!(library.encoding.as_str(), "UTF8" | "SQL_ASCII"),
+            columns: columns.collect(),
+        }
+    }
+
+    pub fn column(&self, name: &str) -> Result<&Arc<Column>, Refusal> {
+        self.columns.get(name).map(|(column, _)| column).ok_or_else(|| {
+            let table = self.table.name();
+            Code::Invalid.because(format!("table \"{table}\" has no column \"{name:.80}\""))
+        })
+    }
+
+    /// `None` if the row lacks the column.
+    pub fn value(&self, row: &Row, name: &str) -> Result<Option<Text>, Refusal> {
+        row.get(name).map(|json| text(self.column(name)?, json)).transpose()
+    }
+
+    /// What printing adds to a value of this column.
+    pub fn growth(&self, name: &str, json: &RawValue, text: Option<&str>) -> usize {
+        let known = self.columns.get(name).zip(text);
+        known.map_or(0, |((_, growth), text)| growth.of_value(json.get(), text))
+    }
+}
+
+pub fn text(column: &Column, json: &RawValue) -> Result<Text, Refusal> {
+    let Column { name, type_name, encoding, .. } = column;
+    from_json(encoding, json).map(Text).map_err(|mismatch| {
+        Code::Invalid.because(format!("column \"{name}\" ({type_name}): {mismatch}"))
+    })
+}
