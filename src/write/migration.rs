@@ -5,6 +5,7 @@
 use super::failure::Failure;
 use crate::catalog::{Catalog, Table, TableOid, Watcher};
 use crate::postgres::{Session, Text};
+use crate::protocol::Rejected;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -52,11 +53,19 @@ pub async fn require_ready(session: &Session, tables: &[&Table]) -> Result<(), F
 
 pub struct Migrations {
     timeout: Duration,
-    /// Since when the catalog has shown a hindrance.
-    hindered: Arc<Mutex<HashMap<TableOid, Instant>>>,
+    watcher: Watcher,
+    seen: Arc<Mutex<Seen>>,
     /// States that only Postgres's errors show.
     failing: Mutex<HashMap<TableOid, Failing>>,
     _watching: AbortOnDropHandle<()>,
+}
+
+/// What the readings of the catalog have shown, and since when.
+#[derive(Default)]
+struct Seen {
+    catalog: Arc<Catalog>,
+    hindered: HashMap<TableOid, Instant>,
+    lost_a_partition: HashMap<TableOid, Instant>,
 }
 
 struct Failing {
@@ -67,31 +76,24 @@ struct Failing {
 
 impl Migrations {
     /// Writes alone would not tell where one migration ended and the next began.
-    pub fn watch(watcher: &Watcher, timeout: Duration) -> Migrations {
-        let hindered = Arc::<Mutex<HashMap<_, _>>>::default();
-        let (mut readings, shared) = (watcher.readings(), hindered.clone());
+    pub fn watch(watcher: Watcher, timeout: Duration) -> Migrations {
+        let seen = Arc::<Mutex<Seen>>::default();
+        let (source, shared) = (watcher.clone(), seen.clone());
         let watching = tokio::spawn(async move {
-            let mut known = Arc::<Catalog>::default();
-            loop {
-                let catalog = readings.borrow_and_update().catalog.clone();
-                if !Arc::ptr_eq(&known, &catalog) {
-                    note(&catalog, &mut shared.lock());
-                    known = catalog;
-                }
-                if readings.changed().await.is_err() {
-                    return;
-                }
+            let mut readings = source.readings();
+            readings.mark_changed();
+            while readings.changed().await.is_ok() {
+                shared.lock().update(&source);
             }
         });
         let _watching = AbortOnDropHandle::new(watching);
-        Migrations { timeout, hindered, failing: Mutex::default(), _watching }
+        Migrations { timeout, watcher, seen, failing: Mutex::default(), _watching }
     }
 
     /// For a table that has just turned a write away.
     pub fn is_overdue(&self, table: &Arc<Table>) -> bool {
-        if hindrance(table).is_some() {
-            let hindered = self.hindered.lock();
-            return hindered.get(&table.oid).is_some_and(|since| since.elapsed() >= self.timeout);
+        if let Some(since) = self.seen.lock().update(&self.watcher).hindered.get(&table.oid) {
+            return since.elapsed() >= self.timeout;
         }
         let (mut failing, now) = (self.failing.lock(), Instant::now());
         failing.retain(|_, state| state.last.elapsed() < RESENDING_TIME);
@@ -100,10 +102,36 @@ impl Migrations {
         failing.insert(table.oid, Failing { table: table.clone(), since, last: now });
         since.elapsed() >= self.timeout
     }
+
+    /// Whether no partition took the row, while one that was just detached may yet come back.
+    pub fn awaits_a_partition(&self, table: &Table, rejected: &Rejected) -> bool {
+        let is_homeless = rejected.sqlstate.as_deref() == Some(SqlState::CHECK_VIOLATION.code())
+            && rejected.constraint.is_none();
+        let mut seen = self.seen.lock();
+        let lost = seen.update(&self.watcher).lost_a_partition.get(&table.oid);
+        is_homeless && lost.is_some_and(|since| since.elapsed() < self.timeout)
+    }
 }
 
-fn note(catalog: &Catalog, hindered: &mut HashMap<TableOid, Instant>) {
-    let tables = catalog.tables().filter(|table| hindrance(table).is_some());
-    let since = |oid| hindered.get(&oid).copied().unwrap_or_else(Instant::now);
-    *hindered = tables.map(|table| (table.oid, since(table.oid))).collect();
+impl Seen {
+    fn update(&mut self, watcher: &Watcher) -> &Seen {
+        let catalog = watcher.latest().catalog.clone();
+        if Arc::ptr_eq(&catalog, &self.catalog) {
+            return self;
+        }
+        let now = Instant::now();
+        let earlier = std::mem::replace(self, Seen { catalog: catalog.clone(), ..Seen::default() });
+        for table in catalog.tables() {
+            if hindrance(table).is_some() {
+                self.hindered.insert(table.oid, *earlier.hindered.get(&table.oid).unwrap_or(&now));
+            }
+            let count = earlier.catalog.get(table.oid).map_or(0, |table| table.partitions.len());
+            if table.partitions.len() < count {
+                self.lost_a_partition.insert(table.oid, now);
+            } else if let Some(since) = earlier.lost_a_partition.get(&table.oid) {
+                self.lost_a_partition.insert(table.oid, *since);
+            }
+        }
+        self
+    }
 }

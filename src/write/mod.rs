@@ -92,7 +92,7 @@ impl Answer {
 impl Writer {
     pub fn new(pool: Pool, watcher: Watcher, limits: &Limits) -> Writer {
         Writer {
-            migrations: Migrations::watch(&watcher, limits.migration_timeout),
+            migrations: Migrations::watch(watcher.clone(), limits.migration_timeout),
             pool,
             watcher,
             max_changes: limits.max_changes,

@@ -11,7 +11,7 @@ use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION};
 use crate::limits::Limits;
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, Refusal, TxnId};
 use postgres_protocol::escape::escape_identifier as quoted;
 use tokio_postgres::types::Type;
 
@@ -23,6 +23,8 @@ const MADE_KEY_BYTES: usize = 1 << 10;
 const WORST_ESCAPE: usize = 6;
 /// No value of a fixed size takes more.
 const FIXED_BYTES: usize = 48;
+/// The rows with higher keys that others may commit during a write.
+const RIVAL_INSERTS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Sizes {
@@ -101,17 +103,28 @@ impl Target {
     }
 }
 
+/// Where to look for the rows of an insert whose key was neither sent nor returned.
+#[derive(Clone, Copy)]
+pub struct Newest {
+    pub id: TxnId,
+    pub changes: usize,
+}
+
+pub fn is_unknown(key: &Key) -> bool {
+    key.contains(&Text(None))
+}
+
 impl Statement {
     /// Divides by zero unless these rows together surely have at most `most` bytes. The sum is a
     /// running one, so that it prints no more rows than it takes to fail.
-    pub fn require_small(target: &Target, keys: &[&Key], most: usize) -> Statement {
+    pub fn require_small(target: &Target, keys: &[&Key], newest: Newest, most: usize) -> Statement {
         let mut statement = Statement::default();
-        let rows = Vec::from_iter(keys.iter().map(|key| statement.matches_key(target, key)));
+        let rows = Vec::from_iter(keys.iter().map(|key| statement.finds(target, key, newest)));
         let columns = target.table.columns.iter().filter(|column| can_grow(column));
         let names = Vec::from_iter(columns.map(|column| quoted(&column.name))).join(", ");
         let most = most.saturating_sub(keys.len() * target.frame_bytes()) / WORST_ESCAPE;
         let mut bytes = format!("octet_length(row({names})::text)");
-        if keys.len() > 1 {
+        if keys.len() > 1 || keys.iter().any(|key| is_unknown(key)) {
             bytes = format!("sum({bytes}) over (rows unbounded preceding)");
         }
         let (most, table) = (statement.bind(&Text::of(most)), target.table.sql_rows());
@@ -121,12 +134,30 @@ impl Statement {
         ))
     }
 
-    /// Returns the bytes of the row's JSON.
-    pub fn size(target: &Target, key: &Key) -> Statement {
+    /// Returns the bytes of JSON in the largest row that it finds, and in all.
+    pub fn size(target: &Target, key: &Key, newest: Newest) -> Statement {
         let mut statement = Statement::default();
         let bytes = row_bytes(target, target.table.columns.iter().map(|column| &**column));
-        let row = statement.row(target, key);
-        statement.with(format!("select {bytes} from {row}"))
+        let (table, found) = (target.table.sql_rows(), statement.finds(target, key, newest));
+        statement.with(format!(
+            "select coalesce(max(bytes), 0), coalesce(sum(bytes), 0)::bigint
+             from (select {bytes} as bytes from {table} where {found} offset 0) sizes"
+        ))
+    }
+
+    /// No index finds a row by its version, but most keys that the database makes are rising ones.
+    fn finds(&mut self, target: &Target, key: &Key, Newest { id, changes }: Newest) -> String {
+        if !is_unknown(key) {
+            return self.matches_key(target, key);
+        }
+        let order = target.table.key.iter().map(|name| format!("{} desc", quoted(name)));
+        format!(
+            "ctid = any (array(select ctid from {} order by {} limit {})) and \"curTxnId\" = {}",
+            target.table.sql_rows(),
+            Vec::from_iter(order).join(", "),
+            changes + RIVAL_INSERTS,
+            self.bind(&Text::of(id))
+        )
     }
 }
 

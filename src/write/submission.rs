@@ -163,8 +163,7 @@ impl Submission<'_> {
             let rejected = Rejected::new(id, change, Code::Unsupported.because(message));
             return self.record(rejected, plan).await;
         }
-        let refusal = Code::Unavailable.because(format!("{cause}; send the write again later"));
-        Ok(Answer::Postponed { refusal, is_overdue })
+        Ok(postponed(&cause, is_overdue))
     }
 
     async fn reject(&self, rejected: Rejected, plan: &Plan) -> Result<Answer, Failure> {
@@ -179,6 +178,11 @@ impl Submission<'_> {
         }
         if rejected.code != Code::Conflict {
             self.require_fresh_catalog().await?;
+        }
+        if let Some(step) = rejected.change.and_then(|index| plan.steps.get(index))
+            && self.writer.migrations.awaits_a_partition(&step.target.table, &rejected)
+        {
+            return Ok(postponed(&rejected.message, false));
         }
         self.record(rejected, plan).await
     }
@@ -300,6 +304,11 @@ impl Submission<'_> {
         let texts = apply::texts(&row)?.unwrap_or_default();
         Ok(apply::row_json(view.columns(), &texts).ok())
     }
+}
+
+fn postponed(cause: &str, is_overdue: bool) -> Answer {
+    let refusal = Code::Unavailable.because(format!("{cause}; send the write again later"));
+    Answer::Postponed { refusal, is_overdue }
 }
 
 fn with_current(rejected: Rejected, row: Option<Box<RawValue>>) -> Rejected {

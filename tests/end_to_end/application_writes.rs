@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use crate::writes::by_columns;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 fn note(id: i32) -> Value {
     json!({"id": new_id(), "changes": [insert("note", json!({"id": id}))]})
@@ -41,6 +42,21 @@ async fn a_write_outlasts_each_passing_state_of_a_migration() {
     let write = json!({"id": new_id(), "changes": [update("note", &row, json!({"body": "b"}))]});
     assert_mentions(&postponed(&wake, &write).await, "cannot update");
     db.run("drop publication other").await;
+    assert_eq!(wake.visitor().await.write_as(write).await["type"], "TXN_ACCEPTED");
+}
+
+#[tokio::test]
+async fn a_row_without_a_partition_waits_only_if_one_was_just_detached() {
+    let attach = "alter table note attach partition part for values in (1)";
+    let (db, wake) = writable(&format!(
+        "{NOTE} partition by list (id); create table part (like note); {attach}"
+    ))
+    .await;
+    assert_eq!(wake.visitor().await.write_as(note(2)).await["code"], "constraint");
+    let write = note(1);
+    db.run("alter table note detach partition part").await;
+    assert_mentions(&postponed(&wake, &write).await, "no partition");
+    db.run(attach).await;
     assert_eq!(wake.visitor().await.write_as(write).await["type"], "TXN_ACCEPTED");
 }
 
@@ -248,4 +264,30 @@ async fn setting_the_same_value_is_no_conflict_and_a_conflict_names_its_column()
     let answer = client.write(&[mine]).await;
     assert_eq!(answer["code"], "conflict");
     assert_mentions(answer["message"].as_str().unwrap(), "\"title\"");
+}
+
+#[tokio::test]
+async fn a_sqlite_replica_sends_its_edit_again_but_is_not_held_up_for_ever() {
+    let schema =
+        format!("{NOTE}; create table other (id int primary key); insert into note values (1)");
+    let (db, mut wake) = unprivileged(&schema, &[]).await;
+    let device = Device::synced(wake.port).await;
+    let (hinder, mend) = ("create publication other for table note (id)", "drop publication other");
+    db.run(hinder).await;
+    device.run("update note set body = 'kept'");
+    let mut sync = device.spawn(&["--follow"]);
+    let mut warnings = BufReader::new(sync.stderr.take().unwrap()).lines();
+    while !warnings.next_line().await.unwrap().unwrap().contains("cannot be written") {}
+    db.run(mend).await;
+    db.until("(select body = 'kept' from note)").await;
+    sync.kill().await.unwrap();
+    device.sync().await;
+
+    wake.stop().await;
+    wake.flags.extend(["--migration-timeout", "100ms"]);
+    wake.start().await;
+    db.run(hinder).await;
+    device.run("update note set body = 'given up'; insert into other (id) values (1)");
+    assert_mentions(&device.sync().await, "1 sent");
+    assert_eq!(device.query("select code from pgwake_conflicts"), [json!(["unsupported"])]);
 }

@@ -87,7 +87,7 @@ async fn earlier_writes_defaults_and_triggers_count_towards_a_row_whatever_the_r
     )
     .await;
     let half = "x".repeat(60_000);
-    for (id, rights) in (1_000..).zip([
+    for (id, rights) in (-3..0).zip([
         "select",
         "alter table t enable row level security, force row level security;
          create policy own on t using (current_user = 'web' or pg_trigger_depth() > 0)",
@@ -113,6 +113,13 @@ async fn earlier_writes_defaults_and_triggers_count_towards_a_row_whatever_the_r
             assert_eq!(answer["change"], at_fault);
         }
     }
+
+    db.run("revoke select (id, a) on t from web; delete from t").await;
+    wake.subscriber().await;
+    let (mut client, small) = (wake.visitor().await, insert("t", json!({})));
+    assert_eq!(client.accepted(std::slice::from_ref(&small)).await["keys"], json!([{"id": null}]));
+    let swelling = [insert("t", json!({"n": 100_000})), small];
+    assert_too_large(&client.write(&swelling).await, "100000 bytes");
 }
 
 #[tokio::test]

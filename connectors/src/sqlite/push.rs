@@ -34,9 +34,9 @@ struct Batch {
 impl Session<'_> {
     /// A write that was rejected has done nothing, and its edits are simply due again.
     pub async fn finish_earlier_write(&mut self) -> Result<()> {
-        if let Some(outbox) = Outbox::read(&self.file.db)?
-            && self.exchange(outbox).await?.is_some()
-        {
+        let Some(outbox) = Outbox::read(&self.file.db)? else { return Ok(()) };
+        self.is_resending = true;
+        if self.exchange(outbox).await?.is_some() {
             Outbox::clear(&self.file.db)?;
         }
         Ok(())
@@ -202,13 +202,20 @@ impl Session<'_> {
     /// Returns a rejection, and leaves the outbox to its caller then.
     async fn exchange(&mut self, outbox: Outbox) -> Result<Option<Rejected>> {
         let Outbox { write, sent } = outbox;
-        let request = Request::Txn(write);
-        self.writer.send(&request).await?;
+        let id = write.id;
+        self.writer.send(&Request::Txn(write)).await?;
+        // The server gives up on a table whose migration never ends only if another write waits.
+        if self.is_resending {
+            let (id, changes) = (TxnId(uuid::Uuid::new_v4()), to_raw_value(&[(); 0])?);
+            self.writer
+                .send(&Request::Txn(Write { id, changes, since: None, refusal: None }))
+                .await?;
+        }
         let accepted = loop {
             match self.writer.next().await? {
-                Response::TxnAccepted(accepted) => break Some(accepted),
+                Response::TxnAccepted(accepted) if accepted.id == id => break Some(accepted),
                 Response::TxnUnknown { .. } => break None,
-                Response::TxnRejected(rejected) => return Ok(Some(rejected)),
+                Response::TxnRejected(rejected) if rejected.id == id => return Ok(Some(rejected)),
                 _ => {}
             }
         };

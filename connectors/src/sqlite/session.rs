@@ -38,6 +38,8 @@ pub struct Session<'a> {
     pub writer: Link,
     pub stream: Option<Stream>,
     pub selection: Selection,
+    /// An earlier connection left a write without an answer.
+    pub is_resending: bool,
     settings: &'a Settings,
 }
 
@@ -87,6 +89,7 @@ impl<'a> Session<'a> {
             writer,
             stream: None,
             selection,
+            is_resending: false,
             settings,
         };
         session.finish_earlier_write().await?;

@@ -4,6 +4,7 @@ use super::{Applied, Run};
 use crate::protocol::ChangeKind;
 use crate::write::failure::Failure;
 use crate::write::plan::Key;
+use crate::write::size::{self, Newest};
 use crate::write::statement::Statement;
 use crate::write::tactics::Tactic;
 use futures::future::maybe_done;
@@ -16,12 +17,20 @@ const ROWS_PER_CHECK: usize = 64;
 /// Few, since a rejection waits until Postgres has printed each row that was asked for.
 const MEASURED_AHEAD: usize = 8;
 
+pub struct Size {
+    largest: usize,
+    /// Under an unknown key it finds all of the write's new rows in that table.
+    total: usize,
+    change: Option<usize>,
+}
+
 impl Run<'_> {
     /// The stream has each state of a row, and the checks at the end see only the last.
-    pub(super) async fn size_if_superseded(&self, index: usize) -> Result<Option<usize>, Failure> {
+    pub(super) async fn size_if_superseded(&self, index: usize) -> Result<Option<Size>, Failure> {
         let step = &self.steps[index];
         if !self.pasts[index].is_superseded
             || step.kind == ChangeKind::Delete
+            || size::is_unknown(&step.key)
             || step.target.always_fits(1, self.sizes.share(1, self.steps.len(), 0))
         {
             return Ok(None);
@@ -36,8 +45,8 @@ impl Run<'_> {
             self.size(*index, key)
         });
         let (mut sizes, mut total) = (sizes.buffered(MEASURED_AHEAD), applied.bytes);
-        for (index, _) in &applied.rows {
-            self.count(*index, sizes.next().await.expect("each row has a size")?, &mut total)?;
+        while let Some(size) = sizes.next().await {
+            self.count(size?, &mut total)?;
         }
         Ok(())
     }
@@ -64,20 +73,19 @@ impl Run<'_> {
         all_at_once(checks).await.into_iter().collect()
     }
 
-    pub(super) fn count(
-        &self,
-        index: usize,
-        bytes: usize,
-        total: &mut usize,
-    ) -> Result<(), Failure> {
-        *total += bytes;
-        let checked = self.sizes.check_row(bytes).and(self.sizes.check_write(*total));
-        checked.map_err(|refusal| Failure::refused(self.id, Some(index), refusal))
+    pub(super) fn count(&self, size: Size, total: &mut usize) -> Result<(), Failure> {
+        *total += size.total;
+        let checked = self.sizes.check_row(size.largest).and(self.sizes.check_write(*total));
+        checked.map_err(|refusal| Failure::refused(self.id, size.change, refusal))
+    }
+
+    fn newest(&self) -> Newest {
+        Newest { id: self.id, changes: self.steps.len() }
     }
 
     async fn check(&self, index: usize, keys: &[&Key], most: usize) -> Result<(), Failure> {
         let target = &self.steps[index].target;
-        let rows = self.row(index, Statement::require_small(target, keys, most));
+        let rows = self.row(index, Statement::require_small(target, keys, self.newest(), most));
         let outcome = if target.user_sees_most {
             let (taken, rows, left) =
                 futures::join!(self.take_role(true), rows, self.take_role(false));
@@ -93,13 +101,16 @@ impl Run<'_> {
         }
     }
 
-    async fn size(&self, index: usize, key: &Key) -> Result<usize, Failure> {
-        match self.inspect(index, Statement::size(&self.steps[index].target, key)).await {
-            Ok(Some(row)) => Ok(row.try_get::<_, i64>(0)? as usize),
-            Ok(None) => Ok(0),
-            Err(failure) if is_unprintable(&failure) => Ok(1 << 30),
-            Err(failure) => Err(failure),
-        }
+    async fn size(&self, index: usize, key: &Key) -> Result<Size, Failure> {
+        let statement = Statement::size(&self.steps[index].target, key, self.newest());
+        let (largest, total): (i64, i64) = match self.inspect(index, statement).await {
+            Ok(Some(row)) => (row.try_get(0)?, row.try_get(1)?),
+            Ok(None) => (0, 0),
+            Err(failure) if is_unprintable(&failure) => (1 << 30, 1 << 30),
+            Err(failure) => return Err(failure),
+        };
+        let change = if size::is_unknown(key) { None } else { Some(index) };
+        Ok(Size { largest: largest as usize, total: total as usize, change })
     }
 }
 

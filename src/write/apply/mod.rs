@@ -17,6 +17,7 @@ use crate::protocol::{ChangeKind, Code, TxnId, Write};
 use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use serde_json::value::RawValue;
+use std::collections::HashSet;
 use tokio_postgres::Row;
 
 /// Steps sent ahead of their answers.
@@ -70,20 +71,21 @@ impl<'a> Run<'a> {
     pub async fn change_all(&self, probes: &[Option<Probed>]) -> Result<Applied, Failure> {
         let Run { id, steps, .. } = *self;
         let effects = stream::iter(0..steps.len()).map(async |index| {
-            let (effect, bytes) = futures::join!(
+            let (effect, size) = futures::join!(
                 self.change(index, probes[index].as_ref()),
                 self.size_if_superseded(index)
             );
-            Ok::<_, Failure>((effect?, bytes?))
+            Ok::<_, Failure>((effect?, size?))
         });
         let mut effects = std::pin::pin!(effects.buffered(PIPELINE_DEPTH));
         let (mut judge, mut applied, mut key_bytes) = (Judge::default(), Applied::default(), 0);
+        let mut searched = HashSet::new();
         for (index, (step, probed)) in steps.iter().zip(probes).enumerate() {
             let at_fault = |refusal| Failure::refused(id, Some(index), refusal);
             if let Some(probed) = probed {
                 judge.before(step, probed).map_err(at_fault)?;
             }
-            let (effect, bytes) = effects.next().await.expect("each step has an effect")?;
+            let (effect, size) = effects.next().await.expect("each step has an effect")?;
             if let Err(refusal) = judge.after(step, probed.as_ref(), &effect) {
                 let had_no_row = step.kind != ChangeKind::Insert
                     && probed.is_none()
@@ -108,9 +110,13 @@ impl<'a> Run<'a> {
             size::check_key(json.get().len()).map_err(at_fault)?;
             size::check_keys(key_bytes, self.sent_bytes, steps.len()).map_err(at_fault)?;
             applied.keys.push(json);
-            match bytes {
-                Some(bytes) => self.count(index, bytes, &mut applied.bytes)?,
-                None if step.kind != ChangeKind::Delete => applied.rows.push((index, key)),
+            match size {
+                Some(size) => self.count(size, &mut applied.bytes)?,
+                None if step.kind == ChangeKind::Delete => {}
+                // One search finds all of a table's rows with unknown keys.
+                None if !size::is_unknown(&key) || searched.insert(table.oid) => {
+                    applied.rows.push((index, key));
+                }
                 None => {}
             }
         }

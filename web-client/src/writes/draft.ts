@@ -122,23 +122,22 @@ export function runDraft(
       row.curTxnId === start.curTxnId &&
       (version || !row.curTxnId) &&
       !shownAt(table, key).some((it) => it.isNew);
-    const compared =
-      values && byColumn && canCompare && names.every((it) => it in row) ? names : undefined;
+    const isCompared = values && byColumn && canCompare && names.every((it) => it in row);
     // A backfill can change values and keep the version. Long ones would double the write's size.
-    const replaced = compared ?? names.filter((it) => held && !textOf(row[it])[999]);
-    const located = table.shape ? pick(row, [...table.shape.key, ...replaced]) : row;
+    const replaced = names.filter((it) => isCompared || (held && !textOf(row[it])[999]));
+    const located = table.shape ? pick(row, table.shape.key.concat(replaced)) : row;
     const post = values && { ...pick(values, names), prvTxnId: version };
     push({
       type: post ? "UPDATE" : "DELETE",
       table: name,
       prior: { ...located, curTxnId: version },
       post,
-      check: compared && "columns",
+      check: isCompared ? "columns" : undefined,
       base: post && row,
       unheld: !held,
     });
-    buildOn(table, key, compared && named);
-    if (!compared) guarded.add(version);
+    buildOn(table, key, isCompared ? named : undefined);
+    if (!isCompared) guarded.add(version);
     const updated = issue({ ...row, ...post, curTxnId: id });
     remember(table, row, []);
     if (post) remember(table, updated, [updated, version]);
