@@ -1,0 +1,137 @@
+//! Tables that are enabled as writable but cannot take a write just now, and since when.
+//!
+//! Such a state is usually one step of a migration. A rejection is final, so the write waits.
+
+use super::failure::Failure;
+use crate::catalog::{Catalog, Table, TableOid, Watcher};
+use crate::postgres::{Session, Text};
+use crate::protocol::Rejected;
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio_postgres::error::SqlState;
+use tokio_util::task::AbortOnDropHandle;
+
+/// It fails by dividing, so that a commit can be sent right behind it.
+pub const REQUIRE_READY: &str = "
+    select 1 / (cardinality($1::oid[]) = (select count(*) from pg_constraint
+                                          where conrelid = any ($1) and contype = 'p')
+            and cardinality($2::oid[]) = (select count(*) from pg_trigger
+                                          where tgrelid = any ($2) and tgname = 'zz_pgwake_stamp'
+                                            and tgenabled in ('A', 'O')))::int";
+/// Longer than clients wait before they send a write again.
+const RESENDING_TIME: Duration = Duration::from_secs(120);
+
+#[derive(Debug)]
+pub struct Unready {
+    pub table: Arc<Table>,
+    pub change: Option<usize>,
+    /// A clause that names the table.
+    pub cause: String,
+}
+
+/// As far as the catalog tells, worded to follow the table's name. It cannot tell a table that has
+/// lost its versions from one that was never writable.
+pub fn hindrance(table: &Table) -> Option<&str> {
+    let unstamped = "lacks its version columns, or their trigger zz_pgwake_stamp is off; \
+                     `pgwake enable --writable` puts them back";
+    table.obstacle.as_deref().or((!table.writable).then_some(unstamped))
+}
+
+/// The catalog can be a second old. Call once the write's statements have locked the tables.
+pub async fn require_ready(session: &Session, tables: &[&Table]) -> Result<(), Failure> {
+    let parts = tables.iter().flat_map(|table| {
+        table.partitions.iter().map(|partition| partition.oid.0).chain([table.oid.0])
+    });
+    let oids = [Text::array(tables.iter().map(|table| table.oid.0)), Text::array(parts)];
+    match session.rows(REQUIRE_READY, &oids).await {
+        Err(error) if error.code() == Some(&SqlState::DIVISION_BY_ZERO) => Err(Failure::Outdated),
+        outcome => Ok(outcome.map(drop)?),
+    }
+}
+
+pub struct Migrations {
+    timeout: Duration,
+    watcher: Watcher,
+    seen: Arc<Mutex<Seen>>,
+    /// States that only Postgres's errors show.
+    failing: Mutex<HashMap<TableOid, Failing>>,
+    _watching: AbortOnDropHandle<()>,
+}
+
+/// What the readings of the catalog have shown, and since when.
+#[derive(Default)]
+struct Seen {
+    catalog: Arc<Catalog>,
+    hindered: HashMap<TableOid, Instant>,
+    lost_a_partition: HashMap<TableOid, Instant>,
+}
+
+struct Failing {
+    table: Arc<Table>,
+    since: Instant,
+    last: Instant,
+}
+
+impl Migrations {
+    /// Writes alone would not tell where one migration ended and the next began.
+    pub fn watch(watcher: Watcher, timeout: Duration) -> Migrations {
+        let seen = Arc::<Mutex<Seen>>::default();
+        let (source, shared) = (watcher.clone(), seen.clone());
+        let watching = tokio::spawn(async move {
+            let mut readings = source.readings();
+            readings.mark_changed();
+            while readings.changed().await.is_ok() {
+                shared.lock().update(&source);
+            }
+        });
+        let _watching = AbortOnDropHandle::new(watching);
+        Migrations { timeout, watcher, seen, failing: Mutex::default(), _watching }
+    }
+
+    /// For a table that has just turned a write away.
+    pub fn is_overdue(&self, table: &Arc<Table>) -> bool {
+        if let Some(since) = self.seen.lock().update(&self.watcher).hindered.get(&table.oid) {
+            return since.elapsed() >= self.timeout;
+        }
+        let (mut failing, now) = (self.failing.lock(), Instant::now());
+        failing.retain(|_, state| state.last.elapsed() < RESENDING_TIME);
+        let earlier = failing.remove(&table.oid).filter(|state| state.table == *table);
+        let since = earlier.map_or(now, |state| state.since);
+        failing.insert(table.oid, Failing { table: table.clone(), since, last: now });
+        since.elapsed() >= self.timeout
+    }
+
+    /// Whether no partition took the row, while one that was just detached may yet come back.
+    pub fn awaits_a_partition(&self, table: &Table, rejected: &Rejected) -> bool {
+        let is_homeless = rejected.sqlstate.as_deref() == Some(SqlState::CHECK_VIOLATION.code())
+            && rejected.constraint.is_none();
+        let mut seen = self.seen.lock();
+        let lost = seen.update(&self.watcher).lost_a_partition.get(&table.oid);
+        is_homeless && lost.is_some_and(|since| since.elapsed() < self.timeout)
+    }
+}
+
+impl Seen {
+    fn update(&mut self, watcher: &Watcher) -> &Seen {
+        let catalog = watcher.latest().catalog.clone();
+        if Arc::ptr_eq(&catalog, &self.catalog) {
+            return self;
+        }
+        let now = Instant::now();
+        let earlier = std::mem::replace(self, Seen { catalog: catalog.clone(), ..Seen::default() });
+        for table in catalog.tables() {
+            if hindrance(table).is_some() {
+                self.hindered.insert(table.oid, *earlier.hindered.get(&table.oid).unwrap_or(&now));
+            }
+            let count = earlier.catalog.get(table.oid).map_or(0, |table| table.partitions.len());
+            if table.partitions.len() < count {
+                self.lost_a_partition.insert(table.oid, now);
+            } else if let Some(since) = earlier.lost_a_partition.get(&table.oid) {
+                self.lost_a_partition.insert(table.oid, *since);
+            }
+        }
+        self
+    }
+}
