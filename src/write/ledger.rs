@@ -17,6 +17,7 @@ use std::time::Duration;
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
 const MAX_UNRECORDED: usize = 4_096;
+const MAX_RECORDED_IN_A_ROW: usize = 16;
 
 /// The lock is for a second sending that may store nothing, and so cannot wait on the claim itself.
 pub const CLAIM: &str = "insert into pgwake.writes (id, digest) values ($1, decode($2, 'hex'))
@@ -71,23 +72,38 @@ pub struct Recorded {
     pub outcome: Outcome,
 }
 
-/// The latest rejections of writes that name nothing which their role may write. The ledger does
-/// not get those, or anyone could fill it.
-pub struct Unrecorded(Cache<(TxnId, String), Rejected>);
+/// The latest rejections of writes by those who may write nothing. The ledger does not get them, or
+/// anyone could fill it.
+pub struct Unrecorded {
+    rejections: Cache<(TxnId, String), Rejected>,
+    /// Each user's rejections under policies since their last accepted write.
+    in_a_row: Cache<User, usize>,
+}
 
 impl Default for Unrecorded {
     fn default() -> Unrecorded {
-        Unrecorded(Cache::new(MAX_UNRECORDED))
+        Unrecorded { rejections: Cache::new(MAX_UNRECORDED), in_a_row: Cache::new(MAX_UNRECORDED) }
     }
 }
 
 impl Unrecorded {
+    /// Whether a policy could ever pass cannot be told, so this goes by how it has gone so far.
+    pub fn is_one_too_many(&self, user: User) -> bool {
+        let count = self.in_a_row.get(&user).unwrap_or(0) + 1;
+        self.in_a_row.insert(user, count);
+        count > MAX_RECORDED_IN_A_ROW
+    }
+
+    pub fn note_accepted(&self, user: User) {
+        self.in_a_row.remove(&user);
+    }
+
     pub fn insert(&self, claim: &Claim<'_>, rejected: Rejected) {
-        self.0.insert((claim.id, claim.digest.into()), rejected);
+        self.rejections.insert((claim.id, claim.digest.into()), rejected);
     }
 
     pub fn get(&self, claim: &Claim<'_>) -> Option<Rejected> {
-        self.0.get(&(claim.id, claim.digest.to_owned()))
+        self.rejections.get(&(claim.id, claim.digest.to_owned()))
     }
 }
 

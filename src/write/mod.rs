@@ -150,7 +150,12 @@ impl Writer {
             }
             lease.release();
             match outcome {
-                Ok(answer) => return Ok(answer),
+                Ok(answer) => {
+                    if matches!(answer, Answer::Committed { .. }) {
+                        self.unrecorded.note_accepted(user);
+                    }
+                    return Ok(answer);
+                }
                 Err(Failure::Locked(error)) => locks.wait(error).await?,
                 Err(Failure::Needs(tactic)) => tactics.adopt(tactic),
                 Err(Failure::Outdated) => {

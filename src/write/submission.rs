@@ -172,9 +172,7 @@ impl Submission<'_> {
             return Ok(answer);
         }
         if !self.names_a_writable_table(&rights, plan).await {
-            let (rejected, current) = self.examine(rejected, &plan.steps).await?;
-            self.writer.unrecorded.insert(&self.claim, with_current(rejected.clone(), None));
-            return Ok(Answer::Final(Response::TxnRejected(with_current(rejected, current))));
+            return self.remember(rejected, plan).await;
         }
         if rejected.code != Code::Conflict {
             self.require_fresh_catalog().await?;
@@ -184,7 +182,19 @@ impl Submission<'_> {
         {
             return Ok(postponed(&rejected.message, false));
         }
+        let may_never_pass = plan.steps.iter().all(|step| step.target.has_policies)
+            && (self.identity.subject.is_none() || rejected.code == Code::Forbidden);
+        if may_never_pass && self.writer.unrecorded.is_one_too_many(self.identity.user()) {
+            return self.remember(rejected, plan).await;
+        }
         self.record(rejected, plan).await
+    }
+
+    /// In this instance's memory alone.
+    async fn remember(&self, rejected: Rejected, plan: &Plan) -> Result<Answer, Failure> {
+        let (rejected, current) = self.examine(rejected, &plan.steps).await?;
+        self.writer.unrecorded.insert(&self.claim, with_current(rejected.clone(), None));
+        Ok(Answer::Final(Response::TxnRejected(with_current(rejected, current))))
     }
 
     async fn names_a_writable_table(&self, rights: &Rights, plan: &Plan) -> bool {

@@ -201,3 +201,22 @@ async fn users_who_wait_for_one_row_leave_the_pool_to_others() {
         assert_eq!(waiter.answer().await["code"], "conflict");
     }
 }
+
+#[tokio::test]
+async fn visitors_whom_no_policy_lets_through_store_only_their_first_rejections() {
+    let (db, wake) = writable(&format!(
+        "{NOTE}; alter table note enable row level security;
+         create policy own on note using (body = current_setting('request.jwt.claims')::jsonb ->> 'sub')"
+    ))
+    .await;
+    let mut visitor = wake.visitor().await;
+    for id in 0..10 {
+        let row = json!({"id": id, "curTxnId": null});
+        let changes =
+            [insert("note", row.clone()), delete("note", &row), insert("note", json!({"no": 1}))];
+        for change in changes {
+            assert_eq!(visitor.write(&[change]).await["type"], "TXN_REJECTED");
+        }
+    }
+    assert_eq!(db.value("select count(*) from pgwake.writes").await, 16);
+}

@@ -98,7 +98,7 @@ async fn doctor_and_the_server_refuse_a_policy_by_name() {
              create policy rule_{n} on t{n} to member using ({condition});"
         )
     });
-    let (db, wake) = read_only(&format!(
+    let (db, mut wake) = read_only(&format!(
         "{NOTE}; create table unlisted (id int); create table closed (id int primary key); revoke all on closed from member;
          create table parent (id int primary key); create table child () inherits (parent);
          create schema other; grant usage on schema other to member; create view other.note as select 1 as id;
@@ -126,6 +126,8 @@ async fn doctor_and_the_server_refuse_a_policy_by_name() {
     assert_mentions(&wake.succeeds(&["doctor", "--anon-role", "web"]).await, "t0\n  web  no rows");
     assert_eq!(wake.subscriber().await.errors(), json!({}));
     assert_mentions(&wake.fails(&["doctor", "--role", "nobody"]).await, "CREATE ROLE");
+    // A running server would mend it.
+    wake.stop().await;
     db.run("alter table note replica identity default").await;
     assert_mentions(&wake.fails(&["doctor", "--anon-role", "web"]).await, "REPLICA IDENTITY");
 }

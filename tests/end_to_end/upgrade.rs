@@ -17,7 +17,7 @@ use pgwake::access::{Eras, Selection, Signer, View};
 use pgwake::catalog::read_once;
 use pgwake::log::embedded::{EmbeddedLog, Folder};
 use pgwake::log::{Log, Retention};
-use pgwake::postgres::{Database, Pool, Text};
+use pgwake::postgres::{Database, Pool, PoolLimits, Text};
 use pgwake::protocol::{Handle, Lsn, Subset};
 use pgwake::snapshot::Compiler;
 use std::path::{Path, PathBuf};
@@ -150,7 +150,7 @@ async fn a_released_log_opens_and_its_clients_handles_hold_under_its_catalog() {
     // Constants need a Postgres, but none of the tables.
     let db = Postgres::start().await;
     let database = Arc::new(Database::parse_exactly(&db.url()).unwrap());
-    let compiler = Compiler::new(Pool::new(database, 1).unwrap());
+    let compiler = Compiler::new(Pool::new(database, 1, PoolLimits::NONE).unwrap());
     let key: Vec<u8> = serde_json::from_value(recorded["handle_key"].clone()).unwrap();
     let signer = Signer::new(history, Eras { current: 0, ended: Default::default() }, &key);
     let catalog = log.catalog_at(position).unwrap();

@@ -11,6 +11,9 @@ use pgwake::protocol::{self, ChangeKind, ChangeRequest, TableName};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
+/// Longer values would halve the size of the rows that a write can hold.
+const MAX_PRIOR_BYTES: usize = 64 << 10;
+
 /// What an edit's base becomes if the write is accepted. It is stored in the outbox.
 #[derive(Serialize, Deserialize)]
 pub struct Sent {
@@ -127,6 +130,13 @@ impl Encoder<'_> {
             }
             (_, None) => (ChangeKind::Delete, Vec::new()),
         };
+        // A backfill can change values and keep the version.
+        let replaced =
+            from.iter().flat_map(|from| places.iter().map(|place| (*place, &from[*place])));
+        let replaced = self.fields(table, replaced)?.into_iter();
+        for (name, json) in replaced.filter(|(_, json)| json.get().len() <= MAX_PRIOR_BYTES) {
+            prior.entry(name).or_insert(json);
+        }
         let to = to.as_ref().map(|to| self.keys.translated(table, to)).transpose()?;
         let mut post = to
             .as_ref()

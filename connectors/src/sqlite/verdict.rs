@@ -27,7 +27,12 @@ pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) 
             _ => Verdict::Refused,
         };
     };
-    if base.as_ref().is_some_and(|base| table.version_of(base) == table.version_of(current)) {
+    let is_as_expected = |base: &Row| {
+        let mut edited = local.iter().flat_map(|local| table.edited(base, local));
+        table.version_of(base) == table.version_of(current)
+            && edited.all(|place| base[place] == current[place])
+    };
+    if base.as_ref().is_some_and(is_as_expected) {
         return Verdict::Unchanged;
     }
     let mut theirs = current.clone();

@@ -1,6 +1,7 @@
 //! A client's JSON to text for Postgres, which then judges whether the value fits its type.
 
 use super::{Encoding, MAX_DIMENSIONS, Mismatch};
+use serde::de::{Deserializer, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 /// `None` is SQL NULL.
@@ -31,12 +32,11 @@ fn array_literal(
     if dimension > MAX_DIMENSIONS {
         return Err(Mismatch("an array of at most 6 dimensions"));
     }
-    let values: Vec<&RawValue> = serde_json::from_str(json).map_err(|_| Mismatch("an array"))?;
     // Where an element can itself be an array, taking it as one gives the same JSON back.
     let nests = !matches!(element, Encoding::Json | Encoding::Array { .. });
     let mut literal = String::from("{");
-    for (index, value) in values.into_iter().enumerate() {
-        if index > 0 {
+    for_each_element(json, |value| {
+        if literal.len() > 1 {
             literal.push(delimiter.into());
         }
         literal += &if nests && value.get().starts_with('[') {
@@ -44,8 +44,36 @@ fn array_literal(
         } else {
             from_json(element, value)?.map_or_else(|| "NULL".into(), |text| quote_element(&text))
         };
-    }
+        Ok(())
+    })?;
     Ok(literal + "}")
+}
+
+/// Without a list of them, which can be eight times the size of the text.
+fn for_each_element(
+    json: &str,
+    take: impl FnMut(&RawValue) -> Result<(), Mismatch>,
+) -> Result<(), Mismatch> {
+    struct Elements<F>(F);
+
+    impl<'a, F: FnMut(&RawValue) -> Result<(), Mismatch>> Visitor<'a> for Elements<F> {
+        type Value = Result<(), Mismatch>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.write_str("an array")
+        }
+
+        fn visit_seq<S: SeqAccess<'a>>(mut self, mut elements: S) -> Result<Self::Value, S::Error> {
+            let mut outcome = Ok(());
+            while let Some(element) = elements.next_element()? {
+                outcome = outcome.and_then(|()| self.0(element));
+            }
+            Ok(outcome)
+        }
+    }
+
+    let mut parser = serde_json::Deserializer::from_str(json);
+    parser.deserialize_seq(Elements(take)).map_err(|_| Mismatch("an array"))?
 }
 
 pub fn quote_element(text: &str) -> String {

@@ -107,3 +107,18 @@ async fn a_row_that_builds_on_two_refused_edits_goes_with_either() {
     assert_eq!(device.conflicts(), ["pair insert dependent", "tag insert conflict"]);
     device.assert_equals(&db, "slot tag pair").await;
 }
+
+#[tokio::test]
+async fn an_edit_from_before_a_backfill_is_a_conflict() {
+    let (db, wake) = writable(SCHEMA).await;
+    let device = Device::synced(wake.port).await;
+    device.run(
+        "update note set body = 'mine' where id = 1; update note set other = 'mine' where id = 2",
+    );
+    db.run("alter table note disable trigger user; update note set body = 'filled'; alter table note enable trigger user")
+        .await;
+    device.sync().await;
+    assert_eq!(device.conflicts(), ["note update conflict"]);
+    let rows = "select json_agg(array[body, other] order by id) from note where id < 3";
+    assert_eq!(db.value(rows).await, json!([["filled", null], ["filled", "mine"]]));
+}
