@@ -2,9 +2,12 @@
 
 use crate::turns::{Turns, User};
 use std::sync::LazyLock;
+use tokio::runtime::{Handle, RuntimeFlavor};
 
-/// Work on less text than this takes no longer than handing it over would.
-const SMALL_BYTES: usize = 2 << 10;
+/// Work on less SQL than this is over in a millisecond or two at the worst.
+pub const SMALL_BYTES: usize = 2 << 10;
+/// Reading or hashing this much JSON takes no longer than binding one byte of SQL.
+pub const JSON_BYTES_PER_BYTE: usize = 16;
 
 /// Few at once, which also bounds the memory that such work takes.
 static TURNS: LazyLock<Turns> = LazyLock::new(|| {
@@ -16,7 +19,36 @@ pub async fn offload<T>(user: User, bytes: usize, work: impl FnOnce() -> T) -> T
     if bytes < SMALL_BYTES {
         return work();
     }
+    // Between two pieces of work, the task learns that its client has left or the server stops.
+    tokio::task::yield_now().await;
     // Boxed, so that idle connections do not carry its state.
     let _turn = Box::pin(TURNS.take(user)).await;
-    tokio::task::block_in_place(work)
+    aside(bytes, work)
+}
+
+/// The same without a turn, for callers that cannot wait for one.
+pub fn aside<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    let has_threads = |runtime: Handle| runtime.runtime_flavor() == RuntimeFlavor::MultiThread;
+    if bytes >= SMALL_BYTES && Handle::try_current().is_ok_and(has_threads) {
+        tokio::task::block_in_place(work)
+    } else {
+        work()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn other_tasks_run_during_the_work_even_with_one_thread() {
+        let work = || {
+            let (sender, receiver) = mpsc::channel();
+            tokio::spawn(async move { sender.send(()) });
+            receiver.recv_timeout(Duration::from_secs(30))
+        };
+        assert_eq!(tokio::spawn(offload(User(1), SMALL_BYTES, work)).await.unwrap(), Ok(()));
+    }
 }

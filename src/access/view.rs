@@ -2,18 +2,23 @@
 
 use super::short_digest_of;
 use crate::catalog::{CURRENT_VERSION, Catalog, Column, Library, PREVIOUS_VERSION, Table};
-use crate::filter::{Condition, Rule};
+use crate::filter::{Condition, Rule, Texts};
+use crate::limits::Limits;
+use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, ForeignKey, Refusal, Subset, TableName};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::sync::Arc;
+
+/// A selection without a `where` costs about as much as this much SQL.
+const SELECTION_BYTES: usize = 16;
 
 /// What a subset asks for, apart from its id and its position.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Selection {
     pub table: TableName,
     pub condition: Option<Condition>,
-    pub columns: Option<Vec<String>>,
+    pub columns: Option<Texts>,
     /// False for changes only.
     pub with_rows: bool,
 }
@@ -42,10 +47,18 @@ pub struct View {
 }
 
 impl Selection {
-    pub fn of(subset: &Subset, with_rows: bool) -> Result<Selection, Refusal> {
-        let params = subset.params.iter().flatten().map(|json| json.get().to_owned()).collect();
+    pub fn of(subset: &Subset, with_rows: bool, limits: &Limits) -> Result<Selection, Refusal> {
+        let params: Texts = subset.params.iter().flatten().map(|json| json.get()).collect();
         let condition = match (subset.condition.clone(), params) {
-            (Some(sql), params) => Some(Condition { sql, params }),
+            (Some(sql), _) if sql.len() > limits.max_where_bytes => {
+                return Err(Code::TooLarge.because(format!(
+                    "a `where` has at most {} bytes; pass long lists as `= any($1)`",
+                    limits.max_where_bytes
+                )));
+            }
+            (Some(sql), params) => {
+                Some(Condition { sql, params, max_depth: limits.max_where_depth })
+            }
             (None, params) if params.is_empty() => None,
             (None, _) => {
                 return Err(Code::Invalid.because("`params` needs a `where` that uses them"));
@@ -54,9 +67,23 @@ impl Selection {
         Ok(Selection {
             table: subset.table.clone(),
             condition,
-            columns: subset.columns.clone(),
+            columns: subset
+                .columns
+                .as_ref()
+                .map(|names| names.iter().map(String::as_str).collect()),
             with_rows,
         })
+    }
+
+    /// What binding it is in proportion to, apart from the policies.
+    pub fn text_bytes(&self) -> usize {
+        let condition = self.condition.as_ref();
+        SELECTION_BYTES
+            + condition.map_or(0, |condition| condition.sql.len() + condition.params.bytes())
+            + self
+                .columns
+                .as_ref()
+                .map_or(0, |names| names.len() + names.bytes() / JSON_BYTES_PER_BYTE)
     }
 
     pub fn whole(table: TableName) -> Selection {
@@ -83,9 +110,9 @@ fn state_of(column: &Column) -> (&str, u32, &str) {
 impl View {
     pub fn new(catalog: &Arc<Catalog>, selection: &Selection, role: &str) -> Result<View, Refusal> {
         let mut view = View::of_columns(catalog, selection, role)?;
-        if let Some(rule) = Rule::bind(catalog, &view.table, role, selection.condition.as_ref())? {
-            view.policy = rule.policy.as_ref().map_or(0, short_digest_of);
-            view.condition = short_digest_of(&(&rule.condition, rule.source.reader.is_some()));
+        let bind = || Rule::bind(catalog, &view.table, role, selection.condition.as_ref());
+        if let Some(rule) = aside(selection.text_bytes(), bind)? {
+            (view.policy, view.condition) = (rule.policy_digest, rule.condition_digest);
             let read = rule.own_columns().filter_map(|name| view.table.column(name));
             let read = Vec::from_iter(read.map(|column| state_of(column)));
             let Fingerprint { schema, access, .. } = &mut view.fingerprint;
@@ -103,10 +130,18 @@ impl View {
         selection: &Selection,
         role: &str,
     ) -> Result<View, Refusal> {
-        match Arc::ptr_eq(&self.catalog, catalog) && self.role == role {
+        match self.is_under(catalog, role) {
             true => Ok(self.clone()),
             false => View::new(catalog, selection, role),
         }
+    }
+
+    pub fn is_under(&self, catalog: &Arc<Catalog>, role: &str) -> bool {
+        Arc::ptr_eq(&self.catalog, catalog) && self.role == role
+    }
+
+    pub fn catalog(&self) -> &Arc<Catalog> {
+        &self.catalog
     }
 
     /// Leaves the choice of rows to Postgres.
@@ -122,9 +157,9 @@ impl View {
         }
         table.require_followable()?;
 
-        let named = selection.columns.iter().flatten();
-        let is_missing = |name: &&String| table.column(name).is_none() || !grant.may_read(name);
-        let missing_key = table.key.iter().find(|name| !grant.may_read(name));
+        let named = selection.columns.iter().flat_map(Texts::iter);
+        let is_missing = |name: &&str| table.column(name).is_none() || !grant.may_read(name);
+        let missing_key = table.key.iter().map(String::as_str).find(|name| !grant.may_read(name));
         if let Some(column) = missing_key.or_else(|| named.clone().find(is_missing)) {
             let name = &selection.table;
             return Err(match grant.readable {
@@ -139,8 +174,7 @@ impl View {
         }
 
         let wanted: HashSet<&str> = named
-            .chain(&table.key)
-            .map(String::as_str)
+            .chain(table.key.iter().map(String::as_str))
             .chain([CURRENT_VERSION, PREVIOUS_VERSION])
             .collect();
         let is_wanted =
@@ -173,6 +207,12 @@ impl View {
 
     pub fn has_the_rule_of(&self, other: &View) -> bool {
         (self.policy, self.condition) == (other.policy, other.condition)
+    }
+
+    /// A filter that was compiled under other constraints of a domain must be compiled again.
+    pub fn has_the_constraints_of(&self, other: &View) -> bool {
+        self.rule.as_ref().map(|rule| &rule.constraints)
+            == other.rule.as_ref().map(|rule| &rule.constraints)
     }
 
     pub fn library(&self) -> &Library {

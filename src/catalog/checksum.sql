@@ -25,6 +25,7 @@ from (
             (select oids from enabled) || array(select typrelid from pg_type where oid = any ($1::oid[])))
     union all select xmin::text from pg_attrdef where adrelid = any ((select oids from enabled)::oid[])
     union all select xmin::text from pg_constraint where contype in ('p', 'f')
+    union all select xmin::text from pg_constraint where contypid >= 16384
     union all select xmin::text from pg_trigger where tgname = 'zz_pgwake_stamp'
     union all select xmin::text from pg_type where oid = any ($1::oid[])
     union all select xmin::text from pg_type where oid >= 16384 and typtype in ('d', 'e')

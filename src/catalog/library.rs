@@ -49,6 +49,14 @@ pub struct UserType {
     pub collation: u32,
     /// An enum's, in their order.
     pub labels: Vec<String>,
+    /// A domain's own constraints, without those of its base type. Each check is SQL about `VALUE`.
+    #[serde(default)]
+    pub is_not_null: bool,
+    #[serde(default)]
+    pub checks: Vec<String>,
+    /// A check depends on more than Postgres's own immutable functions.
+    #[serde(default)]
+    pub has_impure_check: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]

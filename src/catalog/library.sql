@@ -25,7 +25,16 @@ select json_build_object(
             'oid', t.oid::bigint, 'array_oid', typarray::bigint, 'schema', nspname, 'name', typname,
             'base', case when typtype = 'd' then json_build_array(typbasetype::bigint, typtypmod) end,
             'collation', typcollation::bigint,
-            'labels', array(select enumlabel from pg_enum where enumtypid = t.oid order by enumsortorder))
+            'labels', array(select enumlabel from pg_enum where enumtypid = t.oid order by enumsortorder),
+            'is_not_null', typnotnull,
+            'checks', array(select pg_get_expr(conbin, 0) from pg_constraint
+                            where contypid = t.oid and contype = 'c' order by conname),
+            'has_impure_check', exists (
+                select from pg_constraint
+                where contypid = t.oid and contype = 'c'
+                  and (conbin::text ~ '[{](SQLVALUEFUNCTION|COERCETODOMAIN) ' or exists (
+                      select from regexp_matches(conbin::text, ':(?:op)?funcid ([0-9]+)', 'g') called (id)
+                      join pg_proc p on p.oid = id[1]::oid where p.oid >= 16384 or provolatile <> 'i'))))
         from pg_type t join pg_namespace n on n.oid = typnamespace
         where t.oid >= 16384 and typtype in ('d', 'e') order by t.oid),
     'collations', array(

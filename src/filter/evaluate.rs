@@ -77,6 +77,8 @@ impl Expr {
                 let found = args().find(|value| !value.as_ref().is_ok_and(|value| value.is_null()));
                 found.transpose()?.map_or(Value::Null, Cow::into_owned)
             }
+            Op::Checked if *arg(1)? == Value::Bool(false) => return Err(Fault),
+            Op::Checked => arg(0)?.into_owned(),
             Op::Case => {
                 let mut place = 0;
                 while place + 1 < self.args.len() && !arg(place)?.is_true() {

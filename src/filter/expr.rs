@@ -7,6 +7,9 @@ use std::cmp::Ordering;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+/// Fewer comparisons than this are as quick as a lookup.
+const MIN_LIST_LENGTH: usize = 4;
+
 #[derive(Debug, Clone)]
 pub struct Expr {
     pub op: Op,
@@ -28,6 +31,8 @@ pub enum Op {
     IsTrue,
     IsDistinct,
     Coalesce,
+    /// A value, and a test that makes it a fault by being false.
+    Checked,
     /// Conditions and results in turn, then the default.
     Case,
     Step(Step),
@@ -134,6 +139,11 @@ impl Op {
             Op::Or => expr.junction(true),
             Op::Case => expr.case(),
             Op::Count(_) | Op::Query(_) | Op::Lookup(_) => expr,
+            // Moved rather than copied, since a list can be long.
+            Op::Array if is_constant => {
+                let values = expr.args.into_iter().filter_map(Expr::into_value);
+                Value::Array(values.collect()).into()
+            }
             _ if is_constant => {
                 expr.evaluate(None, &[]).map(|it| it.into_owned().into()).unwrap_or(expr)
             }
@@ -148,6 +158,15 @@ impl Op {
 impl Expr {
     pub fn value(&self) -> Option<&Value> {
         if let Op::Value(value) = &self.op { Some(value) } else { None }
+    }
+
+    fn into_value(self) -> Option<Value> {
+        if let Op::Value(value) = self.op { Some(value) } else { None }
+    }
+
+    /// Its weight with that of its arguments.
+    pub fn size(&self) -> usize {
+        self.all().map(Expr::weight).sum()
     }
 
     /// What a copy of it costs, without its arguments.
@@ -197,16 +216,27 @@ impl Expr {
 
     /// The ranges whose rows it needs from outside.
     pub fn free_ranges(&self) -> BTreeSet<RangeId> {
-        let mut ranges: BTreeSet<RangeId> =
-            super::with_stack(|| self.args.iter().flat_map(Expr::free_ranges).collect());
+        let mut ranges = BTreeSet::new();
+        self.add_free_ranges(&mut ranges);
+        ranges
+    }
+
+    fn add_free_ranges(&self, ranges: &mut BTreeSet<RangeId>) {
+        let add_those_of_args = |ranges: &mut BTreeSet<RangeId>| {
+            super::with_stack(|| self.args.iter().for_each(|arg| arg.add_free_ranges(ranges)));
+        };
         match &self.op {
             Op::Column(field) => drop(ranges.insert(field.range)),
             Op::Query(query) => {
-                ranges.retain(|range| query.ranges.iter().all(|(own, _)| own != range))
+                let mut inner = BTreeSet::new();
+                add_those_of_args(&mut inner);
+                for (own, _) in &query.ranges {
+                    inner.remove(own);
+                }
+                ranges.extend(inner);
             }
-            _ => {}
+            _ => add_those_of_args(ranges),
         }
-        ranges
     }
 
     pub fn can_fault(&self) -> bool {
@@ -216,7 +246,12 @@ impl Expr {
             Op::Lookup(_) => expr.args[1].value().is_none(),
             op => matches!(
                 op,
-                Op::Test(Test::Like(_)) | Op::Any(_) | Op::Single | Op::JsonContains | Op::JsonPath
+                Op::Test(Test::Like(_))
+                    | Op::Any(_)
+                    | Op::Checked
+                    | Op::Single
+                    | Op::JsonContains
+                    | Op::JsonPath
             ),
         })
     }
@@ -236,7 +271,10 @@ impl Expr {
         }
         match operands.len() {
             0 | 1 => operands.pop().unwrap_or((!deciding).into()),
-            _ => Expr { op, args: operands },
+            _ => {
+                operands.shrink_to_fit();
+                Expr { op, args: operands }
+            }
         }
     }
 
@@ -257,9 +295,38 @@ impl Expr {
     }
 
     fn among(mut self) -> Expr {
-        let values =
-            self.args[1].value().map_or(&[][..], Value::elements).iter().cloned().collect();
-        self.args.truncate(1);
+        let mut values = HashSet::new();
+        if let Some(Value::Array(elements)) = self.args.pop().and_then(Expr::into_value) {
+            // One by one, or repeats would be given room.
+            for element in elements {
+                values.insert(element);
+            }
+        }
         Expr { op: Op::Among(Arc::new(values)), ..self }
     }
+}
+
+/// Among the operands of an `OR`, turns each long run of `a = 1`, `a = 2`, … into one list.
+pub fn as_lists(tests: Vec<Expr>) -> Vec<Expr> {
+    fn compared(test: &Expr) -> Option<&Arc<Field>> {
+        match (&test.op, test.args.as_slice()) {
+            (Op::Test(Test::EQUAL), [Expr { op: Op::Column(field), .. }, other]) => {
+                other.value().and(Some(field))
+            }
+            _ => None,
+        }
+    }
+    let is_alike =
+        |left: &Expr, right: &Expr| compared(left).is_some() && compared(left) == compared(right);
+    let lengths = Vec::from_iter(tests.chunk_by(is_alike).map(<[Expr]>::len));
+    let (mut tests, mut merged) = (tests.into_iter(), Vec::new());
+    for length in lengths {
+        let mut run = Vec::from_iter(tests.by_ref().take(length));
+        if length >= MIN_LIST_LENGTH {
+            let values = Vec::from_iter(run.iter_mut().filter_map(|test| test.args.pop()));
+            run = vec![Op::Any(Test::EQUAL).of([run[0].args.remove(0), Op::Array.of(values)])];
+        }
+        merged.extend(run);
+    }
+    merged
 }

@@ -4,6 +4,7 @@ use super::reach::{Probe, Reach};
 use crate::catalog::TableOid;
 use crate::log::Change;
 use crate::protocol::ChangeKind;
+use smallvec::SmallVec;
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
@@ -24,11 +25,14 @@ pub struct Interest {
 
 pub struct Index<T>(HashMap<TableOid, Entries<T>>);
 
+/// Most values concern one subset, which then takes no allocation.
+type List<T> = SmallVec<[T; 1]>;
+
 /// Lists have an item for each interest, so the same `T` may be in one several times.
 struct Entries<T> {
-    all: Vec<T>,
-    of_every_change: Vec<T>,
-    by_term: HashMap<Probe, HashMap<u64, Vec<T>>>,
+    all: List<T>,
+    of_every_change: List<T>,
+    by_term: HashMap<Probe, HashMap<u64, List<T>>>,
 }
 
 impl Interest {
@@ -43,7 +47,10 @@ impl Interest {
                 if terms.values().map(Vec::len).sum::<usize>() <= MAX_INDEXED_VALUES =>
             {
                 let hashed = terms.into_iter().map(|(probe, values)| {
-                    (probe, values.iter().map(|value| HASHER.hash_one(value)).collect())
+                    let mut hashes =
+                        HashSet::from_iter(values.iter().map(|value| HASHER.hash_one(value)));
+                    hashes.shrink_to_fit();
+                    (probe, hashes)
                 });
                 Some(hashed.collect())
             }
@@ -62,7 +69,7 @@ impl<T> Default for Index<T> {
 impl<T: Copy + PartialEq> Index<T> {
     pub fn insert(&mut self, interest: &Interest, item: T) {
         let empty =
-            || Entries { all: Vec::new(), of_every_change: Vec::new(), by_term: HashMap::new() };
+            || Entries { all: List::new(), of_every_change: List::new(), by_term: HashMap::new() };
         let entries = self.0.entry(interest.table).or_insert_with(empty);
         entries.all.push(item);
         entries.of_every_change.extend(interest.terms.is_none().then_some(item));
@@ -74,7 +81,7 @@ impl<T: Copy + PartialEq> Index<T> {
 
     pub fn remove(&mut self, interest: &Interest, item: T) {
         let Some(entries) = self.0.get_mut(&interest.table) else { return };
-        let remove_from = |list: &mut Vec<T>| {
+        let remove_from = |list: &mut List<T>| {
             list.iter().rposition(|other| *other == item).map(|place| list.swap_remove(place));
             list.is_empty()
         };

@@ -10,6 +10,8 @@
 //! [`Fault`], and the caller leaves the question to Postgres.
 
 mod bind;
+mod dialect;
+mod digest;
 mod directory;
 mod evaluate;
 mod expr;
@@ -17,6 +19,7 @@ mod index;
 mod kind;
 mod live;
 mod node;
+mod packed;
 mod parse;
 mod plan;
 mod plpgsql;
@@ -24,6 +27,7 @@ mod print;
 mod program;
 mod reach;
 mod set;
+mod texts;
 mod typing;
 mod value;
 
@@ -34,9 +38,10 @@ pub use live::{Drift, Filter, Room};
 pub use node::{Field, RangeId, Source};
 pub use parse::MAX_NESTING;
 pub use plan::SetPlan;
-pub use program::{Compiled, Program};
+pub use program::{Compiled, Program, too_much_memory};
 pub use reach::Reach;
 pub use set::{Delta, Set, Size};
+pub use texts::Texts;
 pub use typing::{Answers, Question};
 pub use value::Fault;
 pub use value::text::CaseMap;

@@ -2,20 +2,22 @@
 
 use super::kind::{Kind, Target};
 use crate::catalog::{Collation, Grant, Table};
+use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 /// Names one use of a table. The subset's own is [`RangeId::MAIN`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct RangeId(pub u32);
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone)]
 pub struct Node {
     pub form: Form,
     pub args: Vec<Node>,
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
 pub enum Form {
     Null,
     Bool(bool),
@@ -45,6 +47,9 @@ pub enum Form {
     Array,
     Row,
     Cast(Target),
+    /// A value that is cast to a domain with constraints, then perhaps a test of those.
+    #[serde(skip)]
+    Checked(Arc<Domain>),
     Collate {
         collation: Collation,
         is_explicit: bool,
@@ -78,7 +83,16 @@ pub enum Form {
     },
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Domain {
+    pub oid: u32,
+    pub sql_name: String,
+    pub base: Kind,
+    /// There is nothing to check for this value.
+    pub is_met: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
 pub enum Aggregate {
     Count,
     Array,
@@ -96,6 +110,8 @@ pub struct Field {
     pub label: Vec<u8>,
     #[serde(skip)]
     pub position: usize,
+    #[serde(skip)]
+    pub type_oid: u32,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -117,6 +133,35 @@ pub struct Source {
 /// With the version of its rules, since they may have been others for a while and then been put back.
 fn rows_of<S: Serializer>(table: &Arc<Table>, out: S) -> Result<S::Ok, S::Error> {
     (table.name(), &table.enrolment, table.whole_revision(), table.rules.version).serialize(out)
+}
+
+/// Handles hold digests of this, so it must stay the same in every release.
+impl Serialize for Node {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        // A check can fail, but it changes no row.
+        if let Form::Checked(_) = self.form {
+            return self.args[0].serialize(out);
+        }
+        let mut node = out.serialize_struct("Node", 2)?;
+        node.serialize_field("form", &self.form)?;
+        super::with_stack(|| node.serialize_field("args", &self.args))?;
+        node.end()
+    }
+}
+
+/// Within one rule, an id stands for one source.
+impl PartialEq for Range {
+    fn eq(&self, other: &Range) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Range {}
+
+impl Hash for Range {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.id.hash(hasher);
+    }
 }
 
 impl RangeId {
@@ -158,11 +203,18 @@ impl Node {
 
     /// Itself and every node below it.
     pub fn all(&self) -> impl Iterator<Item = &Node> {
-        let mut pending = vec![self];
+        // A stack of lists, so that stopping early costs nothing for the length of a list.
+        let mut pending = vec![std::slice::from_ref(self).iter()];
         std::iter::from_fn(move || {
-            let node = pending.pop()?;
-            pending.extend(node.args.iter().rev());
-            Some(node)
+            loop {
+                if let Some(node) = pending.last_mut()?.next() {
+                    if !node.args.is_empty() {
+                        pending.push(node.args.iter());
+                    }
+                    return Some(node);
+                }
+                pending.pop();
+            }
         })
     }
 
@@ -226,7 +278,7 @@ impl Node {
             Form::Call(name) if name == "lower" => {
                 first().filter(Kind::is_text).and(Some(Kind::Text))?
             }
-            Form::Origin { .. } | Form::Collate { .. } => first()?,
+            Form::Origin { .. } | Form::Collate { .. } | Form::Checked(_) => first()?,
             Form::Operator(operator) if COMPARISONS.contains(operator) => Kind::Bool,
             Form::Bool(_) | Form::And | Form::Or | Form::Not | Form::Exists => Kind::Bool,
             _ => return None,

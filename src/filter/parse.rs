@@ -1,5 +1,6 @@
 //! SQL text to sqlparser's tree: a condition, or the one statement of a function.
 
+use super::dialect::{Exhausted, metered};
 use crate::protocol::{Code, Refusal};
 use sqlparser::ast::{Expr, Ident, ObjectName, Query};
 use sqlparser::dialect::PostgreSqlDialect;
@@ -11,18 +12,13 @@ use sqlparser::tokenizer::{Token, Tokenizer};
 pub const MAX_NESTING: usize = 128;
 /// Of a tree, which can have a few levels for each pair of parentheses.
 pub const MAX_TREE_DEPTH: usize = 256;
+/// Postgres cuts a longer name short too.
+const MAX_NAME_CHARS: usize = 63;
 /// No parameter can have this name.
 pub const VARIADIC: &str = "";
 
 pub fn too_deep() -> Refusal {
     Code::TooLarge.because("it has too many levels of nesting")
-}
-
-/// Text that has no tokens passes, and is refused when it is parsed.
-pub fn is_nested_deeper(sql: &str, most: usize) -> bool {
-    let tokens = Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize().unwrap_or_default();
-    let words = tokens.into_iter().filter(|token| !matches!(token, Token::Whitespace(_)));
-    nesting(&Vec::from_iter(words)) > most
 }
 
 /// A chain such as `a OR b OR …` makes a tree as deep as it is long, and dropping that recurses.
@@ -31,8 +27,8 @@ pub fn with_stack_for<T>(sql: &str, work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(needed, 4 * needed, work)
 }
 
-pub fn condition(sql: &str) -> Result<Expr, Refusal> {
-    let tokens = tokens(sql)?;
+pub fn condition(sql: &str, max_nesting: usize) -> Result<Expr, Refusal> {
+    let tokens = tokens(sql, max_nesting)?;
     match tokens.first() {
         None => Err(Code::Invalid.because("it is empty; leave it out to get every row")),
         Some(first) if is(first, Keyword::WHERE) => {
@@ -44,7 +40,7 @@ pub fn condition(sql: &str) -> Result<Expr, Refusal> {
 
 /// The body of a function in SQL.
 pub fn statement(sql: &str) -> Result<Box<Query>, Refusal> {
-    let tokens = tokens(sql)?;
+    let tokens = tokens(sql, MAX_NESTING)?;
     let mut body = without_semicolons(&tokens);
     if let [begin, atomic, inner @ .., end] = body
         && is(begin, Keyword::BEGIN)
@@ -91,23 +87,36 @@ pub fn unsupported(part: impl ToString) -> Refusal {
         .because(format!("`{:.80}` is not among the forms that can be followed", part.to_string()))
 }
 
-pub fn tokens(sql: &str) -> Result<Vec<Token>, Refusal> {
+pub fn tokens(sql: &str, max_nesting: usize) -> Result<Vec<Token>, Refusal> {
     if sql.contains('\0') {
         return Err(Code::Invalid.because("text cannot hold the character U+0000"));
     }
     let tokens = Tokenizer::new(&PostgreSqlDialect {}, sql).tokenize();
-    let mut tokens = tokens.map_err(|error| syntax_error(&error.to_string()))?;
-    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
-    // The parser lacks `f(VARIADIC array)`, so it gets a named argument.
-    let spelled = |token| match is(&token, Keyword::VARIADIC) {
-        true => [Some(Token::make_word(VARIADIC, Some('"'))), Some(Token::RArrow)],
-        false => [Some(token), None],
-    };
-    let tokens: Vec<Token> = tokens.into_iter().flat_map(spelled).flatten().collect();
-    if tokens.contains(&Token::DoubleEq) {
-        return Err(syntax_error("write = instead of =="));
+    let written = tokens.map_err(|error| syntax_error(&error.to_string()))?;
+    let mut tokens = Vec::with_capacity(written.len());
+    for token in written {
+        match token {
+            Token::Whitespace(_) => {}
+            Token::DoubleEq => return Err(syntax_error("write = instead of ==")),
+            // The parser lacks `f(VARIADIC array)`, so it gets a named argument.
+            _ if is(&token, Keyword::VARIADIC) => {
+                tokens.extend([Token::make_word(VARIADIC, Some('"')), Token::RArrow]);
+            }
+            Token::Word(mut word) => {
+                if let Some((end, _)) = word.value.char_indices().nth(MAX_NAME_CHARS) {
+                    word.value.truncate(end);
+                }
+                tokens.push(Token::Word(word));
+            }
+            _ => tokens.push(token),
+        }
     }
-    if nesting(&tokens) > MAX_NESTING { Err(too_deep()) } else { Ok(tokens) }
+    if nesting(&tokens) > max_nesting {
+        return Err(
+            Code::TooLarge.because(format!("it has more than {max_nesting} levels of nesting"))
+        );
+    }
+    Ok(tokens)
 }
 
 /// Past its own limit, the parser takes a keyword for a name and blames the syntax.
@@ -130,15 +139,21 @@ pub fn whole<T>(
     tokens: Vec<Token>,
     parse: impl FnOnce(&mut Parser<'_>) -> Result<T, ParserError>,
 ) -> Result<T, Refusal> {
-    let parser = Parser::new(&PostgreSqlDialect {}).with_recursion_limit(MAX_TREE_DEPTH);
-    let mut parser = parser.with_tokens(tokens);
-    let parsed = parse(&mut parser).map_err(|error| match error {
+    let outcome = metered(tokens.len(), |dialect| {
+        let mut parser =
+            Parser::new(dialect).with_recursion_limit(MAX_TREE_DEPTH).with_tokens(tokens);
+        (parse(&mut parser), parser.peek_token().token)
+    });
+    let (parsed, next) = outcome.map_err(|Exhausted| {
+        Code::TooLarge.because("it takes too many steps to parse; nest it less deeply")
+    })?;
+    let parsed = parsed.map_err(|error| match error {
         ParserError::RecursionLimitExceeded => too_deep(),
         ParserError::ParserError(cause) | ParserError::TokenizerError(cause) => {
             syntax_error(&cause)
         }
     })?;
-    match parser.peek_token().token {
+    match next {
         Token::EOF => Ok(parsed),
         extra => Err(syntax_error(&format!("unexpected {extra}"))),
     }

@@ -10,12 +10,16 @@ use super::node::{Field, RangeId, Source};
 use super::reach::Probe;
 use super::value::{Step, Value};
 use crate::protocol::{Code, Refusal};
+use std::cell::Cell;
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 const MAX_SETS: usize = 64;
 const MAX_BOUNDS: usize = 16;
+const VISITS_PER_STEP: usize = 4;
+/// Of the copies of a value that is compared with each arm of a union.
+const MAX_COPIED_PARTS: usize = 10_000;
 
 #[derive(Debug)]
 pub struct SetPlan {
@@ -34,13 +38,20 @@ pub struct Planner {
     /// Tests of the subset's own row against constants, which every one of its rows passes.
     bounds: Vec<(Probe, Expr)>,
     spare_steps: usize,
+    /// A join walks all that is within it, and so does each join around that one.
+    spare_visits: usize,
 }
 
 type Ranges = Vec<(RangeId, Source)>;
 
 impl Planner {
     pub fn new(spare_steps: usize) -> Planner {
-        Planner { sets: Vec::new(), bounds: Vec::new(), spare_steps }
+        Planner {
+            sets: Vec::new(),
+            bounds: Vec::new(),
+            spare_steps,
+            spare_visits: VISITS_PER_STEP * spare_steps,
+        }
     }
 
     pub fn plan_main(&mut self, test: Expr) -> Result<Expr, Refusal> {
@@ -101,6 +112,9 @@ impl Planner {
         output: Expr,
         conditions: Vec<Expr>,
     ) -> Result<Expr, Refusal> {
+        let size = conditions.iter().chain([&output]).map(Expr::size).sum();
+        self.spare_visits =
+            self.spare_visits.checked_sub(size).ok_or_else(super::too_many_parts)?;
         let mut conditions = flattened(&mut query.ranges, conditions);
         let gives_values = query.mode == Mode::Values;
         if query.ranges.is_empty()
@@ -114,8 +128,9 @@ impl Planner {
             );
         }
         let (range, source) = query.ranges.remove(root(&query, &output, &conditions)?);
+        let mut tied = Vec::from_iter(conditions.drain(..).map(|test| (test.free_ranges(), test)));
         while !query.ranges.is_empty() {
-            let (ranges, theirs) = take_component(&mut query.ranges, &mut conditions);
+            let (ranges, theirs) = take_component(&mut query.ranges, &mut tied);
             let nested = Query { ranges, mode: Mode::Exists, place: query.place.clone() };
             let is_local =
                 |it: &Expr| it.free_ranges().iter().all(|it| *it == range || nested.has(*it));
@@ -125,6 +140,7 @@ impl Planner {
             }
             conditions.push(exists(&nested, theirs));
         }
+        let conditions = tied.into_iter().map(|(_, test)| test).chain(conditions);
 
         let (mut filter, mut key, mut sought, mut rest) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -133,7 +149,9 @@ impl Planner {
                 filter.push(condition);
             } else if let Some(inner) = key_side(&condition, range, &[]) {
                 let (inner, outer) = (condition.args.remove(inner), condition.args.remove(0));
-                filter.extend(self.bound_for(&outer, &inner));
+                if key.len() < MAX_BOUNDS {
+                    filter.extend(self.bound_for(&outer, &inner));
+                }
                 key.push(self.plan(inner, false)?);
                 sought.push(self.plan(outer, false)?);
             } else {
@@ -186,12 +204,16 @@ fn exists(query: &Query, conditions: impl IntoIterator<Item = Expr>) -> Expr {
 
 /// Writes `IN`, `= ANY` of an array of rows, and `count(*) > 0` as `EXISTS`, where that is the same.
 fn simplified(expr: Expr, is_test: bool) -> Expr {
+    if is_test && let Op::Query(query @ Query { mode: Mode::Any, .. }) = &expr.op {
+        return exists(query, expr.args);
+    }
     let rewritten = match (&expr.op, expr.args.as_slice()) {
-        (Op::Query(query), args) if query.mode == Mode::Any && is_test => {
-            Some(exists(query, args.to_vec()))
-        }
         (Op::Any(test), [value, array]) if is_test => {
-            among_rows(array, &|output| Op::Test(*test).of([value.clone(), output]))
+            let (size, copied) = (value.size(), Cell::new(0));
+            among_rows(array, &|output| {
+                let is_affordable = copied.replace(copied.get() + size) <= MAX_COPIED_PARTS;
+                is_affordable.then(|| Op::Test(*test).of([value.clone(), output]))
+            })
         }
         (Op::Test(Test::Compare(ordering, holds)), [left, right]) => {
             counting(left, *ordering, *holds, right)
@@ -247,10 +269,10 @@ fn counting(count: &Expr, ordering: Ordering, holds: bool, limit: &Expr) -> Opti
     }
 }
 
-fn among_rows(array: &Expr, test: &dyn Fn(Expr) -> Expr) -> Option<Expr> {
+fn among_rows(array: &Expr, test: &dyn Fn(Expr) -> Option<Expr>) -> Option<Expr> {
     match (&array.op, array.args.as_slice()) {
         (Op::Query(query), [output, conditions @ ..]) if query.mode == Mode::Values => {
-            Some(exists(query, conditions.iter().cloned().chain([test(output.clone())])))
+            Some(exists(query, conditions.iter().cloned().chain([test(output.clone())?])))
         }
         (Op::Step(step), [inner]) => among_rows(inner, &|output| test(output.then(step.clone()))),
         (Op::NullIfEmpty, [inner]) => among_rows(inner, test),
@@ -306,13 +328,17 @@ fn flattened(ranges: &mut Ranges, mut pending: Vec<Expr>) -> Vec<Expr> {
 fn root(query: &Query, output: &Expr, conditions: &[Expr]) -> Result<usize, Refusal> {
     let (ranges, shown) = (&query.ranges, output.free_ranges());
     let mut showing = (0..ranges.len()).filter(|index| shown.contains(&ranges[*index].0));
-    let rank = |index: &usize| {
-        let range = ranges[*index].0;
-        let reaches_out =
-            |it: &&Expr| it.mentions(range) && !it.free_ranges().iter().all(|it| query.has(*it));
-        let ties = conditions.iter().filter(reaches_out);
-        ties.map(|it| key_side(it, range, ranges).is_some()).max()
-    };
+    // For each range that a condition ties to an outer row, whether one does so by a key.
+    let mut ties = BTreeMap::<RangeId, bool>::new();
+    for condition in conditions {
+        let free = condition.free_ranges();
+        let own = Vec::from_iter(free.iter().copied().filter(|range| query.has(*range)));
+        if own.len() < free.len() {
+            let is_key = matches!(own[..], [only] if key_side(condition, only, ranges).is_some());
+            own.into_iter().for_each(|range| *ties.entry(range).or_default() |= is_key);
+        }
+    }
+    let rank = |index: &usize| ties.get(&ranges[*index].0);
     match (showing.next(), showing.next()) {
         (Some(index), None) => Ok(index),
         (Some(_), Some(_)) => {
@@ -334,13 +360,17 @@ fn key_side(condition: &Expr, range: RangeId, inner: &[(RangeId, Source)]) -> Op
     })
 }
 
-/// Takes a range, all that conditions connect with it, and those conditions.
-fn take_component(ranges: &mut Ranges, conditions: &mut Vec<Expr>) -> (Ranges, Vec<Expr>) {
+/// Takes a range, all that conditions connect with it, and those conditions. Each comes with
+/// its free ranges.
+fn take_component(
+    ranges: &mut Ranges,
+    conditions: &mut Vec<(BTreeSet<RangeId>, Expr)>,
+) -> (Ranges, Vec<Expr>) {
     let (mut taken, mut theirs, mut next) = (vec![ranges.remove(0)], Vec::<Expr>::new(), 0);
     while let Some((range, _)) = taken.get(next) {
-        let found: Vec<Expr> =
-            conditions.extract_if(.., |it| it.free_ranges().contains(range)).collect();
-        let joined: BTreeSet<RangeId> = found.iter().flat_map(Expr::free_ranges).collect();
+        let (free, found): (Vec<_>, Vec<_>) =
+            conditions.extract_if(.., |(free, _)| free.contains(range)).unzip();
+        let joined: BTreeSet<RangeId> = free.into_iter().flatten().collect();
         taken.extend(ranges.extract_if(.., |(range, _)| joined.contains(range)));
         theirs.extend(found);
         next += 1;

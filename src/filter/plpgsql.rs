@@ -37,7 +37,7 @@ pub enum Statement {
 struct Reader<'t>(&'t [Token]);
 
 pub fn block(body: &str) -> Result<Block, Refusal> {
-    let tokens = parse::tokens(body)?;
+    let tokens = parse::tokens(body, parse::MAX_NESTING)?;
     let mut reader = Reader(&tokens);
     let mut conflict = Conflict::Error;
     if reader.take(&Token::Sharp) && reader.word("variable_conflict") {

@@ -21,94 +21,120 @@ impl Collation {
 impl Node {
     /// The tables' own policies are left to Postgres. The claims are `$1`.
     pub fn sql(&self) -> String {
-        super::with_stack(|| self.form_sql())
+        Sql(self).to_string()
     }
 
-    fn form_sql(&self) -> String {
-        let arg = |index: usize| self.args[index].sql();
-        let list = |from: usize, separator: &str| joined(&self.args[from..], separator);
+    fn write_sql(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let arg = |index: usize| Sql(&self.args[index]);
+        let list = |from: usize, separator| joined(&self.args[from..], separator);
         match &self.form {
-            Form::Null => "null".into(),
-            Form::Bool(value) => value.to_string(),
-            Form::Number(digits) => format!("({digits})"),
-            Form::Text(text) => escape_literal(text),
-            Form::Claims => "($1::pg_catalog.text)".into(),
-            Form::Column(field) => format!("{}.{}", field.range, escape_identifier(&field.name)),
-            Form::Element(range) => format!("{range}.element"),
-            Form::And if self.args.is_empty() => "true".into(),
-            Form::Or if self.args.is_empty() => "false".into(),
-            Form::And => format!("({})", list(0, " and ")),
-            Form::Or => format!("({})", list(0, " or ")),
-            Form::Not => format!("(not {})", arg(0)),
-            Form::IsNull => format!("({} is null)", arg(0)),
-            Form::IsTrue => format!("({} is true)", arg(0)),
-            Form::IsFalse => format!("({} is false)", arg(0)),
-            Form::IsDistinct => format!("({} is distinct from {})", arg(0), arg(1)),
+            Form::Null => out.write_str("null"),
+            Form::Bool(value) => write!(out, "{value}"),
+            Form::Number(digits) => write!(out, "({digits})"),
+            Form::Text(text) => out.write_str(&escape_literal(text)),
+            Form::Claims => out.write_str("($1::pg_catalog.text)"),
+            Form::Column(field) => {
+                write!(out, "{}.{}", field.range, escape_identifier(&field.name))
+            }
+            Form::Element(range) => write!(out, "{range}.element"),
+            Form::And if self.args.is_empty() => out.write_str("true"),
+            Form::Or if self.args.is_empty() => out.write_str("false"),
+            Form::And => write!(out, "({})", list(0, " and ")),
+            Form::Or => write!(out, "({})", list(0, " or ")),
+            Form::Not => write!(out, "(not {})", arg(0)),
+            Form::IsNull => write!(out, "({} is null)", arg(0)),
+            Form::IsTrue => write!(out, "({} is true)", arg(0)),
+            Form::IsFalse => write!(out, "({} is false)", arg(0)),
+            Form::IsDistinct => write!(out, "({} is distinct from {})", arg(0), arg(1)),
             Form::Operator(operator) if self.args.len() == 1 => {
-                format!("(operator(pg_catalog.{operator}) {})", arg(0))
+                write!(out, "(operator(pg_catalog.{operator}) {})", arg(0))
             }
             Form::Operator(operator) => {
-                format!("({} operator(pg_catalog.{operator}) {})", arg(0), arg(1))
+                write!(out, "({} operator(pg_catalog.{operator}) {})", arg(0), arg(1))
             }
             Form::Quantified { operator, is_all } => {
                 let quantifier = if *is_all { "all" } else { "any" };
-                format!("({} operator(pg_catalog.{operator}) {quantifier} ({}))", arg(0), arg(1))
+                write!(
+                    out,
+                    "({} operator(pg_catalog.{operator}) {quantifier} ({}))",
+                    arg(0),
+                    arg(1)
+                )
             }
-            Form::InList => format!("({} in ({}))", arg(0), list(1, ", ")),
-            Form::Array => format!("array[{}]", list(0, ", ")),
-            Form::Row => format!("({})", list(0, ", ")),
-            Form::Cast(target) => format!("({}::{})", arg(0), target.sql()),
+            Form::InList => write!(out, "({} in ({}))", arg(0), list(1, ", ")),
+            Form::Array => write!(out, "array[{}]", list(0, ", ")),
+            Form::Row => write!(out, "({})", list(0, ", ")),
+            Form::Cast(target) => write!(out, "({}::{})", arg(0), target.sql()),
+            Form::Checked(domain) if domain.is_met => write!(out, "{}", arg(0)),
+            Form::Checked(domain) => {
+                write!(out, "({}::{}::{})", arg(0), domain.sql_name, domain.base.sql())
+            }
             Form::Collate { collation, .. } => {
-                format!("({} collate {})", arg(0), collation.sql_name())
+                write!(out, "({} collate {})", arg(0), collation.sql_name())
             }
-            Form::Coalesce => format!("coalesce({})", list(0, ", ")),
-            Form::NullIf => format!("nullif({})", list(0, ", ")),
+            Form::Coalesce => write!(out, "coalesce({})", list(0, ", ")),
+            Form::NullIf => write!(out, "nullif({})", list(0, ", ")),
             Form::Case => {
                 let (branches, default) = self.args.as_chunks();
-                let branch =
-                    |[when, then]: &[Node; 2]| format!("when {} then {} ", when.sql(), then.sql());
-                let branches: String = branches.iter().map(branch).collect();
-                format!("case {branches}else {} end", joined(default, ""))
+                out.write_str("case ")?;
+                for [when, then] in branches {
+                    write!(out, "when {} then {} ", Sql(when), Sql(then))?;
+                }
+                write!(out, "else {} end", joined(default, ""))
             }
             // These are syntax, not functions.
             Form::Call(name) if name == "greatest" || name == "least" => {
-                format!("{name}({})", list(0, ", "))
+                write!(out, "{name}({})", list(0, ", "))
             }
             Form::Call(name) => {
-                format!("pg_catalog.{}({})", escape_identifier(name), list(0, ", "))
+                write!(out, "pg_catalog.{}({})", escape_identifier(name), list(0, ", "))
             }
-            Form::Select(ranges) => self.select_sql(ranges),
-            Form::Exists => format!("exists ({})", list(0, UNION)),
+            Form::Select(ranges) => self.write_select(ranges, out),
+            Form::Exists => write!(out, "exists ({})", list(0, UNION)),
             Form::Count => {
-                format!("(select pg_catalog.count(*) from ({}) counted)", list(0, UNION))
+                write!(out, "(select pg_catalog.count(*) from ({}) counted)", list(0, UNION))
             }
-            Form::Scalar if self.is_constant() => format!("({})", list(0, UNION)),
-            Form::Scalar => format!("(select distinct * from ({}) scalar)", list(0, UNION)),
-            Form::ArrayOf { is_null_if_empty: false } => format!("array({})", list(0, UNION)),
-            Form::ArrayOf { .. } => format!("nullif(array({}), '{{}}')", list(0, UNION)),
+            Form::Scalar if self.is_constant() => write!(out, "({})", list(0, UNION)),
+            Form::Scalar => write!(out, "(select distinct * from ({}) scalar)", list(0, UNION)),
+            Form::ArrayOf { is_null_if_empty: false } => write!(out, "array({})", list(0, UNION)),
+            Form::ArrayOf { .. } => write!(out, "nullif(array({}), '{{}}')", list(0, UNION)),
             Form::AnyOf(operator) => {
-                format!("({} operator(pg_catalog.{operator}) any ({}))", arg(0), list(1, UNION))
+                write!(out, "({} operator(pg_catalog.{operator}) any ({}))", arg(0), list(1, UNION))
             }
-            Form::Origin { .. } | Form::Aggregate { .. } => list(0, ", "),
+            Form::Origin { .. } | Form::Aggregate { .. } => write!(out, "{}", list(0, ", ")),
         }
     }
 
-    fn select_sql(&self, ranges: &[Range]) -> String {
-        let items =
-            ranges.iter().zip(&self.args[2..]).map(|(Range { id, source }, call)| match source {
-                Some(source) => format!("{} {id}", source.table.sql_rows()),
-                None => format!("{} {id} (element)", call.sql()),
-            });
-        let from = match ranges.is_empty() {
-            true => String::new(),
-            false => format!(" from {}", items.collect::<Vec<_>>().join(", ")),
-        };
-        format!("select {}{from} where {}", joined(&self.args[0].args, ", "), self.args[1].sql())
+    fn write_select(&self, ranges: &[Range], out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "select {}", joined(&self.args[0].args, ", "))?;
+        for (index, (Range { id, source }, call)) in ranges.iter().zip(&self.args[2..]).enumerate()
+        {
+            out.write_str(if index == 0 { " from " } else { ", " })?;
+            match source {
+                Some(source) => write!(out, "{} {id}", source.table.sql_rows())?,
+                None => write!(out, "{} {id} (element)", Sql(call))?,
+            }
+        }
+        write!(out, " where {}", Sql(&self.args[1]))
     }
 }
 
 const UNION: &str = " union all ";
 
-fn joined(nodes: &[Node], separator: &str) -> String {
-    nodes.iter().map(Node::sql).collect::<Vec<_>>().join(separator)
+/// Writes straight to the output, so that no text is copied once for each level above it.
+struct Sql<'a>(&'a Node);
+
+impl fmt::Display for Sql<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        super::with_stack(|| self.0.write_sql(out))
+    }
+}
+
+fn joined<'a>(nodes: &'a [Node], separator: &'static str) -> impl fmt::Display + 'a {
+    fmt::from_fn(move |out| {
+        for (index, node) in nodes.iter().enumerate() {
+            write!(out, "{}{}", if index == 0 { "" } else { separator }, Sql(node))?;
+        }
+        Ok(())
+    })
 }

@@ -2,14 +2,21 @@
 
 use super::bind::Rule;
 use super::expr::{Expr, Op};
+use super::index::MAX_INDEXED_VALUES;
 use super::node::{Field, Form, Node, RangeId, Source};
+use super::packed::Packed;
 use super::plan::{Planner, SetPlan, distinct};
 use super::typing::{Answers, Question, Stop, Typer};
 use super::value::Value;
 use crate::catalog::Library;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
 use std::collections::HashSet;
 use std::sync::Arc;
+
+/// What the indexes of the server and of the connection take for one value.
+const INDEX_BYTES: usize = 96;
+/// What the allocator adds to a short string.
+const ALLOCATION_BYTES: usize = 24;
 
 #[derive(Debug)]
 pub struct Program {
@@ -20,7 +27,9 @@ pub struct Program {
     pub digest: u64,
     pub can_fault: bool,
     /// Its parts, and the elements of its arrays.
-    pub(super) size: usize,
+    pub size: usize,
+    /// Roughly, and only for the client's `where`.
+    pub memory_bytes: usize,
     /// Its policies and its `where`, for messages.
     pub places: String,
     pub(super) literals: HashSet<Value>,
@@ -35,38 +44,84 @@ impl Program {
     pub fn compile(rule: &Rule, library: &Library, answers: &Answers) -> Result<Compiled, Refusal> {
         // Both passes repeat parts of the tree, which nesting must not multiply without end.
         let spare_steps = |size: usize| 2_000 + 16 * size;
-        let size = rule.parts().flat_map(Node::all).map(Node::weight).sum();
+        let trees = Vec::from_iter(rule.parts().map(Packed::unpack));
+        let size = trees.iter().flat_map(Node::all).map(Node::weight).sum();
         let mut typer = Typer::new(library, answers, spare_steps(size));
-        let tests = match typer.conditions(rule.parts()) {
+        let tests = match typer.conditions(&trees) {
             Err(Stop::Refused(refusal)) => return Err(refusal),
             Ok(tests) if typer.questions.is_empty() => tests,
             _ => return Ok(Compiled::Asking(typer.questions)),
         };
-        let mut planner =
-            Planner::new(spare_steps(tests.iter().flat_map(Expr::all).map(Expr::weight).sum()));
-        let test = planner.plan_main(Op::And.of(tests))?;
-        planner.sets.iter().try_for_each(SetPlan::require_readable)?;
-        let parts = planner.sets.iter().flat_map(SetPlan::parts).chain([&test]).flat_map(Expr::all);
-        let size = parts.map(|part| part.value().map_or(1, |value| value.elements().len())).sum();
-        let literals = rule.parts().flat_map(Node::all).filter_map(|node| match &node.form {
+        let literals = trees.iter().flat_map(Node::all).filter_map(|node| match &node.form {
             Form::Text(text) if text.len() < 64 => Some(Value::Text(text.clone())),
             _ => None,
         });
+        let literals: HashSet<Value> = literals.collect();
+        drop(trees);
+        let policys_bytes: usize =
+            rule.policy.iter().flat_map(|_| tests[0].all()).map(memory_bytes).sum();
+        let mut planner = Planner::new(spare_steps(tests.iter().map(Expr::size).sum()));
+        let test = planner.plan_main(Op::And.of(tests))?;
+        planner.sets.iter().try_for_each(SetPlan::require_readable)?;
+        let parts =
+            || planner.sets.iter().flat_map(SetPlan::parts).chain([&test]).flat_map(Expr::all);
+        let size = parts().map(|part| part.value().map_or(1, |value| value.elements().len())).sum();
+        let bytes = parts().map(memory_bytes).sum::<usize>().saturating_sub(policys_bytes)
+            + set_bytes(&literals)
+            + rule.memory_bytes();
         Ok(Compiled::Done(Arc::new(Program {
             source: rule.source.clone(),
             can_fault: test.can_fault(),
             size,
+            memory_bytes: if rule.condition.is_some() { bytes } else { 0 },
             places: rule.places(),
             test,
             sets: planner.sets,
             digest: crate::access::short_digest_of(&typer.constants),
-            literals: literals.collect(),
+            literals,
         })))
     }
 
     /// What it reads of the subset's own rows.
     pub fn fields(&self) -> Vec<Arc<Field>> {
         distinct(self.test.fields(RangeId::MAIN))
+    }
+}
+
+pub fn too_much_memory() -> Refusal {
+    Code::TooLarge.because(format!(
+        "the conditions of a connection's subsets may take at most {} MiB once they are compiled; \
+         use fewer values, or a subquery in place of a long list",
+        MAX_FILTER_BYTES_PER_CONNECTION >> 20
+    ))
+}
+
+/// Without its arguments.
+fn memory_bytes(part: &Expr) -> usize {
+    let indexed = |count: usize| if count > MAX_INDEXED_VALUES { 0 } else { count * INDEX_BYTES };
+    size_of::<Expr>()
+        + match &part.op {
+            Op::Among(values) => set_bytes(values) + indexed(values.len()),
+            Op::Value(Value::Array(values)) => {
+                values.capacity() * size_of::<Value>()
+                    + values.iter().map(heap_bytes).sum::<usize>()
+                    + indexed(values.len())
+            }
+            Op::Value(value) => heap_bytes(value),
+            _ => 0,
+        }
+}
+
+fn set_bytes(values: &HashSet<Value>) -> usize {
+    // A table keeps an eighth of its room free.
+    values.capacity() * size_of::<Value>() * 8 / 7 + values.iter().map(heap_bytes).sum::<usize>()
+}
+
+fn heap_bytes(value: &Value) -> usize {
+    match value {
+        Value::Text(text) | Value::Json(text) => ALLOCATION_BYTES + text.len(),
+        Value::Numeric(number) => ALLOCATION_BYTES + number.heap_bytes(),
+        _ => 0,
     }
 }
 

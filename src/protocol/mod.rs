@@ -3,6 +3,7 @@
 //! This module knows nothing else in the crate. Row values stay raw JSON text, so that no digit is
 //! lost on the way.
 
+mod count;
 mod ids;
 mod request;
 mod response;
@@ -28,6 +29,11 @@ pub const DEFAULT_MESSAGE_BYTES: usize = 8 << 20;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 pub const MAX_SUBSET_ID_BYTES: usize = 1_024;
 pub const MAX_PARAMS_BYTES: usize = 1 << 20;
+/// In one subset. The first is Postgres's own limit, and a table has at most 1,600 columns.
+pub const MAX_PARAMS: usize = 65_535;
+pub const MAX_COLUMNS: usize = 10_000;
+/// What the conditions of a connection's subsets may take once they are compiled.
+pub const MAX_FILTER_BYTES_PER_CONNECTION: usize = 32 << 20;
 /// On one connection.
 pub const MAX_UNINDEXED_SUBSETS: usize = 100;
 /// What the subqueries of one subset may find.

@@ -3,9 +3,10 @@
 //! An unknown field may be a condition, so it is never dropped. A fault in one subset or one change
 //! refuses only that subset or that write; any other fault closes the connection.
 
+use super::count::Count;
 use super::{
-    ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_SUBSET_ID_BYTES, Refusal, Rejected,
-    Row, SubsetId, TableName, TxnId,
+    ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_COLUMNS, MAX_PARAMS,
+    MAX_SUBSET_ID_BYTES, Refusal, Rejected, Row, SubsetId, TableName, TxnId,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -34,7 +35,7 @@ pub struct Auth {
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Subscribe {
-    /// Each is a [`Subset`]; see [`Subscribe::subsets`].
+    /// Each is a [`Subset`]; see [`Subscribe::take_subsets`].
     #[cfg_attr(test, ts(optional, type = "Subset[]"))]
     pub subsets: Option<Vec<Box<RawValue>>>,
     pub from: Option<Resume>,
@@ -123,12 +124,12 @@ pub enum Check {
 }
 
 impl Request {
-    pub fn parse(frame: &str) -> Result<Request, Refusal> {
+    pub fn parse(frame: &str, max_subsets: usize) -> Result<Request, Refusal> {
         let (envelope, _) = parse_object::<Envelope<'_>>(frame, "frame", &[])?;
         let (kind, payload) = (envelope.kind.as_str(), envelope.payload());
         match kind {
             "AUTH" => parse_strictly(payload, kind).map(Request::Auth),
-            "SUBSCRIBE" => parse_strictly(payload, kind).map(Request::Subscribe),
+            "SUBSCRIBE" => Subscribe::parse(payload, max_subsets).map(Request::Subscribe),
             "PING" => Ok(Request::Ping {}),
             "TXN" => {
                 let (write, unknown) = parse_object(payload, kind, &["xid", "lsn"])?;
@@ -150,26 +151,66 @@ impl Subset {
     pub fn whole(table: TableName) -> Subset {
         Subset { id: None, table, condition: None, params: None, columns: None, from: None }
     }
+
+    fn parse(json: &str) -> Result<Subset, Refusal> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Counts {
+            params: Count,
+            columns: Count,
+        }
+
+        let (Counts { params, columns }, _) = parse_object(json, "subset", &[])?;
+        for (Count(count), most, what) in
+            [(params, MAX_PARAMS, "params"), (columns, MAX_COLUMNS, "columns")]
+        {
+            if count > most {
+                return Err(Code::TooLarge.because(format!("`{what}` has at most {most} entries")));
+            }
+        }
+        parse_strictly(json, "subset")
+    }
 }
 
 impl Subscribe {
-    /// `None` asks for every table that the role may read.
-    pub fn subsets(&self, most: usize) -> Result<Option<Vec<SubsetRequest>>, Refusal> {
+    fn parse(json: &str, most: usize) -> Result<Subscribe, Refusal> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Counts {
+            subsets: Count,
+            from: Option<Handles>,
+        }
+        /// serde also fills a [`Resume`] from an array, so the fields are in the same order.
+        #[derive(Deserialize)]
+        struct Handles {
+            #[serde(rename = "lsn")]
+            _lsn: IgnoredAny,
+            #[serde(default)]
+            handles: Count,
+        }
+
+        let (Counts { subsets, from }, _) = parse_object(json, "SUBSCRIBE", &[])?;
+        let handles = from.map_or(0, |from| from.handles.0);
+        if subsets.0.max(handles) > most + MAX_SINGLY_REFUSED {
+            return Err(too_many_subsets(most));
+        }
+        parse_strictly(json, "SUBSCRIBE")
+    }
+
+    /// Reads each only when it is wanted. `None` asks for every table that the role may read.
+    pub fn take_subsets(
+        &mut self,
+        most: usize,
+    ) -> Result<Option<impl Iterator<Item = SubsetRequest> + use<>>, Refusal> {
         #[derive(Deserialize)]
         struct Named {
             id: Option<String>,
             table: String,
         }
 
-        let Some(subsets) = &self.subsets else { return Ok(None) };
-        let too_many =
-            || Code::TooLarge.because(format!("a connection has at most {most} subsets"));
-        if subsets.len() > most + MAX_SINGLY_REFUSED {
-            return Err(too_many());
-        }
-        let mut seen = HashSet::new();
-        let mut requests = Vec::new();
-        for (index, json) in subsets.iter().enumerate() {
+        let Some(subsets) = self.subsets.take() else { return Ok(None) };
+        let (mut ids, mut seen) = (Vec::new(), HashSet::new());
+        for json in &subsets {
             let (named, _) = parse_object::<Named>(json.get(), "subset", &[])?;
             let id = SubsetId(named.id.unwrap_or(named.table));
             if !seen.insert(id.clone()) {
@@ -177,18 +218,24 @@ impl Subscribe {
                     "two subsets are called \"{id:.80}\"; give each its own id"
                 )));
             }
+            ids.push(id);
+        }
+        Ok(Some(ids.into_iter().zip(subsets).enumerate().map(move |(index, (id, json))| {
             let subset = if index >= most {
-                Err(too_many())
+                Err(too_many_subsets(most))
             } else if id.0.len() > MAX_SUBSET_ID_BYTES {
                 Err(Code::TooLarge
                     .because(format!("a subset's id has at most {MAX_SUBSET_ID_BYTES} bytes")))
             } else {
-                parse_strictly(json.get(), "subset")
+                Subset::parse(json.get())
             };
-            requests.push((id, subset));
-        }
-        Ok(Some(requests))
+            (id, subset)
+        })))
     }
+}
+
+fn too_many_subsets(most: usize) -> Refusal {
+    Code::TooLarge.because(format!("a connection has at most {most} subsets"))
 }
 
 impl Write {

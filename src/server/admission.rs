@@ -3,8 +3,11 @@
 use super::subscription::{Lacking, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
 use crate::catalog::{Catalog, Reading};
+use crate::filter::too_much_memory;
+use crate::limits::Limits;
 use crate::protocol::{
-    Cached, Code, Handle, Lsn, Refusal, ResetReason, Resume, Subset, SubsetId, SubsetRequest,
+    Cached, Code, Handle, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, Refusal, ResetReason, Resume,
+    Subset, SubsetId, SubsetRequest,
 };
 use crate::replication::Source;
 use std::sync::Arc;
@@ -17,6 +20,40 @@ pub struct Admission<'a> {
     pub from: Option<&'a Resume>,
     /// The client saw transactions that a restore has undone.
     pub is_undone: bool,
+}
+
+/// A subset of the request, in the form in which it is kept.
+pub struct Asked {
+    pub id: SubsetId,
+    pub selection: Result<Selection, Refusal>,
+    pub cached: Option<Cached>,
+}
+
+impl Asked {
+    pub fn new((id, subset): SubsetRequest, with_rows: bool, limits: &Limits) -> Asked {
+        match subset {
+            Ok(subset) => Asked {
+                id,
+                selection: Selection::of(&subset, with_rows, limits),
+                cached: subset.from,
+            },
+            Err(refusal) => Asked { id, selection: Err(refusal), cached: None },
+        }
+    }
+
+    pub fn text_bytes(&self) -> usize {
+        self.selection.as_ref().map_or(1, Selection::text_bytes)
+    }
+}
+
+/// Adds the view's rule to what a request's have `taken`, unless that is more than a connection may have.
+pub fn take_memory(view: &View, taken: &mut usize) -> Result<(), Refusal> {
+    let total = *taken + view.rule.as_ref().map_or(0, |rule| rule.memory_bytes());
+    if total > MAX_FILTER_BYTES_PER_CONNECTION {
+        return Err(too_much_memory());
+    }
+    *taken = total;
+    Ok(())
 }
 
 /// A subscription, and the position from which it needs the log.

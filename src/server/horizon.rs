@@ -1,36 +1,49 @@
 //! Where a replay starts.
 
-use super::admission::Admission;
+use super::admission::{Admission, Asked, take_memory};
 use super::socket::End;
 use super::subscriber::log_ended;
 use super::subscription::falls_into;
 use crate::access::{Selection, View};
 use crate::catalog::Catalog;
-use crate::protocol::{Lsn, Resume, SubsetRequest};
+use crate::offload::offload;
+use crate::protocol::{Lsn, Resume};
 use std::sync::Arc;
 
 /// With the catalog at that position.
 pub async fn start(
     admission: &Admission<'_>,
-    asked: &[SubsetRequest],
+    asked: &[Asked],
     from: &Resume,
 ) -> Result<(Lsn, Arc<Catalog>), End> {
     admission.require_replay_role("replay from a bare LSN")?;
     let mut lsn = from.lsn;
     if from.or_later == Some(true) {
-        let selection =
-            |(_, subset): &SubsetRequest| Selection::of(subset.as_ref().ok()?, false).ok();
-        lsn = oldest(admission, &Vec::from_iter(asked.iter().filter_map(selection)), lsn).await?;
+        let selections = asked.iter().filter_map(|asked| asked.selection.as_ref().ok());
+        lsn = oldest(admission, selections.collect(), lsn).await?;
     }
     Ok((lsn, admission.catalog_of_replay(lsn, from)?))
 }
 
 /// The first position, from `lsn` on, after which the log has every change of these selections.
-async fn oldest(admission: &Admission<'_>, selections: &[Selection], lsn: Lsn) -> Result<Lsn, End> {
+async fn oldest(
+    admission: &Admission<'_>,
+    selections: Vec<&Selection>,
+    lsn: Lsn,
+) -> Result<Lsn, End> {
     let Admission { source, identity, reading, .. } = admission;
-    let today =
-        |selection| Some((selection, View::new(&reading.catalog, selection, &identity.role).ok()?));
-    let wanted = Vec::from_iter(selections.iter().filter_map(today));
+    let (mut wanted, mut memory_bytes, mut text_bytes) = (Vec::new(), 0, 0);
+    for selection in selections {
+        let bind = || View::new(&reading.catalog, selection, &identity.role);
+        tokio::task::coop::consume_budget().await;
+        // One that is refused here will be refused again, with its answer.
+        if let Ok(today) = offload(identity.user(), selection.text_bytes(), bind).await
+            && take_memory(&today, &mut memory_bytes).is_ok()
+        {
+            text_bytes += selection.text_bytes();
+            wanted.push((selection, today));
+        }
+    }
     let holds = |catalog: &Arc<Catalog>| {
         wanted.iter().all(|(selection, today)| {
             let then = admission.view_then(selection, catalog);
@@ -46,7 +59,8 @@ async fn oldest(admission: &Admission<'_>, selections: &[Selection], lsn: Lsn) -
             if judged.is_some_and(|(_, held)| !held) {
                 start = start.max(block.span.after);
             }
-            judged = Some((block.catalog.clone(), holds(&block.catalog)));
+            let held = offload(identity.user(), text_bytes, || holds(&block.catalog)).await;
+            judged = Some((block.catalog.clone(), held));
         }
         for part in block.parts.iter().filter(|_| block.has_gaps) {
             if part

@@ -5,20 +5,24 @@ use super::socket::End;
 use super::wire::Incoming;
 use super::write_queue::{Next, Queued, Room};
 use crate::access::Identity;
+use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, offload};
 use crate::protocol::{Code, Request, Subscribe};
+use crate::turns::User;
 use futures::SinkExt;
 use futures::channel::mpsc;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
 const RATE_PERIOD: Duration = Duration::from_secs(60);
+const LARGE_SUBSCRIBE_BYTES: usize = 256 << 10;
 
 pub enum Command {
     Authenticated(Arc<Identity>),
-    Subscribe(Box<Subscribe>),
+    /// A large one holds the connection's one place for those until it has been obeyed.
+    Subscribe(Box<Subscribe>, Option<OwnedMutexGuard<()>>),
     Ping,
 }
 
@@ -55,7 +59,7 @@ impl Rate {
 impl Inbound<'_> {
     pub async fn run(mut self, incoming: &mut Incoming) -> Result<Infallible, End> {
         let (opened, allowed) = (Instant::now(), self.shared.limits.auth_timeout);
-        let mut rate = Rate { since: opened, count: 0 };
+        let (mut rate, mut place) = (Rate { since: opened, count: 0 }, None);
         loop {
             let expiry = self.identity.borrow().as_ref().map(|identity| identity.expires);
             let lifetime = match expiry {
@@ -73,25 +77,46 @@ impl Inbound<'_> {
             // Expiry comes first, so that a flood of frames cannot outrun it.
             let handled = match lifetime.is_zero() {
                 true => None,
-                false => tokio::time::timeout(lifetime, self.handle_frame(incoming, &mut rate))
-                    .await
-                    .ok(),
+                false => tokio::time::timeout(
+                    lifetime,
+                    self.handle_frame(incoming, &mut rate, &mut place),
+                )
+                .await
+                .ok(),
             };
             handled.ok_or_else(lapsed)??;
         }
     }
 
-    async fn handle_frame(&mut self, incoming: &mut Incoming, rate: &mut Rate) -> Result<(), End> {
+    async fn parse(&self, frame: &str) -> Result<Request, End> {
+        let (limits, bytes) = (&self.shared.limits, frame.len() / JSON_BYTES_PER_BYTE);
+        let parse = || Request::parse(frame, limits.max_subsets);
+        let request = if bytes < SMALL_BYTES {
+            parse()
+        } else {
+            let user =
+                self.identity.borrow().as_ref().map_or(User::NOBODY, |identity| identity.user());
+            Box::pin(offload(user, bytes, parse)).await
+        };
+        match request? {
+            request if frame.len() <= limits.max_message_bytes => Ok(request),
+            Request::Txn(mut write) => {
+                write.refusal = Some(limits.oversized_message());
+                Ok(Request::Txn(write))
+            }
+            _ => Err(limits.oversized_message().into()),
+        }
+    }
+
+    async fn handle_frame(
+        &mut self,
+        incoming: &mut Incoming,
+        rate: &mut Rate,
+        place: &mut Option<Arc<Mutex<()>>>,
+    ) -> Result<(), End> {
         let limits = &self.shared.limits;
-        let request = match incoming.next().await {
-            Ok(Message::Text(frame)) => match Request::parse(&frame)? {
-                request if frame.len() <= limits.max_message_bytes => request,
-                Request::Txn(mut write) => {
-                    write.refusal = Some(limits.oversized_message());
-                    Request::Txn(write)
-                }
-                _ => return Err(limits.oversized_message().into()),
-            },
+        let frame = match incoming.next().await {
+            Ok(Message::Text(frame)) => frame,
             Ok(Message::Ping(_) | Message::Pong(_)) => return Ok(()),
             Ok(Message::Binary(_)) | Err(Error::Utf8(_)) => {
                 return Err(Code::Invalid.because("every frame must be JSON text").into());
@@ -99,6 +124,8 @@ impl Inbound<'_> {
             Err(Error::Capacity(_)) => return Err(limits.oversized_message().into()),
             _ => return Err(End::Gone),
         };
+        let (request, bytes) = (self.parse(&frame).await?, frame.len());
+        drop(frame);
         if matches!(request, Request::Auth(_) | Request::Subscribe(_)) {
             rate.count(limits.max_subscribe_rate)?;
         }
@@ -116,7 +143,13 @@ impl Inbound<'_> {
                     .because("this server needs a token; send AUTH first")
                     .into());
             }
-            (Request::Subscribe(request), _) => Command::Subscribe(Box::new(request)),
+            (Request::Subscribe(request), _) if bytes < LARGE_SUBSCRIBE_BYTES => {
+                Command::Subscribe(Box::new(request), None)
+            }
+            (Request::Subscribe(request), _) => {
+                let (request, place) = (Box::new(request), place.get_or_insert_default().clone());
+                Command::Subscribe(request, Some(Box::pin(place.lock_owned()).await))
+            }
             (Request::Txn(write), Some(identity)) => {
                 let queued = Box::pin(self.room.admit(limits, identity, write)).await;
                 let is_refused = queued.is_err();

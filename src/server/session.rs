@@ -171,7 +171,7 @@ impl<'a> Session<'a> {
         let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
         let can_obey = |command: &mut Command| match command {
             Command::Ping => true,
-            Command::Subscribe(_) => {
+            Command::Subscribe(..) => {
                 is_settled && subscriber.is_none_or(Subscriber::has_room_for_a_request)
             }
             Command::Authenticated(_) => is_settled && position >= self.command_lsn,
@@ -220,11 +220,11 @@ impl<'a> Session<'a> {
                 self.socket.out.push(&Response::AuthOk { role: identity.role.clone() });
                 self.act_as(identity);
             }
-            Command::Subscribe(request) => {
+            Command::Subscribe(request, _place) => {
                 let identity = self.identity.as_ref().ok_or(End::Gone)?;
                 let source = self.shared.source().await?;
                 let subscriber = self.subscriber.get_or_insert_with(|| {
-                    Box::new(Subscriber::new(self.shared, source, &identity.role))
+                    Box::new(Subscriber::new(self.shared, source, identity))
                 });
                 subscriber.subscribe(self.shared, identity, *request, &mut self.socket.out).await?;
             }

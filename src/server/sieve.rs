@@ -1,8 +1,12 @@
 //! Which of its table's rows a subset has, and the limits on what that may cost.
 
-use crate::filter::{Fault, Filter, Interest};
+use crate::filter::{Fault, Filter, Interest, too_much_memory};
 use crate::log::{Change, Commit, Row};
-use crate::protocol::{Code, Lsn, MAX_SET_ROWS_PER_CONNECTION, MAX_UNINDEXED_SUBSETS, Refusal};
+use crate::offload::aside;
+use crate::protocol::{
+    Code, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, MAX_SET_ROWS_PER_CONNECTION, MAX_UNINDEXED_SUBSETS,
+    Refusal,
+};
 use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -26,6 +30,7 @@ pub struct Known {
     earlier: Option<(Lsn, Filter)>,
     unindexed: Option<[OwnedSemaphorePermit; 2]>,
     _set_rows: OwnedSemaphorePermit,
+    _memory: OwnedSemaphorePermit,
 }
 
 /// What a connection's filters may still take.
@@ -34,6 +39,7 @@ pub struct Allowance {
     unindexed_in_all: Arc<Semaphore>,
     unindexed: Arc<Semaphore>,
     set_rows: Arc<Semaphore>,
+    memory: Arc<Semaphore>,
 }
 
 pub fn faulted(filter: &Filter) -> Refusal {
@@ -44,12 +50,18 @@ pub fn faulted(filter: &Filter) -> Refusal {
     ))
 }
 
+/// Indexing a filter, or trying it on a row, costs no more than binding this much SQL.
+pub fn cost_bytes(filter: &Filter) -> usize {
+    filter.program.memory_bytes / 256
+}
+
 impl Allowance {
     pub fn new(unindexed_in_all: Arc<Semaphore>) -> Allowance {
         Allowance {
             unindexed_in_all,
             unindexed: Arc::new(Semaphore::new(MAX_UNINDEXED_SUBSETS)),
             set_rows: Arc::new(Semaphore::new(MAX_SET_ROWS_PER_CONNECTION)),
+            memory: Arc::new(Semaphore::new(MAX_FILTER_BYTES_PER_CONNECTION)),
         }
     }
 
@@ -58,6 +70,11 @@ impl Allowance {
             .clone()
             .try_acquire_many_owned(filter.size().weight() as u32)
             .map_err(|_| too_many_set_rows())
+    }
+
+    fn take_memory(&self, filter: &Filter) -> Result<OwnedSemaphorePermit, Refusal> {
+        let bytes = filter.program.memory_bytes.try_into().unwrap_or(u32::MAX);
+        self.memory.clone().try_acquire_many_owned(bytes).map_err(|_| too_much_memory())
     }
 
     fn take_unindexed(&self) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
@@ -94,13 +111,16 @@ impl Sieve {
             Sieve::Known(known) => (Some(known.filter), known.unindexed),
             _ => (None, None),
         };
-        let interests = filter.interests().map_err(|Fault| faulted(&filter))?;
+        let memory = allowance.take_memory(&filter)?;
+        let interests =
+            aside(cost_bytes(&filter), || filter.interests()).map_err(|Fault| faulted(&filter))?;
         let is_unindexed = interests.iter().any(|interest| interest.is_unindexed);
         let unindexed =
             is_unindexed.then(|| unindexed.map_or_else(|| allowance.take_unindexed(), Ok));
         *self = Sieve::Known(Box::new(Known {
             unindexed: unindexed.transpose()?,
             _set_rows: allowance.take_set_rows(&filter)?,
+            _memory: memory,
             filter,
             interests,
             shift: None,

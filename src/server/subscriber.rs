@@ -1,7 +1,7 @@
 //! Drives a connection's feed: takes `SUBSCRIBE`s, reads the log, and says when subsets are ready.
 
 use super::Shared;
-use super::admission::Admission;
+use super::admission::{Admission, Asked, take_memory};
 use super::feed::{Feed, Pause};
 use super::loader::{self, Loaded};
 use super::outbox::Outbox;
@@ -11,11 +11,13 @@ use super::subscription::Subscription;
 use super::subscriptions::{Occasion, Subscriptions};
 use super::window::Means;
 use super::{adoption, horizon, restore, shift};
-use crate::access::{Identity, Selection};
+use crate::access::Identity;
 use crate::catalog::Reading;
 use crate::fanout::{Head, Listener};
+use crate::offload::{JSON_BYTES_PER_BYTE, aside, offload};
 use crate::protocol::{Code, Lsn, Refusal, ResetReason, Response, Resume, Subscribe};
 use crate::replication::Source;
+use crate::turns::User;
 use serde_json::value::RawValue;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,6 +27,8 @@ use tokio::time::Instant;
 const LOCK_RETRY: Duration = Duration::from_secs(1);
 /// While subsets wait for a lock, further `SUBSCRIBE`s are taken only up to this many.
 const MAX_UNANSWERED: usize = 4;
+/// Subsets are bound in batches of about this much text, and other users get a turn in between.
+const BATCH_BYTES: usize = 16 << 10;
 
 pub struct Subscriber {
     source: Arc<Source>,
@@ -38,6 +42,9 @@ pub struct Subscriber {
     has_subscribed: bool,
     /// With those, a position past their era's end would pass for one that a restore has undone.
     has_old_handles: bool,
+    user: User,
+    /// The blocks at hand come under a catalog for which this much text must be bound again.
+    unbound_bytes: usize,
 }
 
 /// A `READY` is owed once the log has passed what was loaded.
@@ -56,10 +63,10 @@ pub fn log_ended() -> Refusal {
 }
 
 impl Subscriber {
-    pub fn new(shared: &Shared, source: Arc<Source>, role: &str) -> Subscriber {
+    pub fn new(shared: &Shared, source: Arc<Source>, identity: &Identity) -> Subscriber {
         let target = source.fanout.head();
         let subscriptions =
-            Subscriptions::new(role.into(), Allowance::new(shared.unindexed.clone()));
+            Subscriptions::new(identity.role.clone(), Allowance::new(shared.unindexed.clone()));
         let feed = Feed::new(source.signer.clone(), subscriptions, target.offset, target.lsn());
         Subscriber {
             listener: source.fanout.listen(),
@@ -70,6 +77,8 @@ impl Subscriber {
             retry_at: None,
             has_subscribed: false,
             has_old_handles: false,
+            user: identity.user(),
+            unbound_bytes: 0,
         }
     }
 
@@ -123,6 +132,7 @@ impl Subscriber {
     }
 
     pub fn set_identity(&mut self, identity: &Identity) {
+        self.user = identity.user();
         self.feed.subscriptions.set_identity(&identity.role, identity.may_replay);
     }
 
@@ -130,11 +140,19 @@ impl Subscriber {
         &mut self,
         shared: &Shared,
         identity: &Identity,
-        request: Subscribe,
+        mut request: Subscribe,
         out: &mut Outbox,
     ) -> Result<(), End> {
         let limits = &shared.limits;
-        let (asked, from) = (request.subsets(limits.max_subsets)?, request.from.as_ref());
+        let is_replay = request.from.as_ref().is_some_and(|from| from.handles.is_none());
+        let with_rows = !is_replay && request.snapshot != Some(false);
+        let read = |subset| Asked::new(subset, with_rows, limits);
+        let bytes: usize = request.subsets.iter().flatten().map(|json| json.get().len()).sum();
+        let asked = offload(self.user, bytes / JSON_BYTES_PER_BYTE, || {
+            let subsets = request.take_subsets(limits.max_subsets)?;
+            Ok::<_, Refusal>(subsets.map(|subsets| Vec::from_iter(subsets.map(read))))
+        });
+        let (asked, from) = (asked.await?, request.from.as_ref());
         if std::mem::replace(&mut self.has_subscribed, true) && from.is_some() {
             return Err(Code::Invalid
                 .because("only a connection's first SUBSCRIBE takes `from`")
@@ -161,7 +179,8 @@ impl Subscriber {
         let admission =
             Admission { source: &self.source, identity, reading: &reading, from, is_undone };
         let bare = from.filter(|from| from.handles.is_none());
-        let asked = asked.unwrap_or_else(|| admission.every_readable_table());
+        let asked = asked
+            .unwrap_or_else(|| admission.every_readable_table().into_iter().map(read).collect());
         if request.numbered == Some(true) {
             admission.require_replay_role("number changes")?;
         }
@@ -178,42 +197,50 @@ impl Subscriber {
             }
             None => None,
         };
-        let with_rows = replay.is_none() && request.snapshot != Some(false);
 
-        let mut current: HashMap<_, _> = self
-            .feed
-            .subscriptions
-            .edit(std::mem::take)
-            .into_iter()
-            .map(|kept| (kept.id.clone(), kept))
-            .collect();
+        // Those that the request drops are freed before any new one is bound.
+        let wanted: HashMap<_, _> =
+            asked.iter().map(|asked| (&asked.id, &asked.selection)).collect();
+        let is_wanted = |held: &Subscription| {
+            wanted.get(&held.id).is_some_and(|asked| asked.as_ref() == Ok(&held.selection))
+        };
+        let mut kept: HashMap<_, _> = self.feed.subscriptions.edit(|all| {
+            all.drain(..).filter(is_wanted).map(|held| (held.id.clone(), held)).collect()
+        });
+        let rules = kept.values().filter_map(|held| held.view().rule.as_ref());
+        let mut memory_bytes = rules.map(|rule| rule.memory_bytes()).sum();
+        let mut admit = |Asked { id, selection, cached }| {
+            if let Some(held) = kept.remove(&id) {
+                return Ok((held, None));
+            }
+            let admitted = match &replay {
+                Some((lsn, catalog)) => admission.replayed(id, selection?, *lsn, catalog)?,
+                None => admission.admit(id, selection?, cached.as_ref())?,
+            };
+            take_memory(admitted.0.view(), &mut memory_bytes).map(|()| admitted)
+        };
         let (mut subscriptions, mut starts) =
             (Vec::new(), Vec::from_iter(replay.as_ref().map(|it| it.0)));
-        for (id, subset) in asked {
-            // Binding a thousand long conditions takes a while.
-            tokio::task::coop::consume_budget().await;
-            let admitted = subset.and_then(|subset| {
-                let selection = Selection::of(&subset, with_rows)?;
-                if let Some(kept) = current.remove(&id).filter(|kept| kept.selection == selection) {
-                    return Ok((kept, None));
-                }
-                if let Some(condition) = &selection.condition {
-                    condition.require_within(limits.max_where_bytes, limits.max_where_depth)?;
-                }
-                match &replay {
-                    Some((lsn, catalog)) => {
-                        admission.replayed(id.clone(), selection, *lsn, catalog)
-                    }
-                    None => admission.admit(id.clone(), selection, subset.from.as_ref()),
-                }
-            });
-            match admitted {
-                Ok((subscription, start)) => {
-                    starts.extend(start);
-                    subscriptions.push(subscription);
-                }
-                Err(refusal) => out.push(&Response::error(Some(id), refusal)),
+        let mut asked = asked.into_iter().peekable();
+        while asked.peek().is_some() {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while let Some(next) = asked.next_if(|_| bytes < BATCH_BYTES) {
+                bytes += next.text_bytes();
+                batch.push(next);
             }
+            let admit_batch = || {
+                for next in batch {
+                    let id = next.id.clone();
+                    match admit(next) {
+                        Ok((subscription, start)) => {
+                            starts.extend(start);
+                            subscriptions.push(subscription);
+                        }
+                        Err(refusal) => out.push(&Response::error(Some(id), refusal)),
+                    }
+                }
+            };
+            offload(self.user, bytes, admit_batch).await;
         }
         if let Some(start) = starts.into_iter().min() {
             self.feed.rewind(self.source.log.seek(start).await?);
@@ -261,9 +288,18 @@ impl Subscriber {
             if cursor >= self.target.offset {
                 self.target = self.source.fanout.head();
             }
-            self.feed.accept(self.source.log.read(cursor, self.target.offset).await?);
+            let blocks = self.source.log.read(cursor, self.target.offset).await?;
+            let unbound =
+                blocks.iter().map(|block| self.feed.subscriptions.unbound_bytes(&block.catalog));
+            self.unbound_bytes = unbound.max().unwrap_or(0);
+            self.feed.accept(blocks);
         }
-        if self.feed.pump(&self.source.directory, &mut socket.out) == Pause::Tired {
+        let bytes = match self.feed.wants_blocks_from() {
+            Some(_) => 0,
+            None => self.unbound_bytes.max(self.feed.subscriptions.filter_bytes()),
+        };
+        let pump = || self.feed.pump(&self.source.directory, &mut socket.out);
+        if offload(self.user, bytes, pump).await == Pause::Tired {
             tokio::task::yield_now().await;
         }
         if self.is_exact_before_shift() {
@@ -279,7 +315,10 @@ impl Subscriber {
             Some(goal) => has_passed(&self.target, &goal.loaded.reading).then_some(Occasion::Ready),
             None => (self.target.lsn() >= self.feed.position).then_some(Occasion::Head),
         };
-        self.feed.arrive(&self.target, occasion, &mut socket.out);
+        let bytes =
+            occasion.map_or(0, |_| self.feed.subscriptions.unbound_bytes(&self.target.catalog));
+        offload(self.user, bytes, || self.feed.arrive(&self.target, occasion, &mut socket.out))
+            .await;
         let has_needs = self.feed.subscriptions.needs().any();
         if matches!(occasion, Some(Occasion::Ready)) && !has_needs {
             self.send_readies(&mut socket.out);
@@ -349,7 +388,9 @@ impl Subscriber {
     /// Call once caught up. Fails if the log has moved on meanwhile.
     pub fn park(&mut self, awaits_position: bool) -> bool {
         if let Some(interests) = self.feed.subscriptions.changed_interests() {
-            self.listener.set_interests(&interests);
+            aside(self.feed.subscriptions.upkeep_bytes(), || {
+                self.listener.set_interests(&interests)
+            });
         }
         self.listener.park(&self.target, awaits_position || self.goal.is_some())
     }

@@ -78,6 +78,12 @@ impl Subscription {
         &self.view
     }
 
+    /// What binding it again, or signing its handle, is in proportion to.
+    pub fn text_bytes(&self) -> usize {
+        let bound = self.view.rule.as_ref().map_or(0, |rule| rule.text_bytes());
+        self.selection.text_bytes().max(bound)
+    }
+
     pub fn shape(&self) -> &Shape {
         &self.shape
     }
@@ -89,7 +95,7 @@ impl Subscription {
 
     pub fn set_view(&mut self, view: View) {
         self.shape = Shape::new(&self.id, &view);
-        if !view.has_the_rule_of(&self.view) {
+        if !view.has_the_rule_of(&self.view) || !view.has_the_constraints_of(&self.view) {
             self.sieve = unfiltered_or_unknown(&view, None);
         }
         if view.table.oid != self.whole_table.table {

@@ -1,12 +1,13 @@
 //! A connection's subsets, and what a change of catalog or a gap in the stream means for them.
 
 use super::outbox::Outbox;
-use super::sieve::Allowance;
+use super::sieve::{Allowance, cost_bytes};
 use super::subscription::{Phase, Subscription};
 use crate::access::Signer;
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::{Directory, Filter, Index, Interest};
 use crate::log::{Block, Change, Commit, Part};
+use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
 use jiff::tz::Offset;
 use serde_json::value::RawValue;
@@ -38,6 +39,12 @@ pub struct Subscriptions {
     valid_under: Option<Arc<Catalog>>,
     needs: Needs,
     are_all_live: bool,
+    /// The catalog that every view was bound under, for this role.
+    bound_under: Option<Arc<Catalog>>,
+    /// Of all subsets together.
+    text_bytes: usize,
+    /// [`cost_bytes`] of the costliest filter.
+    filter_bytes: usize,
 }
 
 /// What must be fetched from Postgres before the feed can go on.
@@ -79,6 +86,9 @@ impl Subscriptions {
             valid_under: None,
             needs: Needs::default(),
             are_all_live: true,
+            bound_under: None,
+            text_bytes: 0,
+            filter_bytes: 0,
         }
     }
 
@@ -128,6 +138,21 @@ impl Subscriptions {
         self.valid_under.as_ref().is_some_and(|valid| Arc::ptr_eq(valid, catalog))
     }
 
+    /// Indexing them, or signing their handles, costs no more than binding this much SQL.
+    pub fn upkeep_bytes(&self) -> usize {
+        self.text_bytes / JSON_BYTES_PER_BYTE
+    }
+
+    pub fn filter_bytes(&self) -> usize {
+        self.filter_bytes
+    }
+
+    /// What a review under this catalog would have to bind again.
+    pub fn unbound_bytes(&self, catalog: &Arc<Catalog>) -> usize {
+        let is_bound = self.bound_under.as_ref().is_some_and(|bound| Arc::ptr_eq(bound, catalog));
+        if is_bound { 0 } else { self.text_bytes }
+    }
+
     /// `None` if they are as at the last call.
     pub fn changed_interests(&mut self) -> Option<Vec<Arc<Interest>>> {
         let all = || self.interests.iter().map(|(interest, _)| interest.clone()).collect();
@@ -164,10 +189,18 @@ impl Subscriptions {
     }
 
     pub fn edit<T>(&mut self, change: impl FnOnce(&mut Vec<Subscription>) -> T) -> T {
-        let outcome = change(&mut self.all);
+        // The change may free every subset, or bind it again.
+        let outcome = aside(self.upkeep_bytes(), || change(&mut self.all));
         self.all.shrink_to_fit();
         self.edits += 1;
-        self.reindex();
+        self.text_bytes = self.iter().map(Subscription::text_bytes).sum();
+        let filters = self.iter().filter_map(|subscription| subscription.sieve.filter());
+        self.filter_bytes = filters.map(cost_bytes).max().unwrap_or(0);
+        self.bound_under =
+            self.all.first().map(|first| first.view().catalog().clone()).filter(|catalog| {
+                self.iter().all(|subscription| subscription.view().is_under(catalog, &self.role))
+            });
+        aside(self.upkeep_bytes(), || self.reindex());
         let filters = self.all.iter().filter_map(|subscription| subscription.sieve.filter());
         let screened = filters.flat_map(|Filter { program, .. }| {
             program
@@ -235,7 +268,7 @@ impl Subscriptions {
         Response::Ready(Ready {
             lsn,
             history: signer.history,
-            handles: handles.collect(),
+            handles: aside(self.upkeep_bytes(), || handles.collect()),
             time: self.numbered_at.map(|it| it.display_with_offset(Offset::UTC).to_string()),
             reference,
         })

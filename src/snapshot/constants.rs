@@ -3,9 +3,10 @@
 //! Constants call only Postgres's own pure functions, so they need no role.
 
 use crate::catalog::{Collation, Library};
-use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule};
+use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule, too_much_memory};
+use crate::offload::offload;
 use crate::postgres::{Pool, ServerError, Session, Text};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
 use crate::turns::User;
 use anyhow::Result;
 use std::collections::HashMap;
@@ -15,6 +16,9 @@ use tokio_postgres::error::SqlState;
 
 /// After an error, constants are tried one by one only if they are this few.
 const MAX_SINGLE_TRIES: usize = 64;
+/// Of answers that are kept for further rules, and what each takes besides its text.
+const MAX_KEPT_BYTES: usize = 1 << 20;
+const ANSWER_BYTES: usize = 200;
 
 pub struct Compiler {
     pool: Pool,
@@ -36,11 +40,28 @@ impl Compiler {
         (user, claims): (User, &str),
         answers: &mut Answers,
     ) -> Result<Arc<Program>> {
+        let size = |(question, answer): (&Question, &Answer)| match (question, answer) {
+            (Question::ValueOf(sql), Ok(Some(text))) => ANSWER_BYTES + sql.len() + text.len(),
+            (Question::ValueOf(sql) | Question::TypeOf(sql), _) => ANSWER_BYTES + sql.len(),
+            (Question::CaseMap(_), _) => 0,
+        };
+        if answers.kept_bytes > MAX_KEPT_BYTES {
+            (answers.constants, answers.kept_bytes) = Default::default();
+        }
         loop {
             // A connection may bring a thousand rules.
             tokio::task::yield_now().await;
-            let questions = match Program::compile(rule, library, answers)? {
-                Compiled::Done(program) => return Ok(program),
+            let compile = || Program::compile(rule, library, answers);
+            let questions = match offload(user, rule.text_bytes(), compile).await? {
+                // The caller holds them all before any takes its share of the connection's allowance.
+                Compiled::Done(program) => {
+                    if answers.memory_bytes + program.memory_bytes > MAX_FILTER_BYTES_PER_CONNECTION
+                    {
+                        return Err(too_much_memory().into());
+                    }
+                    answers.memory_bytes += program.memory_bytes;
+                    return Ok(program);
+                }
                 Compiled::Asking(questions) => questions,
             };
             let (lease, mut asked, mut texts) =
@@ -66,6 +87,7 @@ impl Compiler {
             let values = values.map_err(|Refusal { code, message }| {
                 code.because(format!("{}: {message}", rule.places()))
             })?;
+            answers.kept_bytes += asked.iter().zip(&values).map(size).sum::<usize>();
             answers.constants.extend(asked.into_iter().zip(values));
         }
     }

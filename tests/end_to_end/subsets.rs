@@ -226,3 +226,84 @@ async fn a_query_ends_when_its_client_leaves() {
     drop(client);
     db.until(&format!("{running} = 0")).await;
 }
+
+const DOMAINS: &str = "
+    create domain positive as int check (value > 0); create domain digit as positive check (value < 10);
+    create domain known as text not null; create domain plain as int;
+    create domain word as text check (value ~ '^[a-z]+$');
+    create function is_odd(int) returns bool language sql immutable return $1 % 2 = 1;
+    create domain odd as int check (is_odd(value));
+    create table task (id int primary key, n int, owner text, tag word, parity odd);
+    insert into task values (1, 1, 'ann', 'a', 1), (2, 20, null, 'b', 3)";
+
+#[tokio::test]
+async fn a_cast_to_a_domain_checks_its_constraints_or_is_refused() {
+    let (_db, wake) = read_only(DOMAINS).await;
+    let cases = [
+        ("id = 1::positive", Ok(json!([1]))),
+        ("id = (-1)::plain or n::plain = 20", Ok(json!([2]))),
+        ("n::positive = 20", Ok(json!([2]))),
+        ("owner = 'ann'::word", Ok(json!([1]))),
+        ("id = any('{1,2}'::digit[])", Ok(json!([1, 2]))),
+        ("tag::word = 'b' and parity::odd = 3", Ok(json!([2]))),
+        ("id > 0::positive", Err(("invalid", "positive_check"))),
+        ("id > 0::digit", Err(("invalid", "positive_check"))),
+        ("id = 1 + 10::digit", Err(("invalid", "digit_check"))),
+        ("id = any('{1,0}'::positive[])", Err(("invalid", "positive_check"))),
+        ("owner = null::known", Err(("invalid", "known"))),
+        ("owner = word 'Ann'", Err(("invalid", "word_check"))),
+        ("n::digit = 1", Err(("invalid", "digit_check"))),
+        ("owner::known = 'ann'", Err(("invalid", "known"))),
+        ("owner::word = 'ann'", Err(("unsupported", "\"word\""))),
+        ("id = 1::odd", Err(("unsupported", "\"odd\""))),
+    ];
+    let subsets = Vec::from_iter(cases.iter().map(|(sql, _)| subset(sql, sql, json!([]))));
+    let client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
+    for (sql, expected) in cases {
+        match expected {
+            Ok(rows) => {
+                assert_eq!(client.errors()[sql], Value::Null, "{sql}");
+                assert_eq!(ids(&client, sql), rows, "{sql}");
+            }
+            Err((code, part)) => {
+                assert_eq!(client.errors()[sql], code, "{sql}");
+                assert_mentions(client.error(sql)["message"].as_str().unwrap(), part);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_later_row_or_constraint_that_breaks_a_cast_ends_the_subset() {
+    let (db, wake) = read_only(DOMAINS).await;
+    let subsets = [
+        subset("row", "n::positive < 5", json!([])),
+        subset("constant", "id = 1::plain", json!([])),
+    ];
+    let mut client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
+    db.run("insert into task values (3, -1)").await;
+    assert_eq!(client.until("ERROR").await["subset"], "row");
+    db.run("alter domain plain add check (value > 1)").await;
+    assert_eq!(client.until("ERROR").await["subset"], "constant");
+    assert_eq!(client.errors(), json!({"row": "invalid", "constant": "invalid"}));
+}
+
+#[tokio::test]
+async fn policies_and_their_functions_check_domains_too() {
+    let (db, wake) = read_only(&format!(
+        "{DOMAINS}; alter table task enable row level security;
+         create function me() returns word language sql stable
+             return current_setting('request.jwt.claims', true)::jsonb ->> 'sub';
+         create function is_small(n positive, tag word) returns bool language sql return n < 5 and tag <> '';
+         create policy own on task using (owner = me() and is_small(n, tag) and parity = 1::odd)"
+    ))
+    .await;
+    let request = json!({"subsets": [{"table": "task"}]});
+    let stranger = wake.member("Ann").await.subscribed(request.clone()).await;
+    assert_mentions(stranger.error("task")["message"].as_str().unwrap(), "word_check");
+
+    let mut ann = wake.member("ann").await.subscribed(request).await;
+    assert_eq!((ann.errors(), ids(&ann, "task")), (json!({}), json!([1])));
+    db.run("insert into task values (3, -1, 'ann', 'c', 1)").await;
+    assert_mentions(ann.until("ERROR").await["message"].as_str().unwrap(), "23514");
+}

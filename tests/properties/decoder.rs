@@ -110,7 +110,7 @@ proptest! {
     fn a_damaged_request_is_refused_or_still_json(damage in Damage::strategy()) {
         let frame = br#"{"type":"TXN","payload":{"id":"79cd28e5-b6e4-42a6-9da6-b605a701e1de","changes":[{"type":"INSERT","table":"t","post":{"a":[1]}}]}}"#;
         let frame = String::from_utf8_lossy(&damage.applied_to(frame.to_vec())).into_owned();
-        if let Ok(Request::Txn(write)) = Request::parse(&frame) {
+        if let Ok(Request::Txn(write)) = Request::parse(&frame, 1) {
             prop_assert!(serde_json::from_str::<serde::de::IgnoredAny>(&frame).is_ok());
             prop_assert!(write.changes(10).map_or_else(|rejected| rejected.id == write.id, |changes| changes.len() == 1));
         }

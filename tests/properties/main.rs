@@ -3,9 +3,11 @@
 
 mod decoder;
 mod fuzzed;
+mod handles;
 mod log;
 mod seeds;
 mod values;
+mod work;
 
 use proptest::prelude::*;
 use proptest::sample::Index;

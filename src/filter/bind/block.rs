@@ -136,7 +136,8 @@ impl Binder<'_> {
         let (_, held) =
             held.ok_or_else(|| refuse(&format!("it sets \"{name}\", which it does not declare")))?;
         let target = target_of(held).filter(|_| name != FOUND).unwrap_or(Kind::Bool.into());
-        *held = self.collated(value.cast(target), frame.call);
+        let value = self.checked(value, domain_of(held), |value| value.cast(target))?;
+        *held = self.collated(value, frame.call);
         Ok(())
     }
 }
@@ -146,6 +147,15 @@ fn target_of(variable: &Node) -> Option<Target> {
         Form::Cast(target) => Some(target.clone()),
         _ => None,
     })
+}
+
+/// Its OID, or 0 if the variable's type has no constraints.
+fn domain_of(variable: &Node) -> u32 {
+    match &variable.form {
+        Form::Checked(domain) => domain.oid,
+        Form::Collate { .. } => domain_of(&variable.args[0]),
+        _ => 0,
+    }
 }
 
 fn refuse(why: &str) -> Refusal {

@@ -219,7 +219,7 @@ impl<'a> Binder<'a> {
 
     fn setting(&mut self, args: Vec<Node>) -> Result<Node, Refusal> {
         let mut named = args.first();
-        while let Some(Node { form: Form::Cast(_), args }) = named {
+        while let Some(Node { form: Form::Cast(_) | Form::Checked(_), args }) = named {
             named = args.first();
         }
         let Some(Form::Text(setting)) = named.map(|node| &node.form) else {

@@ -25,11 +25,7 @@ pub type Bound = Result<Node, Refusal>;
 
 impl Binder<'_> {
     pub(super) fn expression(&mut self, expr: &Expr, scope: &Scope<'_>) -> Bound {
-        let node = self.nested(|binder| binder.any_form(expr, scope))?;
-        if scope.context.is_clients() {
-            require_cheap(&node)?;
-        }
-        Ok(node)
+        self.nested(|binder| binder.any_form(expr, scope))
     }
 
     pub(super) fn each<'e>(
@@ -268,22 +264,27 @@ fn operator(op: &BinaryOperator, scope: &Scope<'_>) -> Result<&'static str, Refu
     })
 }
 
-/// These operators take Postgres the product of their operands' sizes.
-fn require_cheap(node: &Node) -> Result<(), Refusal> {
-    let is_long = |operand: &Node| {
-        let lengths =
-            operand.all().map(|it| if let Form::Text(text) = &it.form { text.len() } else { 0 });
-        lengths.sum::<usize>() > MAX_SHORT_OPERAND_BYTES
-    };
+/// Matches take Postgres the product of their operands' sizes. Returns the bytes of its constants.
+pub fn require_cheap(node: &Node) -> Result<usize, Refusal> {
+    let text_bytes = |node: &Node| if let Form::Text(text) = &node.form { text.len() } else { 0 };
+    // A policy is not the client's text.
+    if let Form::Origin { .. } = node.form {
+        return Ok(node.all().map(text_bytes).sum());
+    }
+    let (mut bytes, mut shortest) = (text_bytes(node), usize::MAX);
+    for operand in &node.args {
+        let length = crate::filter::with_stack(|| require_cheap(operand))?;
+        (bytes, shortest) = (bytes + length, shortest.min(length));
+    }
     match node.form {
         Form::Operator(operator) | Form::Quantified { operator, .. }
-            if operator.contains(['~', '@', '&', '?']) && node.args.iter().all(is_long) =>
+            if operator.contains(['~', '@', '&', '?']) && shortest > MAX_SHORT_OPERAND_BYTES =>
         {
             Err(Code::TooLarge.because(format!(
                 "one side of a match must have at most {MAX_SHORT_OPERAND_BYTES} bytes of constants"
             )))
         }
-        _ => Ok(()),
+        _ => Ok(bytes),
     }
 }
 

@@ -12,6 +12,7 @@ use sqlparser::ast::{
     Join, JoinConstraint, JoinOperator, ObjectName, TableAlias, TableFactor, TableInheritance,
     TableWithJoins,
 };
+use std::sync::Arc;
 
 /// An inner join.
 #[derive(Default, Clone)]
@@ -143,7 +144,10 @@ impl Binder<'_> {
             self.column(None, column, &alone.with(&right.items))?,
         ];
         right.conditions.push(Form::Operator("=").of(sides));
-        right.items.iter_mut().for_each(|item| item.merged.push(column.into()));
+        self.spend(right.items.len())?;
+        for item in &mut right.items {
+            Arc::make_mut(&mut item.merged).insert(column.into());
+        }
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use super::Binder;
 use super::expression::{Bound, unnested};
 use super::scope::{Arguments, Scope};
 use crate::filter::kind::Kind;
-use crate::filter::node::{COMPARISONS, Form, Node};
+use crate::filter::node::{COMPARISONS, Form, NODE_BYTES, Node};
 use crate::filter::parse::unsupported;
 use crate::postgres::value::{Encoding, from_json};
 use crate::protocol::{Code, Refusal};
@@ -65,7 +65,11 @@ impl Binder<'_> {
             Value::Placeholder(written) => return self.parameter(value, written, is_json, scope),
             other => return Err(unsupported(other)),
         };
-        self.copy(&form.leaf())
+        self.counted(form.leaf())
+    }
+
+    fn counted(&mut self, literal: Node) -> Bound {
+        self.spend(literal.weight()).map(|()| literal)
     }
 
     fn parameter(
@@ -82,10 +86,13 @@ impl Binder<'_> {
             return self.copy(&values.get(number - 1).ok_or_else(|| invalid("is no argument"))?.1);
         }
         let json = client_param(value, scope).ok_or_else(|| invalid("has no value in `params`"))?;
-        self.used_params.insert(number);
+        // Each use reads all of it, though it may come to less, as an array of spaces does.
+        if !self.used_params.insert(number) {
+            self.spend(json.len() / NODE_BYTES / 4)?;
+        }
         match param_text(json, is_json).map_err(|problem| invalid(&problem))? {
             Some(text) if text.contains('\0') => Err(invalid("holds the character U+0000")),
-            Some(text) => self.copy(&Form::Text(text).leaf()),
+            Some(text) => self.counted(Form::Text(text).leaf()),
             None => Ok(Form::Null.leaf()),
         }
     }
@@ -103,7 +110,7 @@ fn number_of(value: &Value) -> Option<usize> {
 
 fn client_param<'s>(value: &Value, scope: &Scope<'s>) -> Option<&'s str> {
     let Arguments::Client(params) = scope.context.arguments else { return None };
-    params.get(number_of(value)? - 1).map(String::as_str)
+    params.get(number_of(value)? - 1)
 }
 
 /// Postgres's text for a parameter, whose type then follows from its place, as a literal's does.

@@ -5,6 +5,7 @@
 
 mod block;
 mod call;
+mod domain;
 mod expression;
 mod from;
 mod literal;
@@ -16,13 +17,17 @@ mod scope;
 
 pub use call::reads_the_clock;
 
-use super::node::{Form, NODE_BYTES, Node, RangeId, Source};
+use super::digest::streamed_digest_of;
+use super::kind::Target;
+use super::node::{Field, Form, NODE_BYTES, Node, RangeId, Source};
+use super::packed::Packed;
 use super::parse;
+use super::texts::Texts;
 use crate::catalog::{Catalog, Policy, Table, TableOid};
 use crate::protocol::{Code, MAX_PARAMS_BYTES, Refusal};
 use scope::{Arguments, Context, Item, Scope};
 use serde::Serialize;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 /// Inlining and `BETWEEN` repeat parts of a tree, so its size is not bounded by its text's. This is
@@ -34,15 +39,24 @@ const MAX_RANGES: u32 = 256;
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Condition {
     pub sql: String,
-    pub params: Vec<String>,
+    pub params: Texts,
+    /// The levels of nesting that it may have.
+    #[serde(skip)]
+    pub max_depth: usize,
 }
 
 /// Which rows of a table a subset has, for whatever claims.
 #[derive(Debug)]
 pub struct Rule {
     pub source: Source,
-    pub policy: Option<Node>,
-    pub condition: Option<Node>,
+    pub policy: Option<Packed>,
+    pub condition: Option<Packed>,
+    /// Of those two, for handles. `policy_digest` is 0 without a policy.
+    pub policy_digest: u64,
+    pub condition_digest: u64,
+    /// Digests of the constraints of the domains that it casts to, which those two leave out.
+    pub constraints: BTreeSet<u64>,
+    places: String,
     /// A lock kept the text of a policy or a routine from being read, so this is not yet the rule.
     pub is_pending: bool,
     /// Settings that it reads, and that are null for every user.
@@ -69,19 +83,10 @@ struct Binder<'a> {
     open: Vec<Open>,
     unset_settings: BTreeSet<String>,
     is_pending: bool,
-}
-
-impl Condition {
-    pub fn require_within(&self, bytes: usize, depth: usize) -> Result<(), Refusal> {
-        let limit = if self.sql.len() > bytes {
-            format!("{bytes} bytes; pass long lists as `= any($1)`")
-        } else if parse::is_nested_deeper(&self.sql, depth) {
-            format!("{depth} levels of nesting")
-        } else {
-            return Ok(());
-        };
-        Err(Code::TooLarge.because(format!("a `where` has at most {limit}")))
-    }
+    constraints: BTreeSet<u64>,
+    /// Each is made once, however often a text names it: by range and position, and by OID.
+    fields: HashMap<(RangeId, usize), Arc<Field>>,
+    targets: HashMap<u32, Option<Target>>,
 }
 
 impl Rule {
@@ -103,6 +108,9 @@ impl Rule {
             open: Vec::new(),
             unset_settings: BTreeSet::new(),
             is_pending: false,
+            constraints: BTreeSet::new(),
+            fields: HashMap::new(),
+            targets: HashMap::new(),
         };
         let context = Context::new(&catalog.library, role);
         let policy = binder.policies(table, RangeId::MAIN, &context)?;
@@ -111,37 +119,49 @@ impl Rule {
         if policy.is_none() && condition.is_none() {
             return Ok(None);
         }
+        let source = Source::for_role(table, role);
         Ok(Some(Rule {
-            source: Source::for_role(table, role),
-            policy,
-            condition,
+            policy_digest: policy.as_ref().map_or(0, streamed_digest_of),
+            condition_digest: streamed_digest_of(&(&condition, source.reader.is_some())),
+            places: places(policy.iter().chain(&condition).collect()),
+            source,
+            policy: policy.as_ref().map(Packed::new),
+            condition: condition.as_ref().map(Packed::new),
+            constraints: binder.constraints,
             is_pending: binder.is_pending,
             unset_settings: binder.unset_settings,
         }))
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = &Node> {
+    pub fn parts(&self) -> impl Iterator<Item = &Packed> {
         self.policy.iter().chain(&self.condition)
     }
 
+    fn forms(&self) -> impl Iterator<Item = &Form> {
+        self.parts().flat_map(Packed::forms)
+    }
+
+    /// What compiling it, or binding it again, is in proportion to.
+    pub fn text_bytes(&self) -> usize {
+        self.parts().map(Packed::text_bytes).sum()
+    }
+
+    /// Of the client's part.
+    pub fn memory_bytes(&self) -> usize {
+        self.condition.as_ref().map_or(0, Packed::memory_bytes)
+    }
+
     pub fn places(&self) -> String {
-        let (mut pending, mut places) = (Vec::from_iter(self.parts()), BTreeSet::new());
-        while let Some(node) = pending.pop() {
-            match &node.form {
-                Form::Origin { place, .. } => drop(places.insert(place.as_str())),
-                _ => pending.extend(&node.args),
-            }
-        }
-        Vec::from_iter(places).join(" or ")
+        self.places.clone()
     }
 
     pub fn reads_claims(&self) -> bool {
-        self.parts().any(Node::reads_claims)
+        self.forms().any(|form| matches!(form, Form::Claims))
     }
 
     /// Those that it reads of its own table, each once.
     pub fn own_columns(&self) -> impl Iterator<Item = &str> {
-        let names = self.parts().flat_map(Node::all).filter_map(|node| match &node.form {
+        let names = self.forms().filter_map(|form| match form {
             Form::Column(field) if field.range == RangeId::MAIN => Some(field.name.as_str()),
             _ => None,
         });
@@ -150,12 +170,23 @@ impl Rule {
 
     /// The tables that its subqueries read.
     pub fn inner_tables(&self) -> impl Iterator<Item = &Arc<Table>> {
-        let ranges = self.parts().flat_map(Node::all).flat_map(|node| match &node.form {
+        let ranges = self.forms().flat_map(|form| match form {
             Form::Select(ranges) => ranges.as_slice(),
             _ => &[],
         });
         ranges.filter_map(|range| Some(&range.source.as_ref()?.table))
     }
+}
+
+fn places(mut pending: Vec<&Node>) -> String {
+    let mut places = BTreeSet::new();
+    while let Some(node) = pending.pop() {
+        match &node.form {
+            Form::Origin { place, .. } => drop(places.insert(place.as_str())),
+            _ => pending.extend(&node.args),
+        }
+    }
+    Vec::from_iter(places).join(" or ")
 }
 
 /// Puts the place in front of the message. Only a client can be at fault for its own condition.
@@ -170,10 +201,10 @@ impl Binder<'_> {
     fn condition(
         &mut self,
         table: &Arc<Table>,
-        Condition { sql, params }: &Condition,
+        Condition { sql, params, max_depth }: &Condition,
         context: &Context<'_>,
     ) -> Result<Node, Refusal> {
-        let params_bytes: usize = params.iter().map(String::len).sum();
+        let params_bytes = params.bytes();
         if params_bytes > MAX_PARAMS_BYTES {
             return Err(
                 Code::TooLarge.because(format!("`params` have at most {MAX_PARAMS_BYTES} bytes"))
@@ -182,7 +213,8 @@ impl Binder<'_> {
         self.clients_spare_nodes = 1_000 + 4 * (sql.len() + params_bytes / NODE_BYTES);
         let context = Context { arguments: Arguments::Client(params), ..context.clone() };
         let item = Item::table(table, RangeId::MAIN, context.role);
-        let bound = self.text(sql, &Scope::new(&context).with(&[item]));
+        let bound = self.text_within(sql, *max_depth, &Scope::new(&context).with(&[item]));
+        let bound = bound.and_then(|bound| expression::require_cheap(&bound).map(|_| bound));
         let bound = bound.map_err(|refusal| located(CLIENTS_PLACE, refusal))?;
         match (1..=params.len()).find(|number| !self.used_params.contains(number)) {
             Some(number) => Err(Code::Invalid.because(format!(
@@ -196,7 +228,12 @@ impl Binder<'_> {
     }
 
     fn text(&mut self, sql: &str, scope: &Scope<'_>) -> Result<Node, Refusal> {
-        let bound = parse::with_stack_for(sql, || self.expression(&parse::condition(sql)?, scope))?;
+        self.text_within(sql, parse::MAX_NESTING, scope)
+    }
+
+    fn text_within(&mut self, sql: &str, depth: usize, scope: &Scope<'_>) -> Result<Node, Refusal> {
+        let bind = || self.expression(&parse::condition(sql, depth)?, scope);
+        let bound = parse::with_stack_for(sql, bind)?;
         overrides::require_builtin_meaning(&bound, &self.catalog.library).map(|()| bound)
     }
 

@@ -2,7 +2,7 @@
 
 use super::Binder;
 use super::scope::Context;
-use crate::catalog::{Collation, Grant, Table};
+use crate::catalog::{Collation, Grant, Table, UserType};
 use crate::filter::kind::{Kind, Target};
 use crate::filter::node::{Form, Node, Source};
 use crate::filter::parse::{qualified_name, unsupported};
@@ -90,30 +90,37 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// A cast to a domain is one to its base type, under its collation.
+    /// A cast to a domain is one to its base type, under its collation and its constraints.
     pub(super) fn cast(
-        &self,
+        &mut self,
         value: Node,
         data_type: &DataType,
         context: &Context<'_>,
     ) -> Result<Node, Refusal> {
-        let (target, collation) = self.target(data_type, context).ok_or_else(|| {
+        let (target, named) = self.target(data_type, context).ok_or_else(|| {
             let name = data_type.to_string();
             Code::Unsupported
                 .because(format!("the type {name:.80} does not exist, or cannot be cast to"))
         })?;
+        let (oid, collation) = named.map_or((0, 0), |(oid, named)| (oid, named.collation));
         let collation = if *target.kind.scalar() == Kind::Name { Collation::C } else { collation };
         let collation = self.catalog.library.collation(collation);
         let collation = collation.filter(|collation| collation.oid != Collation::DEFAULT);
-        Ok(implying(collation, value.cast(target)))
+        Ok(implying(collation, self.checked(value, oid, |value| value.cast(target))?))
     }
 
-    fn target(&self, data_type: &DataType, context: &Context<'_>) -> Option<(Target, u32)> {
+    /// Also gives the enum or domain that it names, with that type's OID or its array's.
+    fn target(
+        &mut self,
+        data_type: &DataType,
+        context: &Context<'_>,
+    ) -> Option<(Target, Option<(u32, &'a UserType)>)> {
         let library = &self.catalog.library;
         let (name, modifiers) = match data_type {
             DataType::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
-                let (Target { kind, modifiers }, collation) = self.target(element, context)?;
-                return Some((Target { kind: kind.array(), modifiers }, collation));
+                let (Target { kind, modifiers }, named) = self.target(element, context)?;
+                let named = named.map(|(_, named)| (named.array_oid, named));
+                return Some((Target { kind: kind.array(), modifiers }, named));
             }
             DataType::Custom(name, modifiers) => {
                 let (qualifier, name) = qualified_name(name).ok()?;
@@ -124,7 +131,9 @@ impl<'a> Binder<'a> {
                         library.types.iter().find(|it| it.schema == schema && it.name == name)
                     });
                     let found = found.filter(|_| modifiers.is_empty())?;
-                    return Some((Target::of(found.oid, -1, library)?, found.collation));
+                    let target = self.targets.entry(found.oid);
+                    let target = target.or_insert_with(|| Target::of(found.oid, -1, library));
+                    return Some((target.clone()?, Some((found.oid, found))));
                 }
                 (name, Vec::from_iter(modifiers.iter().map(ToString::to_string)).join(","))
             }
@@ -146,7 +155,7 @@ impl<'a> Binder<'a> {
             ("char" | "character" | "bpchar", [1001..=i32::MAX]) => return None,
             _ => Target { kind: Kind::built_in(&name)?, modifiers },
         };
-        Some((target, 0))
+        Some((target, None))
     }
 
     pub(super) fn collation(

@@ -14,6 +14,9 @@ use sqlparser::ast::{
     SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
 };
 
+/// As in Postgres.
+const MAX_SORT_KEYS: usize = 1_664;
+
 /// Each arm, with what it returns.
 type Outputs = Vec<(Arm, Vec<Node>)>;
 
@@ -130,7 +133,7 @@ impl Binder<'_> {
             return Ok(Form::Quantified { operator, is_all: false }.of([value.clone(), array]));
         }
         let arms = rows.into_arms(values.len())?;
-        Ok(Form::AnyOf(operator).of([vec![Form::Row.of(values)], arms].concat()))
+        Ok(Form::AnyOf(operator).of(Vec::from_iter([Form::Row.of(values)].into_iter().chain(arms))))
     }
 
     pub(super) fn query(&mut self, query: &Query, scope: &Scope<'_>) -> Result<Rows, Refusal> {
@@ -158,12 +161,14 @@ impl Binder<'_> {
             && pipe_operators.is_empty();
         // An aggregate there would turn the query into one row.
         let has_plain_order = order_by.as_ref().is_none_or(|order| match &order.kind {
-            OrderByKind::Expressions(keys) => keys.iter().all(|key| {
-                matches!(
-                    key.expr,
-                    Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_)
-                )
-            }),
+            OrderByKind::Expressions(keys) if keys.len() <= MAX_SORT_KEYS => {
+                keys.iter().all(|key| {
+                    matches!(
+                        key.expr,
+                        Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_)
+                    )
+                })
+            }
             _ => false,
         });
         if !is_plain || !has_plain_limit || !has_plain_order {
@@ -219,6 +224,7 @@ impl Binder<'_> {
                 continue;
             }
             let (mut names, mut outputs) = (Vec::new(), Vec::new());
+            let has_merged = items.iter().any(|item| !item.merged.is_empty());
             for item in &select.projection {
                 let qualifier = match item {
                     SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => {
@@ -233,15 +239,15 @@ impl Binder<'_> {
                     ) => Some(crate::filter::parse::qualified_name(object)?.1),
                     other => return Err(unsupported(other)),
                 };
+                self.spend(items.len())?;
                 for item in
                     items.iter().filter(|it| qualifier.as_ref().is_none_or(|q| *q == it.alias))
                 {
-                    rows.has_star |=
-                        item.is_unordered || items.iter().any(|it| !it.merged.is_empty());
+                    rows.has_star |= item.is_unordered || has_merged;
                     for column in item.names() {
                         item.require_readable(column, "*")?;
                         self.spend(1)?;
-                        if qualifier.is_none() && item.merged.iter().any(|it| it == column) {
+                        if qualifier.is_none() && item.merged.contains(column) {
                             continue;
                         }
                         names.push(Some(column.into()));
@@ -278,8 +284,12 @@ impl Binder<'_> {
                 }
                 Ok(arms)
             }
+            // A `where` may call nothing that returns a set.
             Expr::Function(function)
-                if self.callee(&function.name, scope).is_ok_and(|callee| callee.returns_set()) =>
+                if !scope.context.is_clients()
+                    && self
+                        .callee(&function.name, scope)
+                        .is_ok_and(|callee| callee.returns_set()) =>
             {
                 let args = self.arguments(plain_arguments(function)?, scope)?;
                 Ok(Some(self.function_rows(&function.name, args, scope)?.arms))

@@ -154,8 +154,14 @@ impl<'a> Binder<'a> {
         Ok(values)
     }
 
-    fn result(&self, value: Node, output: &Parameter, call: &Call<'_>) -> Result<Node, Refusal> {
-        let value = self.collated(self.typed(value, output, None)?, call);
+    fn result(
+        &mut self,
+        value: Node,
+        output: &Parameter,
+        call: &Call<'_>,
+    ) -> Result<Node, Refusal> {
+        let value = self.typed(value, output, None)?;
+        let value = self.collated(value, call);
         let (place, version) = (place(call.routine), call.routine.version.clone());
         Ok(Form::Origin { place, version }.of([value]))
     }
@@ -169,7 +175,7 @@ impl<'a> Binder<'a> {
     }
 
     pub(super) fn typed(
-        &self,
+        &mut self,
         value: Node,
         parameter: &Parameter,
         collation: Option<&Collation>,
@@ -178,7 +184,11 @@ impl<'a> Binder<'a> {
             Kind::Other(name) => {
                 Err(Code::Unsupported.because(format!("it takes or returns the type {name}")))
             }
-            kind => Ok(implying(collation.filter(|_| kind.scalar().is_text()), value.cast(kind))),
+            kind => {
+                let collation = collation.filter(|_| kind.scalar().is_text());
+                let cast = |value: Node| value.cast(kind);
+                Ok(implying(collation, self.checked(value, parameter.type_oid, cast)?))
+            }
         }
     }
 

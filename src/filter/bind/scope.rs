@@ -2,12 +2,17 @@
 
 use super::Binder;
 use crate::catalog::{Library, Table};
+use crate::filter::Texts;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Field, Form, Node, RangeId};
 use crate::filter::plpgsql::Conflict;
 use crate::postgres::value::push_json_string;
 use crate::protocol::{Code, Refusal};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+
+/// Looking for a name in this many entries of `FROM` costs as much as a node.
+const ITEMS_PER_NODE: usize = 16;
 
 /// What holds throughout one policy, one routine's body or one `where`.
 #[derive(Clone)]
@@ -24,7 +29,7 @@ pub struct Context<'a> {
 #[derive(Clone, Copy)]
 pub enum Arguments<'a> {
     None,
-    Client(&'a [String]),
+    Client(&'a Texts),
     Routine { name: &'a str, values: &'a [(Option<String>, Node)], conflict: Conflict },
 }
 
@@ -41,7 +46,7 @@ pub struct Item {
     pub alias: String,
     columns: Columns,
     /// Columns that `USING` merged into an earlier item's.
-    pub merged: Vec<String>,
+    pub merged: Arc<HashSet<String>>,
     /// It stands for the missing side of an outer join.
     pub is_null: bool,
     /// Its only column also goes by its alias.
@@ -54,7 +59,8 @@ pub struct Item {
 enum Columns {
     /// With the role whose column grants count.
     Table(Arc<Table>, RangeId, Option<String>),
-    Derived(Arc<[(String, Node)]>),
+    /// With the first position of each name.
+    Derived(Arc<[(String, Node)]>, Arc<HashMap<String, usize>>),
 }
 
 impl<'a> Context<'a> {
@@ -92,7 +98,9 @@ impl Item {
     }
 
     pub fn derived(alias: &str, columns: Vec<(String, Node)>) -> Item {
-        Item::new(alias, Columns::Derived(columns.into()))
+        let positions = columns.iter().enumerate().rev();
+        let positions = positions.map(|(position, (name, _))| (name.clone(), position)).collect();
+        Item::new(alias, Columns::Derived(columns.into(), Arc::new(positions)))
     }
 
     fn new(alias: &str, columns: Columns) -> Item {
@@ -101,7 +109,7 @@ impl Item {
             alias: alias.into(),
             is_unordered,
             columns,
-            merged: Vec::new(),
+            merged: Arc::default(),
             is_null: false,
             is_function: false,
         }
@@ -110,7 +118,7 @@ impl Item {
     pub fn names(&self) -> Vec<&str> {
         match &self.columns {
             Columns::Table(table, ..) => table.columns.iter().map(|it| it.name.as_str()).collect(),
-            Columns::Derived(columns) => columns.iter().map(|(name, _)| name.as_str()).collect(),
+            Columns::Derived(columns, _) => columns.iter().map(|(name, _)| name.as_str()).collect(),
         }
     }
 
@@ -126,8 +134,17 @@ impl Item {
         }
     }
 
+    fn position(&self, name: &str) -> Option<usize> {
+        match &self.columns {
+            Columns::Table(table, ..) => {
+                table.columns.iter().position(|column| column.name == name)
+            }
+            Columns::Derived(_, positions) => positions.get(name).copied(),
+        }
+    }
+
     fn has(&self, column: &str) -> bool {
-        self.names().contains(&column) || (self.is_function && self.alias == column)
+        self.position(column).is_some() || (self.is_function && self.alias == column)
     }
 }
 
@@ -150,8 +167,9 @@ impl Binder<'_> {
         };
         let is_meant = |item: &&Item| match qualifier {
             Some(qualifier) => item.alias == qualifier,
-            None => !item.merged.iter().any(|merged| merged == name),
+            None => !item.merged.contains(name),
         };
+        self.spend(scope.levels().map(<[Item]>::len).sum::<usize>() / ITEMS_PER_NODE)?;
         for items in scope.levels().filter(|_| argument.is_none() || conflict != Conflict::Variable)
         {
             let found: Vec<&Item> =
@@ -174,24 +192,27 @@ impl Binder<'_> {
     }
 
     pub(super) fn column_of(&mut self, item: &Item, name: &str) -> Result<Node, Refusal> {
-        let position = item.names().iter().position(|other| *other == name).unwrap_or_default();
+        let position = item.position(name).unwrap_or_default();
         let node = match &item.columns {
-            Columns::Derived(columns) => self.copy(&columns[position].1)?,
+            Columns::Derived(columns, _) => self.copy(&columns[position].1)?,
             Columns::Table(table, range, _) => {
                 let (column, library) = (&table.columns[position], &self.catalog.library);
-                let mut label = Vec::new();
-                push_json_string(name, &mut label);
-                label.push(b':');
-                let field = Field {
-                    range: *range,
-                    name: name.into(),
-                    kind: Kind::of(column.type_oid, &column.type_name, library),
-                    collation: library.collation(column.collation).cloned(),
-                    is_composite: column.is_composite,
-                    label,
-                    position,
-                };
-                Form::Column(Arc::new(field)).leaf()
+                let field = self.fields.entry((*range, position)).or_insert_with(|| {
+                    let mut label = Vec::new();
+                    push_json_string(name, &mut label);
+                    label.push(b':');
+                    Arc::new(Field {
+                        range: *range,
+                        name: name.into(),
+                        kind: Kind::of(column.type_oid, &column.type_name, library),
+                        collation: library.collation(column.collation).cloned(),
+                        is_composite: column.is_composite,
+                        label,
+                        position,
+                        type_oid: column.type_oid,
+                    })
+                });
+                Form::Column(field.clone()).leaf()
             }
         };
         if !item.is_null {

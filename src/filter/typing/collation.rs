@@ -5,21 +5,22 @@ use crate::catalog::Collation;
 use crate::filter::node::{Form, Node};
 use crate::filter::value::text::Folding;
 use crate::protocol::Code;
+use std::sync::Arc;
 
 #[derive(Clone, PartialEq)]
 pub enum Derivation {
     Default,
-    Implicit(Collation),
-    Explicit(Collation),
+    Implicit(Arc<Collation>),
+    Explicit(Arc<Collation>),
     Conflict,
 }
 
 impl Derivation {
     pub fn of(collation: &Collation, is_explicit: bool) -> Derivation {
         match collation.oid {
-            _ if is_explicit => Derivation::Explicit(collation.clone()),
+            _ if is_explicit => Derivation::Explicit(Arc::new(collation.clone())),
             Collation::DEFAULT => Derivation::Default,
-            _ => Derivation::Implicit(collation.clone()),
+            _ => Derivation::Implicit(Arc::new(collation.clone())),
         }
     }
 
@@ -56,7 +57,7 @@ impl Derivation {
 impl Typer<'_> {
     pub(super) fn require_equality(&self, derivation: &Derivation) -> Result<Collation, Stop> {
         let collation = match derivation {
-            Derivation::Implicit(named) | Derivation::Explicit(named) => Some(named),
+            Derivation::Implicit(named) | Derivation::Explicit(named) => Some(&**named),
             Derivation::Default => self.library.collation(Collation::DEFAULT),
             Derivation::Conflict => None,
         };

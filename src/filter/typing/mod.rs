@@ -9,9 +9,9 @@ mod operators;
 mod queries;
 
 use super::bind::located;
-use super::expr::{Expr, Op};
+use super::expr::{Expr, Op, as_lists};
 use super::kind::{Kind, Target};
-use super::node::{Field, Form, Node};
+use super::node::{Domain, Field, Form, Node};
 use super::value::text::CaseMap;
 use super::value::{Step, Value, casts_between};
 use crate::catalog::{Collation, Library};
@@ -37,6 +37,10 @@ pub struct Answers {
     pub case_maps: HashMap<u32, Arc<CaseMap>>,
     /// The rule is being checked for all users, so no claim may decide a branch.
     pub has_no_claims: bool,
+    /// What `constants` takes.
+    pub kept_bytes: usize,
+    /// What the programs that were compiled with these answers take together.
+    pub memory_bytes: usize,
 }
 
 pub enum Stop {
@@ -130,9 +134,11 @@ impl<'a> Typer<'a> {
                 self.typed(&node.args[0])?.under(Derivation::of(collation, *is_explicit))
             }
             Form::And => Typed::truth(Op::And.of(self.conditions(&node.args)?)),
-            Form::Or => Typed::truth(Op::Or.of(self.conditions(&node.args)?)),
+            Form::Or => Typed::truth(Op::Or.of(as_lists(self.conditions(&node.args)?))),
+            Form::Checked(domain) if domain.is_met => self.typed(&node.args[0])?,
             _ if node.is_constant() => self.constant(node)?,
             Form::Column(field) => column(field),
+            Form::Checked(domain) => self.checked(domain, &node.args)?,
             Form::Not => Typed::truth(Op::Not.of(self.conditions(&node.args)?)),
             Form::IsTrue => Typed::truth(Op::IsTrue.of(self.conditions(&node.args)?)),
             Form::IsFalse => {
@@ -171,6 +177,26 @@ impl<'a> Typer<'a> {
                 self.apply(&node.form, args)?
             }
         })
+    }
+
+    /// A row's value is a fault if it breaks a constraint, as Postgres then raises an error.
+    fn checked(&mut self, domain: &Domain, args: &[Node]) -> Result<Typed, Stop> {
+        let refused = || {
+            unsupported(format!(
+                "the constraints of the domain {} can be checked on constants, but not on a column; \
+                 cast to its base type",
+                domain.sql_name
+            ))
+        };
+        let value = self.typed(&args[0])?;
+        // The constants of a check decide no row, so they stay out of handles.
+        let deciding = self.constants.len();
+        let test = match self.conditions([args.get(1).ok_or_else(refused)?]) {
+            Err(Stop::Refused(refusal)) if refusal.code != Code::TooLarge => return Err(refused()),
+            outcome => Op::And.of(outcome?),
+        };
+        self.constants.truncate(deciding);
+        Ok(Typed { expr: Op::Checked.of([value.expr, test]), ..value })
     }
 
     fn within(&mut self, place: &str, node: &Node) -> Result<Typed, Stop> {
@@ -239,7 +265,7 @@ impl<'a> Typer<'a> {
 }
 
 fn gather<T>(outcomes: impl Iterator<Item = Result<T, Stop>>) -> Result<Vec<T>, Stop> {
-    let (mut all, mut is_asking) = (Vec::new(), false);
+    let (mut all, mut is_asking) = (Vec::with_capacity(outcomes.size_hint().0), false);
     for outcome in outcomes {
         match outcome {
             Err(Stop::Asking) => is_asking = true,

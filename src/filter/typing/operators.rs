@@ -107,19 +107,20 @@ impl Typer<'_> {
     /// Postgres gives two or more constants one type together with the value, and compares with
     /// every other item by itself. For `real` and `char(n)` the two ways differ.
     pub(super) fn in_list(&mut self, args: &[Node]) -> Result<Typed, Stop> {
-        let mut items = self.each(args)?;
-        let value = items.remove(0);
-        let (constants, mut singles): (Vec<_>, Vec<_>) =
-            items.into_iter().zip(&args[1..]).partition(|(_, node)| node.is_constant());
+        let mut constants = self.each(args)?;
+        let value = constants.remove(0);
+        let mut are_constant = args[1..].iter().map(Node::is_constant);
+        let mut singles =
+            Vec::from_iter(constants.extract_if(.., |_| are_constant.next() == Some(false)));
         let mut tests = Vec::new();
-        let kind = common_kind(std::iter::once(&value).chain(constants.iter().map(|(it, _)| it)));
+        let kind = common_kind(std::iter::once(&value).chain(&constants));
         match kind
             .ok()
             .filter(|kind| constants.len() > 1 && kind.element().is_none() && *kind != Kind::Jsonb)
         {
             Some(kind) => {
-                let collation = Derivation::among(constants.iter().map(|(typed, _)| typed));
-                let cast = |(typed, _)| Ok(self.cast(typed, &kind.clone().into())?.expr);
+                let collation = Derivation::among(&constants);
+                let cast = |typed| Ok(self.cast(typed, &kind.clone().into())?.expr);
                 let array = Op::Array
                     .of(constants.into_iter().map(cast).collect::<Result<Vec<_>, Stop>>()?);
                 let (value, array) =
@@ -128,7 +129,7 @@ impl Typer<'_> {
             }
             None => singles.extend(constants),
         }
-        for (item, _) in singles {
+        for item in singles {
             let value = self.copy(&value)?;
             tests.push(self.test("=", value, item)?);
         }

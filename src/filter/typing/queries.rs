@@ -26,18 +26,19 @@ impl Typer<'_> {
         let (compared, selects) = node.args.split_at(is_comparing.into());
         let values = self.each(compared.iter().flat_map(|row| &row.args));
         let arms = gather(selects.iter().map(|select| self.arms(select)));
-        let (arms, values) = (Vec::from_iter(arms?.into_iter().flatten()), values?);
-        let exists = || {
-            Op::Or
-                .of(Vec::from_iter(arms.iter().map(|it| self.query(it, Mode::Exists, true.into()))))
+        let (mut arms, values) = (Vec::from_iter(arms?.into_iter().flatten()), values?);
+        let mut exists = || {
+            Op::Or.of(Vec::from_iter(
+                arms.iter_mut().map(|arm| self.query(arm, Mode::Exists, true.into())),
+            ))
         };
         Ok(match node.form {
             Form::Exists => Typed::truth(exists()),
             Form::Count => Typed::new(Op::Count(self.place.clone()).of([exists()]), Kind::Int8),
-            Form::AnyOf(operator) => Typed::truth(self.any_of(operator, &values, &arms)?),
+            Form::AnyOf(operator) => Typed::truth(self.any_of(operator, &values, &mut arms)?),
             _ => {
                 let (kind, collation) = column(&arms, 0)?;
-                let arrays = arms.iter().map(|arm| self.values(arm, &kind));
+                let arrays = arms.iter_mut().map(|arm| self.values(arm, &kind));
                 let mut arrays = arrays.collect::<Result<Vec<_>, _>>()?;
                 let array =
                     if arrays.len() == 1 { arrays.remove(0) } else { Op::Concat.of(arrays) };
@@ -146,15 +147,17 @@ impl Typer<'_> {
         Ok(arms)
     }
 
-    fn query(&self, arm: &Arm, mode: Mode, output: Expr) -> Expr {
+    /// Takes the arm's conditions.
+    fn query(&self, arm: &mut Arm, mode: Mode, output: Expr) -> Expr {
         match arm {
             Arm::Join { ranges, conditions, .. } => {
+                let condition = Op::And.of(std::mem::take(conditions));
                 if ranges.is_empty() && mode == Mode::Exists {
-                    return Op::IsTrue.of([Op::And.of(conditions.clone())]);
+                    return Op::IsTrue.of([condition]);
                 }
                 let query = Query { ranges: ranges.clone(), mode, place: self.place.clone() };
                 Op::Query(query)
-                    .of([vec![output], Op::And.of(conditions.clone()).conjuncts()].concat())
+                    .of(Vec::from_iter([output].into_iter().chain(condition.conjuncts())))
             }
             Arm::Constant(array) => {
                 Op::IsNull.of([Op::NullIfEmpty.of([array.expr.clone()])]).negated()
@@ -162,11 +165,11 @@ impl Typer<'_> {
         }
     }
 
-    fn values(&mut self, arm: &Arm, kind: &Kind) -> Result<Expr, Stop> {
+    fn values(&mut self, arm: &mut Arm, kind: &Kind) -> Result<Expr, Stop> {
         Ok(match arm {
             Arm::Constant(array) => self.cast(array.clone(), &kind.clone().array().into())?.expr,
             Arm::Join { outputs, .. } => {
-                let output = self.cast(outputs[0].clone(), &kind.clone().into())?;
+                let output = self.cast(outputs.remove(0), &kind.clone().into())?;
                 self.query(arm, Mode::Values, output.expr)
             }
         })
@@ -176,7 +179,7 @@ impl Typer<'_> {
         &mut self,
         operator: &'static str,
         values: &[Typed],
-        arms: &[Arm],
+        arms: &mut [Arm],
     ) -> Result<Expr, Stop> {
         let columns =
             (0..values.len()).map(|index| column(arms, index)).collect::<Result<Vec<_>, _>>()?;

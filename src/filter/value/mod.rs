@@ -124,7 +124,9 @@ impl Value {
 }
 
 fn push_elements(json: &str, kind: &Kind, out: &mut Vec<Value>) -> Result<(), Fault> {
-    for element in serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| Fault)? {
+    let elements = serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| Fault)?;
+    out.reserve(elements.len());
+    for element in elements {
         match element.get() {
             "null" => out.push(Value::Null),
             nested if nested.starts_with('[') => push_elements(nested, kind, out)?,

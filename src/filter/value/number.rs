@@ -39,6 +39,11 @@ impl Numeric {
         Ok(Numeric::finite(text.parse().map_err(|_| Fault)?))
     }
 
+    pub fn heap_bytes(&self) -> usize {
+        let Numeric::Finite(value) = self else { return 0 };
+        size_of::<BigDecimal>() + value.as_bigint_and_scale().0.bits() as usize / 8
+    }
+
     pub fn from_int(value: i64) -> Numeric {
         Numeric::finite(value.into())
     }

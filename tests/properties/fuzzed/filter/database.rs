@@ -84,6 +84,7 @@ fn library() -> Value {
         json!({
             "oid": oid, "array_oid": oid + 1, "schema": "public", "name": name, "base": base,
             "collation": 0, "labels": labels,
+            "checks": Vec::from_iter((name == "positive").then_some("(VALUE > 0)")),
         })
     };
     let routine = |oid: u32, name: &str, inputs: Value, output: u32, body: &str| {
@@ -106,6 +107,7 @@ fn library() -> Value {
         "types": [
             user_type(20_000, "mood", Value::Null, &["low", "high"]),
             user_type(20_002, "quantity", json!([23, -1]), &[]),
+            user_type(20_006, "positive", json!([23, -1]), &[]),
         ],
         "collations": [collation(100, "default"), collation(950, "C"), collation(20_004, "blind")],
         "routines": [

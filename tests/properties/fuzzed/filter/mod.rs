@@ -15,7 +15,8 @@ mod printed;
 use database::{CATALOG, rows};
 use pgwake::catalog::{Catalog, Table, TableOid};
 use pgwake::filter::{
-    Answers, Compiled, Condition, Delta, Filter, Index, Program, Reach, Room, Rule, Set,
+    Answers, Compiled, Condition, Delta, Filter, Index, MAX_NESTING, Program, Reach, Room, Rule,
+    Set, Texts,
 };
 use pgwake::log::{Change, Row};
 use pgwake::protocol::{ChangeKind, Refusal};
@@ -29,6 +30,11 @@ const SEAT: TableOid = TableOid(1);
 const MAX_ROUNDS: usize = 100;
 const REPEATS: usize = 30;
 const MAX_BYTES: usize = 8 << 10;
+/// What compiling may allocate: for any `where`, for each byte, and for policies, which inlining
+/// can make far larger than their text.
+const ALLOCATIONS: usize = 20_000;
+const ALLOCATIONS_PER_BYTE: usize = 300;
+const POLICY_ALLOCATIONS: usize = 2_000_000;
 
 pub fn check(input: &[u8]) {
     drop(outcome(input));
@@ -50,8 +56,8 @@ pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
     // Postgres's text has no U+0000.
     let cell = &cell.replace('\0', "");
     let params = serde_json::from_str::<Vec<&RawValue>>(params).unwrap_or_default();
-    let params = Vec::from_iter(params.iter().map(|param| param.get().to_owned()));
-    let condition = |sql: String| Condition { sql, params: params.clone() };
+    let params = Texts::from_iter(params.iter().map(|param| param.get()));
+    let condition = |sql: String| Condition { sql, params: params.clone(), max_depth: MAX_NESTING };
     let catalog = match letter {
         b'h' => with_policy("owner = 'ann'"),
         b'p' => with_policy(sql),
@@ -62,7 +68,9 @@ pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
         _ => CATALOG.clone(),
     };
     let own = (!b"pfFsS".contains(letter)).then(|| condition(sql.into()));
-    let (rule, program) = compile(&catalog, own.as_ref())?;
+    let spare = if own.is_some() { ALLOCATIONS } else { POLICY_ALLOCATIONS };
+    let most = spare + ALLOCATIONS_PER_BYTE * text.len();
+    let (rule, program) = super::within_allocations(most, sql, || compile(&catalog, own.as_ref()))?;
     let Some(filter) = load(&program, cell, |_| 4) else { return Ok(()) };
     let items = rows(&program.source.table, cell);
     assert_index_misses_nothing(&filter, &items);
@@ -70,7 +78,7 @@ pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
     if *letter == b'h' {
         let are_hidden = items[1..].iter().all(|item| filter.admits(row(item)) == Ok(false));
         assert!(are_hidden, "a hidden row passes, or makes the `where` fail");
-    } else if rule.condition.is_some_and(|condition| !condition.is_constant()) {
+    } else if rule.condition.is_some_and(|condition| !condition.unpack().is_constant()) {
         let others = [format!("not ({sql}\n)"), format!("({sql}\n) is null")]
             .map(|sql| load(&compile(&catalog, Some(&condition(sql))).ok()?.1, cell, |_| 4));
         if let [Some(negated), Some(unknown)] = others {
@@ -78,6 +86,17 @@ pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
         }
     }
     Ok(())
+}
+
+/// A `where` on `item`, under a policy if one is given.
+pub fn compiled(
+    policy: Option<&str>,
+    sql: &str,
+    params: &[&str],
+) -> Result<(Rule, Arc<Program>), Refusal> {
+    let params = params.iter().copied().collect();
+    let condition = Condition { sql: sql.into(), params, max_depth: MAX_NESTING };
+    compile(&policy.map_or_else(|| CATALOG.clone(), with_policy), Some(&condition))
 }
 
 fn with_policy(sql: &str) -> Catalog {
