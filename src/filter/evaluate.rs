@@ -98,8 +98,9 @@ impl Expr {
             Op::Among(values) => match arg(0)? {
                 _ if values.is_empty() => Value::Bool(false),
                 value if value.is_null() => Value::Null,
-                value if values.contains(&value) => Value::Bool(true),
-                _ => Value::truth((!values.contains(&Value::Null)).then_some(false)),
+                value if values.binary_search(&value).is_ok() => Value::Bool(true),
+                // Null sorts first.
+                _ => Value::truth((!values[0].is_null()).then_some(false)),
             },
             Op::Array => {
                 Value::Array(args().map(|it| it.map(Cow::into_owned)).collect::<Result<_, _>>()?)

@@ -4,7 +4,7 @@ use super::node::{Field, NODE_BYTES, RangeId, Source};
 use super::value::{Step, Value};
 use crate::protocol::Refusal;
 use std::cmp::Ordering;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// Fewer comparisons than this are as quick as a lookup.
@@ -39,8 +39,8 @@ pub enum Op {
     Test(Test),
     /// A value and an array.
     Any(Test),
-    /// `= ANY` of a constant array.
-    Among(Arc<HashSet<Value>>),
+    /// `= ANY` of a constant array, whose values are in order and each there once.
+    Among(Arc<Vec<Value>>),
     Array,
     Concat,
     NullIfEmpty,
@@ -295,13 +295,12 @@ impl Expr {
     }
 
     fn among(mut self) -> Expr {
-        let mut values = HashSet::new();
-        if let Some(Value::Array(elements)) = self.args.pop().and_then(Expr::into_value) {
-            // One by one, or repeats would be given room.
-            for element in elements {
-                values.insert(element);
-            }
-        }
+        let Some(Value::Array(mut values)) = self.args.pop().and_then(Expr::into_value) else {
+            unreachable!("its caller has seen the array");
+        };
+        values.sort_unstable();
+        values.dedup();
+        values.shrink_to_fit();
         Expr { op: Op::Among(Arc::new(values)), ..self }
     }
 }

@@ -139,6 +139,8 @@ pub fn whole<T>(
     tokens: Vec<Token>,
     parse: impl FnOnce(&mut Parser<'_>) -> Result<T, ParserError>,
 ) -> Result<T, Refusal> {
+    // The parser checks its stack at each level, but a subquery's frames outgrow its own margin.
+    recursive::set_minimum_stack_size(512 << 10);
     let outcome = metered(tokens.len(), |dialect| {
         let mut parser =
             Parser::new(dialect).with_recursion_limit(MAX_TREE_DEPTH).with_tokens(tokens);

@@ -15,6 +15,8 @@ use std::sync::Arc;
 
 /// What the indexes of the server and of the connection take for one value.
 const INDEX_BYTES: usize = 96;
+/// They only help to choose an index, so a long list need not be kept twice.
+const MAX_LITERALS: usize = 1_000;
 /// What the allocator adds to a short string.
 const ALLOCATION_BYTES: usize = 24;
 
@@ -56,7 +58,7 @@ impl Program {
             Form::Text(text) if text.len() < 64 => Some(Value::Text(text.clone())),
             _ => None,
         });
-        let literals: HashSet<Value> = literals.collect();
+        let literals = HashSet::from_iter(literals.take(MAX_LITERALS));
         drop(trees);
         let policys_bytes: usize =
             rule.policy.iter().flat_map(|_| tests[0].all()).map(memory_bytes).sum();
@@ -67,7 +69,7 @@ impl Program {
             || planner.sets.iter().flat_map(SetPlan::parts).chain([&test]).flat_map(Expr::all);
         let size = parts().map(|part| part.value().map_or(1, |value| value.elements().len())).sum();
         let bytes = parts().map(memory_bytes).sum::<usize>().saturating_sub(policys_bytes)
-            + set_bytes(&literals)
+            + literals.iter().map(|text| size_of::<Value>() + heap_bytes(text)).sum::<usize>()
             + rule.memory_bytes();
         Ok(Compiled::Done(Arc::new(Program {
             source: rule.source.clone(),
@@ -98,23 +100,18 @@ pub fn too_much_memory() -> Refusal {
 
 /// Without its arguments.
 fn memory_bytes(part: &Expr) -> usize {
-    let indexed = |count: usize| if count > MAX_INDEXED_VALUES { 0 } else { count * INDEX_BYTES };
     size_of::<Expr>()
         + match &part.op {
-            Op::Among(values) => set_bytes(values) + indexed(values.len()),
-            Op::Value(Value::Array(values)) => {
-                values.capacity() * size_of::<Value>()
-                    + values.iter().map(heap_bytes).sum::<usize>()
-                    + indexed(values.len())
-            }
+            Op::Among(values) => list_bytes(values),
+            Op::Value(Value::Array(values)) => list_bytes(values),
             Op::Value(value) => heap_bytes(value),
             _ => 0,
         }
 }
 
-fn set_bytes(values: &HashSet<Value>) -> usize {
-    // A table keeps an eighth of its room free.
-    values.capacity() * size_of::<Value>() * 8 / 7 + values.iter().map(heap_bytes).sum::<usize>()
+fn list_bytes(values: &[Value]) -> usize {
+    let indexed = if values.len() > MAX_INDEXED_VALUES { 0 } else { INDEX_BYTES };
+    values.iter().map(|value| size_of::<Value>() + heap_bytes(value) + indexed).sum()
 }
 
 fn heap_bytes(value: &Value) -> usize {

@@ -184,7 +184,7 @@ impl Survey<'_> {
                 equal_to(inner, Value::Bool(false))
             }
             (Op::Among(values), [inner]) => {
-                equal_to(inner, Value::Array(values.iter().cloned().collect()))
+                Probe::of(inner, self.range).map(|probe| Reach::of(probe, values.iter().cloned()))
             }
             (
                 Op::Test(Test::EQUAL) | Op::Any(Test::EQUAL) | Op::Overlaps | Op::Contains,

@@ -33,7 +33,7 @@ pub const MAX_PARAMS_BYTES: usize = 1 << 20;
 pub const MAX_PARAMS: usize = 65_535;
 pub const MAX_COLUMNS: usize = 10_000;
 /// What the conditions of a connection's subsets may take once they are compiled.
-pub const MAX_FILTER_BYTES_PER_CONNECTION: usize = 32 << 20;
+pub const MAX_FILTER_BYTES_PER_CONNECTION: usize = 24 << 20;
 /// On one connection.
 pub const MAX_UNINDEXED_SUBSETS: usize = 100;
 /// What the subqueries of one subset may find.

@@ -81,7 +81,7 @@ fn ordinary_forms_can_be_nested_as_deeply_as_is_allowed() {
 
 #[test]
 fn the_parser_gives_up_on_text_that_it_would_read_again_and_again() {
-    let tables = nested(&["((select from @) a join b)"], 30, "t");
+    let tables = nested(&["((select from @) a join b)"], 20, "t");
     for sql in [nested(&["a.trim(@)"], 30, "word"), format!("exists (select from {tables})")] {
         for refusal in [compiled(None, &sql, &[]), compiled(Some(&sql), "flag", &[])] {
             assert!(refusal.unwrap_err().message.contains("too many steps"), "{sql}");
