@@ -1,8 +1,7 @@
 //! Keeps what a client's text makes us compute off the threads that serve others.
 
 use crate::turns::{Turns, User};
-use std::sync::LazyLock;
-use std::thread;
+use std::sync::{LazyLock, Once};
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 /// Work on less SQL than this is over in a millisecond or two at the worst.
@@ -14,11 +13,11 @@ pub const JSON_BYTES_PER_BYTE: usize = 16;
 
 /// Few at once, which also bounds the memory that such work takes.
 static TURNS: LazyLock<Turns> = LazyLock::new(|| {
-    Turns::new(thread::available_parallelism().map_or(2, |cores| cores.get().max(2)))
+    Turns::new(std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)))
 });
 
 /// `work` must cost in proportion to `bytes`. Only the calling task waits for it.
-pub async fn offload<T: Send>(user: User, bytes: usize, work: impl FnOnce() -> T + Send) -> T {
+pub async fn offload<T>(user: User, bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes < SMALL_BYTES {
         return work();
     }
@@ -26,22 +25,28 @@ pub async fn offload<T: Send>(user: User, bytes: usize, work: impl FnOnce() -> T
     tokio::task::yield_now().await;
     // Boxed, so that idle connections do not carry its state.
     let _turn = Box::pin(TURNS.take(user)).await;
-    aside(bytes, || if bytes < LARGE_BYTES { work() } else { on_a_new_thread(work) })
+    if bytes >= LARGE_BYTES {
+        static ONCE: Once = Once::new();
+        ONCE.call_once(return_large_blocks);
+    }
+    aside(bytes, work)
 }
 
-/// The allocator keeps what a thread has freed for that thread, and a task moves from one thread to
-/// the next. A thread that ends leaves its memory to the next one that starts.
-fn on_a_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    let mut work = Some(work);
-    let mut run = || work.take().expect("it runs once")();
-    let outcome = thread::scope(|scope| {
-        thread::Builder::new().spawn_scoped(scope, &mut run).map(|worker| worker.join())
-    });
-    match outcome {
-        Ok(joined) => joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        Err(_) => run(),
+/// Once glibc has freed a large block, it keeps such blocks for the thread that had them. This work
+/// moves from thread to thread, so a 4 MB `SUBSCRIBE` of lists took three times the memory it used.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+fn return_large_blocks() {
+    use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+    // SAFETY: `mallopt` takes no pointers, and sets two numbers that `free` itself changes at any time.
+    unsafe {
+        mallopt(M_MMAP_THRESHOLD, 1 << 20);
+        mallopt(M_TRIM_THRESHOLD, 2 << 20);
     }
 }
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn return_large_blocks() {}
 
 /// The same without a turn, for callers that cannot wait for one.
 pub fn aside<T>(bytes: usize, work: impl FnOnce() -> T) -> T {

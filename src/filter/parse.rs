@@ -102,6 +102,9 @@ pub fn tokens(sql: &str, max_nesting: usize) -> Result<Vec<Token>, Refusal> {
             _ if is(&token, Keyword::VARIADIC) => {
                 tokens.extend([Token::make_word(VARIADIC, Some('"')), Token::RArrow]);
             }
+            Token::Placeholder(name) if name.len() > MAX_NAME_CHARS => {
+                return Err(syntax_error(&format!("{name:.20}… is no parameter")));
+            }
             Token::Word(mut word) => {
                 if let Some((end, _)) = word.value.char_indices().nth(MAX_NAME_CHARS) {
                     word.value.truncate(end);

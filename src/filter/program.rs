@@ -14,7 +14,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 /// What the indexes of the server and of the connection take for one value.
-const INDEX_BYTES: usize = 96;
+const INDEX_BYTES: usize = 128;
 /// They only help to choose an index, so a long list need not be kept twice.
 const MAX_LITERALS: usize = 1_000;
 /// What the allocator adds to a short string.

@@ -12,21 +12,21 @@ fn subset(id: usize, condition: &str, params: Value) -> Value {
 #[tokio::test]
 async fn a_connections_conditions_share_one_allowance_of_memory() {
     let (_db, wake) = read_only(ITEM).await;
-    // Each takes about 1.3 MiB.
+    // Each takes about 1.6 MiB.
     let long = |id| subset(id, "id = any($1)", json!([Vec::from_iter(0..10_000)]));
     let mut client = wake.visitor().await;
-    client.subscribe(json!({"subsets": Vec::from_iter((0..15).map(long))})).await;
+    client.subscribe(json!({"subsets": Vec::from_iter((0..12).map(long))})).await;
     assert_eq!(client.errors(), json!({}));
 
-    let mut subsets = Vec::from_iter((0..25).map(long));
+    let mut subsets = Vec::from_iter((0..18).map(long));
     subsets.push(subset(99, "id = 1", json!([])));
     client.subscribe(json!({"subsets": subsets})).await;
-    assert_eq!(client.error("24")["code"], "too_large");
-    assert_mentions(client.error("24")["message"].as_str().unwrap(), "24 MiB");
+    assert_eq!(client.error("17")["code"], "too_large");
+    assert_mentions(client.error("17")["message"].as_str().unwrap(), "24 MiB");
     assert_eq!((client.rows("0").len(), client.rows("99").len()), (1, 1));
 
-    client.subscribe(json!({"subsets": [long(24)]})).await;
-    assert_eq!(client.rows("24").len(), 1);
+    client.subscribe(json!({"subsets": [long(17)]})).await;
+    assert_eq!(client.rows("17").len(), 1);
 }
 
 #[tokio::test]

@@ -109,6 +109,7 @@ fn two_long_lists_do_not_multiply() {
     let tables = list(200, ",", |n| format!("seat s{n}"));
     let chain = list(199, " and ", |n| format!("s{n}.id=s{}.item", n + 1));
     let value = format!("coalesce({})", list(1500, ",", |_| "id".into()));
+    let ones = list(1500, ",", |_| "1".into());
     let arms = list(500, " union ", |_| "select small".into());
     for sql in [
         format!("exists (select from (select {columns}) d where {tests})"),
@@ -117,6 +118,7 @@ fn two_long_lists_do_not_multiply() {
         format!("exists (select from {tables} where {chain} and s199.id = item.id)"),
         format!("{value} = any(array({arms}))"),
         format!("{value} in ({arms})"),
+        nested(&["(@) between flag and true"], 12, &format!("id::pg_catalog.int4({ones}) = 1")),
         format!("{value} in ({})", list(1500, ",", |_| "small".into())),
     ] {
         assert_is_cheap(&sql);

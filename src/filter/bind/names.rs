@@ -14,6 +14,8 @@ use sqlparser::parser::Parser;
 use std::sync::Arc;
 
 pub const OWN_SCHEMA: &str = "pg_catalog";
+/// Room for a precision and a scale.
+const MAX_MODIFIER_BYTES: usize = 32;
 
 impl<'a> Binder<'a> {
     /// The schemas in which to look for a name, in order.
@@ -144,6 +146,9 @@ impl<'a> Binder<'a> {
                 (format!("{start}{end}"), modifiers.to_owned())
             }
         };
+        if modifiers.len() > MAX_MODIFIER_BYTES {
+            return None;
+        }
         let modifiers = modifiers.split(',').filter(|modifier| !modifier.is_empty());
         let modifiers = modifiers.map(|modifier| modifier.trim().parse().ok());
         let modifiers: Vec<i32> = modifiers.collect::<Option<_>>()?;

@@ -6,16 +6,13 @@ use super::expression::unnested;
 use super::from::Arm;
 use super::scope::Scope;
 use crate::filter::kind::Kind;
-use crate::filter::node::{Aggregate, Form, Node};
+use crate::filter::node::{Aggregate, Form, NODE_BYTES, Node};
 use crate::filter::parse::{name, unsupported};
 use crate::protocol::{Code, Refusal};
 use sqlparser::ast::{
     CastKind, Distinct, Expr, GroupByExpr, LimitClause, OrderByKind, Query, Select, SelectItem,
     SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
 };
-
-/// As in Postgres.
-const MAX_SORT_KEYS: usize = 1_664;
 
 /// Each arm, with what it returns.
 type Outputs = Vec<(Arm, Vec<Node>)>;
@@ -151,7 +148,9 @@ impl Binder<'_> {
         } = query;
         let has_plain_limit = match limit_clause {
             Some(LimitClause::LimitOffset { limit: Some(limit), offset: None, limit_by }) => {
-                limit_by.is_empty() && limit.to_string().parse::<u32>().is_ok_and(|rows| rows > 0)
+                let limit = limit.to_string();
+                self.spend(limit.len() / NODE_BYTES)?;
+                limit_by.is_empty() && limit.parse::<u32>().is_ok_and(|rows| rows > 0)
             }
             other => other.is_none(),
         };
@@ -159,16 +158,17 @@ impl Binder<'_> {
             == (&None, &None, &None, &None, &None)
             && locks.is_empty()
             && pipe_operators.is_empty();
+        if let Some(OrderByKind::Expressions(keys)) = order_by.as_ref().map(|order| &order.kind) {
+            self.spend(keys.len())?;
+        }
         // An aggregate there would turn the query into one row.
         let has_plain_order = order_by.as_ref().is_none_or(|order| match &order.kind {
-            OrderByKind::Expressions(keys) if keys.len() <= MAX_SORT_KEYS => {
-                keys.iter().all(|key| {
-                    matches!(
-                        key.expr,
-                        Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_)
-                    )
-                })
-            }
+            OrderByKind::Expressions(keys) => keys.iter().all(|key| {
+                matches!(
+                    key.expr,
+                    Expr::Identifier(_) | Expr::CompoundIdentifier(_) | Expr::Value(_)
+                )
+            }),
             _ => false,
         });
         if !is_plain || !has_plain_limit || !has_plain_order {

@@ -89,5 +89,10 @@ fn read(text: &str, kind: &Kind) -> Result<Value, Stop> {
     let mut json = Vec::new();
     let json = to_json(&kind.encoding(), Some(text.as_bytes()), &mut json).ok().map(|()| json);
     let value = json.and_then(|json| Value::from_json(std::str::from_utf8(&json).ok()?, kind).ok());
-    value.ok_or_else(|| unsupported(format!("a constant of type {kind} cannot be read")))
+    let mut value =
+        value.ok_or_else(|| unsupported(format!("a constant of type {kind} cannot be read")))?;
+    if let Value::Array(elements) = &mut value {
+        elements.shrink_to_fit();
+    }
+    Ok(value)
 }

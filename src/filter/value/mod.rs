@@ -10,8 +10,10 @@ pub use cast::{Step, casts_between};
 
 use super::kind::Kind;
 use number::{Float, Numeric};
+use serde::de::{Deserializer, Error, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use std::cell::Cell;
+use std::fmt;
 use time::Moment;
 use uuid::Uuid;
 
@@ -124,14 +126,36 @@ impl Value {
 }
 
 fn push_elements(json: &str, kind: &Kind, out: &mut Vec<Value>) -> Result<(), Fault> {
-    let elements = serde_json::from_str::<Vec<&RawValue>>(json).map_err(|_| Fault)?;
-    out.reserve(elements.len());
-    for element in elements {
-        match element.get() {
-            "null" => out.push(Value::Null),
-            nested if nested.starts_with('[') => push_elements(nested, kind, out)?,
-            json => out.push(Value::from_json(json, kind)?),
-        }
+    let mut parser = serde_json::Deserializer::from_str(json);
+    parser.deserialize_seq(Elements { kind, out }).and_then(|()| parser.end()).map_err(|_| Fault)
+}
+
+/// Reads an array's elements one by one, since it may have very many.
+struct Elements<'a> {
+    kind: &'a Kind,
+    out: &'a mut Vec<Value>,
+}
+
+impl<'de> Visitor<'de> for Elements<'_> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an array")
     }
-    Ok(())
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
+        let Elements { kind, out } = self;
+        while let Some(element) = array.next_element::<&RawValue>()? {
+            let outcome = match element.get() {
+                nested if nested.starts_with('[') => push_elements(nested, kind, out),
+                "null" => {
+                    out.push(Value::Null);
+                    Ok(())
+                }
+                json => Value::from_json(json, kind).map(|value| out.push(value)),
+            };
+            outcome.map_err(|Fault| A::Error::custom("not a value of its type"))?;
+        }
+        Ok(())
+    }
 }
