@@ -18,7 +18,7 @@ use std::sync::Arc;
 const MAX_SETS: usize = 64;
 const MAX_BOUNDS: usize = 16;
 const VISITS_PER_STEP: usize = 4;
-/// Of the copies of a value that is compared with each arm of a union.
+/// What rewriting a subquery may copy, however short the condition is.
 const MAX_COPIED_PARTS: usize = 10_000;
 
 #[derive(Debug)]
@@ -40,6 +40,8 @@ pub struct Planner {
     spare_steps: usize,
     /// A join walks all that is within it, and so does each join around that one.
     spare_visits: usize,
+    /// Copies wait while the first of them is planned, so they are counted when they are made.
+    spare_copies: usize,
 }
 
 type Ranges = Vec<(RangeId, Source)>;
@@ -51,6 +53,7 @@ impl Planner {
             bounds: Vec::new(),
             spare_steps,
             spare_visits: VISITS_PER_STEP * spare_steps,
+            spare_copies: MAX_COPIED_PARTS + spare_steps / 2,
         }
     }
 
@@ -84,7 +87,12 @@ impl Planner {
             Op::Query(query) => {
                 let output = args.remove(0);
                 match query.mode {
-                    Mode::Any => self.plan(three_valued(&query, output, args), false),
+                    Mode::Any => {
+                        let cases = three_valued(&query, output, args);
+                        let spare = self.spare_copies.checked_sub(cases.size());
+                        self.spare_copies = spare.ok_or_else(super::too_many_parts)?;
+                        self.plan(cases, false)
+                    }
                     Mode::Exists | Mode::Values => self.join(query, output, args),
                 }
             }

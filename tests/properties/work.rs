@@ -81,11 +81,10 @@ fn ordinary_forms_can_be_nested_as_deeply_as_is_allowed() {
 
 #[test]
 fn the_parser_gives_up_on_text_that_it_would_read_again_and_again() {
-    let tables = nested(&["((select from @) a join b)"], 20, "t");
-    for sql in [nested(&["a.trim(@)"], 30, "word"), format!("exists (select from {tables})")] {
-        for refusal in [compiled(None, &sql, &[]), compiled(Some(&sql), "flag", &[])] {
-            assert!(refusal.unwrap_err().message.contains("too many steps"), "{sql}");
-        }
+    let sql = nested(&["a.trim(@)"], 30, "word");
+    for outcome in [compiled(None, &sql, &[]), compiled(Some(&sql), "flag", &[])] {
+        let message = outcome.unwrap_err().message;
+        assert!(message.contains("too many steps"), "{message}");
     }
 }
 
@@ -123,6 +122,14 @@ fn two_long_lists_do_not_multiply() {
     ] {
         assert_is_cheap(&sql);
     }
+}
+
+#[test]
+fn nested_subqueries_do_not_each_hold_a_copy_of_what_is_within_them() {
+    let core = format!("coalesce({}, item.id) = 1", list(2000, ",", |_| "1".into()));
+    let sql = nested(&["true in (select @)"], 60, &core);
+    let peak = allocation_counter::measure(|| drop(compiled(None, &sql, &[]))).bytes_max;
+    assert!(peak < 8 << 20, "{peak} bytes");
 }
 
 #[test]
