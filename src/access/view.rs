@@ -2,7 +2,7 @@
 
 use super::short_digest_of;
 use crate::catalog::{CURRENT_VERSION, Catalog, Column, Library, PREVIOUS_VERSION, Table};
-use crate::filter::{Condition, Rule, Texts};
+use crate::filter::{Condition, MAX_NESTING, Rule, Texts};
 use crate::limits::Limits;
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, ForeignKey, Refusal, Subset, TableName};
@@ -47,18 +47,10 @@ pub struct View {
 }
 
 impl Selection {
-    pub fn of(subset: &Subset, with_rows: bool, limits: &Limits) -> Result<Selection, Refusal> {
+    pub fn of(subset: &Subset, with_rows: bool) -> Result<Selection, Refusal> {
         let params: Texts = subset.params.iter().flatten().map(|json| json.get()).collect();
         let condition = match (subset.condition.clone(), params) {
-            (Some(sql), _) if sql.len() > limits.max_where_bytes => {
-                return Err(Code::TooLarge.because(format!(
-                    "a `where` has at most {} bytes; pass long lists as `= any($1)`",
-                    limits.max_where_bytes
-                )));
-            }
-            (Some(sql), params) => {
-                Some(Condition { sql, params, max_depth: limits.max_where_depth })
-            }
+            (Some(sql), params) => Some(Condition { sql, params, max_depth: MAX_NESTING }),
             (None, params) if params.is_empty() => None,
             (None, _) => {
                 return Err(Code::Invalid.because("`params` needs a `where` that uses them"));
@@ -73,6 +65,20 @@ impl Selection {
                 .map(|names| names.iter().map(String::as_str).collect()),
             with_rows,
         })
+    }
+
+    /// Its depth is checked when it is parsed.
+    pub fn within(mut self, limits: &Limits) -> Result<Selection, Refusal> {
+        if let Some(condition) = &mut self.condition {
+            if condition.sql.len() > limits.max_where_bytes {
+                return Err(Code::TooLarge.because(format!(
+                    "a `where` has at most {} bytes; pass long lists as `= any($1)`",
+                    limits.max_where_bytes
+                )));
+            }
+            condition.max_depth = limits.max_where_depth;
+        }
+        Ok(self)
     }
 
     /// What binding it is in proportion to, apart from the policies.

@@ -34,7 +34,8 @@ impl Asked {
         match subset {
             Ok(subset) => Asked {
                 id,
-                selection: Selection::of(&subset, with_rows, limits),
+                selection: Selection::of(&subset, with_rows)
+                    .and_then(|selection| selection.within(limits)),
                 cached: subset.from,
             },
             Err(refusal) => Asked { id, selection: Err(refusal), cached: None },
