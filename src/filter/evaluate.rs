@@ -77,6 +77,8 @@ impl Expr {
                 let found = args().find(|value| !value.as_ref().is_ok_and(|value| value.is_null()));
                 found.transpose()?.map_or(Value::Null, Cow::into_owned)
             }
+            Op::Checked if *arg(1)? == Value::Bool(false) => return Err(Fault),
+            Op::Checked => arg(0)?.into_owned(),
             Op::Case => {
                 let mut place = 0;
                 while place + 1 < self.args.len() && !arg(place)?.is_true() {
@@ -96,8 +98,9 @@ impl Expr {
             Op::Among(values) => match arg(0)? {
                 _ if values.is_empty() => Value::Bool(false),
                 value if value.is_null() => Value::Null,
-                value if values.contains(&value) => Value::Bool(true),
-                _ => Value::truth((!values.contains(&Value::Null)).then_some(false)),
+                value if values.binary_search(&value).is_ok() => Value::Bool(true),
+                // Null sorts first.
+                _ => Value::truth((!values[0].is_null()).then_some(false)),
             },
             Op::Array => {
                 Value::Array(args().map(|it| it.map(Cow::into_owned)).collect::<Result<_, _>>()?)

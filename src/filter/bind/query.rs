@@ -6,7 +6,7 @@ use super::expression::unnested;
 use super::from::Arm;
 use super::scope::Scope;
 use crate::filter::kind::Kind;
-use crate::filter::node::{Aggregate, Form, Node};
+use crate::filter::node::{Aggregate, Form, NODE_BYTES, Node};
 use crate::filter::parse::{name, unsupported};
 use crate::protocol::{Code, Refusal};
 use sqlparser::ast::{
@@ -130,7 +130,7 @@ impl Binder<'_> {
             return Ok(Form::Quantified { operator, is_all: false }.of([value.clone(), array]));
         }
         let arms = rows.into_arms(values.len())?;
-        Ok(Form::AnyOf(operator).of([vec![Form::Row.of(values)], arms].concat()))
+        Ok(Form::AnyOf(operator).of(Vec::from_iter([Form::Row.of(values)].into_iter().chain(arms))))
     }
 
     pub(super) fn query(&mut self, query: &Query, scope: &Scope<'_>) -> Result<Rows, Refusal> {
@@ -148,7 +148,9 @@ impl Binder<'_> {
         } = query;
         let has_plain_limit = match limit_clause {
             Some(LimitClause::LimitOffset { limit: Some(limit), offset: None, limit_by }) => {
-                limit_by.is_empty() && limit.to_string().parse::<u32>().is_ok_and(|rows| rows > 0)
+                let limit = limit.to_string();
+                self.spend(limit.len() / NODE_BYTES)?;
+                limit_by.is_empty() && limit.parse::<u32>().is_ok_and(|rows| rows > 0)
             }
             other => other.is_none(),
         };
@@ -156,6 +158,9 @@ impl Binder<'_> {
             == (&None, &None, &None, &None, &None)
             && locks.is_empty()
             && pipe_operators.is_empty();
+        if let Some(OrderByKind::Expressions(keys)) = order_by.as_ref().map(|order| &order.kind) {
+            self.spend(keys.len())?;
+        }
         // An aggregate there would turn the query into one row.
         let has_plain_order = order_by.as_ref().is_none_or(|order| match &order.kind {
             OrderByKind::Expressions(keys) => keys.iter().all(|key| {
@@ -219,6 +224,7 @@ impl Binder<'_> {
                 continue;
             }
             let (mut names, mut outputs) = (Vec::new(), Vec::new());
+            let has_merged = items.iter().any(|item| !item.merged.is_empty());
             for item in &select.projection {
                 let qualifier = match item {
                     SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => {
@@ -233,15 +239,15 @@ impl Binder<'_> {
                     ) => Some(crate::filter::parse::qualified_name(object)?.1),
                     other => return Err(unsupported(other)),
                 };
+                self.spend(items.len())?;
                 for item in
                     items.iter().filter(|it| qualifier.as_ref().is_none_or(|q| *q == it.alias))
                 {
-                    rows.has_star |=
-                        item.is_unordered || items.iter().any(|it| !it.merged.is_empty());
+                    rows.has_star |= item.is_unordered || has_merged;
                     for column in item.names() {
                         item.require_readable(column, "*")?;
                         self.spend(1)?;
-                        if qualifier.is_none() && item.merged.iter().any(|it| it == column) {
+                        if qualifier.is_none() && item.merged.contains(column) {
                             continue;
                         }
                         names.push(Some(column.into()));
@@ -278,8 +284,12 @@ impl Binder<'_> {
                 }
                 Ok(arms)
             }
+            // A `where` may call nothing that returns a set.
             Expr::Function(function)
-                if self.callee(&function.name, scope).is_ok_and(|callee| callee.returns_set()) =>
+                if !scope.context.is_clients()
+                    && self
+                        .callee(&function.name, scope)
+                        .is_ok_and(|callee| callee.returns_set()) =>
             {
                 let args = self.arguments(plain_arguments(function)?, scope)?;
                 Ok(Some(self.function_rows(&function.name, args, scope)?.arms))
