@@ -29,6 +29,9 @@ pub struct Library {
     /// It is a mix of two that were read, for a time in between.
     #[serde(default)]
     pub is_interim: bool,
+    /// In such a mix, what has since taken the place of some routines. A row must pass under both.
+    #[serde(default)]
+    pub later_routines: Vec<Routine>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

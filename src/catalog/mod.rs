@@ -68,7 +68,7 @@ pub struct Table {
     pub whole_priors: bool,
     pub writable: bool,
     pub exposed: bool,
-    /// Other tables inherit from it, and their rows are not in its stream.
+    /// Other tables inherit from it. Part of the stored format; `obstacle` has what follows from it.
     pub has_heirs: bool,
     /// Row security applies even to the role that the server logs in as.
     pub restricts_server: bool,

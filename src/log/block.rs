@@ -7,6 +7,7 @@
 //!        | changes length u32 | changes
 //! ```
 
+use super::in_use::LARGE_BLOCK_BYTES;
 use super::{Change, Damaged, Offset, Progress};
 use crate::catalog::{Catalog, TableOid};
 use crate::protocol::{Lsn, TxnId, Xid};
@@ -238,6 +239,10 @@ impl Block {
     /// For [`Change::read`].
     pub fn changes(&self, part: &Part) -> &[u8] {
         &self.bytes[part.changes.clone()]
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.bytes.len() > LARGE_BLOCK_BYTES
     }
 
     /// Some of its bytes, which keep it in memory.

@@ -16,8 +16,12 @@ impl InUse {
         self.0.lock().get(&offset)?.upgrade()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.0.lock().values().filter_map(Weak::upgrade).map(|block| block.bytes.len()).sum()
+    }
+
     pub fn note(&self, block: &Arc<Block>) {
-        if block.bytes.len() > LARGE_BLOCK_BYTES {
+        if block.is_large() {
             let mut blocks = self.0.lock();
             blocks.retain(|_, block| block.strong_count() > 0);
             blocks.insert(block.offset, Arc::downgrade(block));

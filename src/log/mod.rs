@@ -122,6 +122,14 @@ impl Log {
         }
     }
 
+    /// Of the large blocks in memory, whoever holds them.
+    pub fn large_bytes_in_use(&self) -> usize {
+        match self {
+            Log::Embedded(log) => log.in_use.bytes(),
+            Log::Shared(log) => log.in_use.bytes(),
+        }
+    }
+
     pub fn catalog_at(&self, lsn: Lsn) -> Result<Arc<Catalog>, Expired> {
         match self {
             Log::Embedded(log) => Ok(log.seek(lsn)?.catalog),

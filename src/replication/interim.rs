@@ -93,9 +93,15 @@ pub fn library(before: &Arc<Library>, now: &Arc<Library>) -> Arc<Library> {
     let is_namesake =
         |old: &Routine, new: &Routine| (&old.schema, &old.name) == (&new.schema, &new.name);
     both.routines.retain(|new| !before.routines.iter().any(|old| is_namesake(old, new)));
+    let has_had_a_third_form = |new: &Routine| {
+        before
+            .later_routines
+            .iter()
+            .any(|later| later.oid == new.oid && later.version != new.version)
+    };
     for mut old in before.routines.iter().cloned() {
         match now.routines.iter().find(|new| new.oid == old.oid) {
-            Some(new) if new.version != old.version => withhold(&mut old),
+            Some(new) if has_had_a_third_form(new) => withhold(&mut old),
             Some(new) => old.executors.retain(|role| new.executors.contains(role)),
             // One that was dropped and made again may belong to the old policy or the new.
             None if now.routines.iter().any(|new| is_namesake(&old, new)) => withhold(&mut old),
@@ -103,6 +109,14 @@ pub fn library(before: &Arc<Library>, now: &Arc<Library>) -> Arc<Library> {
         }
         both.routines.push(old);
     }
+    let is_changed = |new: &&Routine| {
+        let mut namesakes = before.routines.iter().filter(|old| is_namesake(old, new)).peekable();
+        namesakes.peek().is_some()
+            && namesakes.all(|old| (old.oid, &old.version) != (new.oid, &new.version))
+    };
+    let changed = Vec::from_iter(now.routines.iter().filter(is_changed));
+    both.later_routines = now.routines.clone();
+    both.later_routines.retain(|new| changed.iter().any(|other| is_namesake(other, new)));
     both.builtins.extend(before.builtins.clone());
     Arc::new(both)
 }

@@ -30,6 +30,10 @@ impl Batch {
         self.len() == 0
     }
 
+    pub fn has_shared_rows(&self) -> bool {
+        !self.shared.is_empty()
+    }
+
     pub fn clear(&mut self) {
         self.own.clear();
         self.shared.clear();

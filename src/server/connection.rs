@@ -6,10 +6,9 @@
 //! ```
 
 use super::Shared;
-use super::drain::sent_away;
 use super::inbound::Inbound;
 use super::session::Session;
-use super::socket::Socket;
+use super::socket::{End, Socket};
 use super::write_queue::{self, Room};
 use crate::bell::only_when_woken;
 use futures::StreamExt;
@@ -48,7 +47,7 @@ pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
                     Err(end) = reading => return end,
                 }
                 Box::pin(tokio::time::sleep(FINISHING_TIME)).await;
-                sent_away()
+                End::SentAway
             });
             let answers =
                 answer_queue.then(|applied| Box::pin(write_queue::answer(shared, applied)));

@@ -1,15 +1,10 @@
 //! Sending clients away one by one, so that the other instances do not get them all at once.
 
-use super::socket::End;
-use crate::protocol::Code;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-
-/// Another instance can take a client at once.
-const RETRY_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Drain {
     time: Duration,
@@ -17,13 +12,6 @@ pub struct Drain {
     /// When the first connection leaves, and the time from each to the next.
     schedule: OnceLock<(Instant, Duration)>,
     turns_taken: AtomicU32,
-}
-
-pub fn sent_away() -> End {
-    End::Throttled(
-        Code::Unavailable.because("the server is shutting down; connect again"),
-        RETRY_AFTER,
-    )
 }
 
 impl Drain {

@@ -110,6 +110,11 @@ impl Feed {
         self.open.is_some()
     }
 
+    pub fn holds_a_large_block(&self) -> bool {
+        let first = self.open.iter().map(|open| &open.first_block);
+        self.blocks.iter().chain(first).any(|block| block.is_large())
+    }
+
     /// `None` while there are blocks to work through.
     pub fn wants_blocks_from(&self) -> Option<Offset> {
         self.blocks.is_empty().then_some(self.cursor)

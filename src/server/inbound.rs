@@ -1,6 +1,7 @@
 //! Reads a connection's frames, keeps track of who is speaking, and passes requests on.
 
 use super::Shared;
+use super::deframer::Violation;
 use super::socket::End;
 use super::wire::Incoming;
 use super::write_queue::{Next, Queued, Room};
@@ -14,7 +15,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::{Mutex, OwnedMutexGuard, watch};
-use tokio_tungstenite::tungstenite::{Error, Message};
 
 const RATE_PERIOD: Duration = Duration::from_secs(60);
 const LARGE_SUBSCRIBE_BYTES: usize = 256 << 10;
@@ -115,15 +115,17 @@ impl Inbound<'_> {
         place: &mut Option<Arc<Mutex<()>>>,
     ) -> Result<(), End> {
         let limits = &self.shared.limits;
-        let frame = match incoming.next().await {
-            Ok(Message::Text(frame)) => frame,
-            Ok(Message::Ping(_) | Message::Pong(_)) => return Ok(()),
-            Ok(Message::Binary(_)) | Err(Error::Utf8(_)) => {
-                return Err(Code::Invalid.because("every frame must be JSON text").into());
-            }
-            Err(Error::Capacity(_)) => return Err(limits.oversized_message().into()),
-            _ => return Err(End::Gone),
-        };
+        let frame = incoming.next().await.map_err(|violation| {
+            let refusal = match violation {
+                Violation::TooLarge => limits.oversized_message(),
+                Violation::Protocol => {
+                    Code::Invalid.because("a frame breaks the rules of RFC 6455")
+                }
+                _ => Code::Invalid.because("every frame must be JSON text, in UTF-8"),
+            };
+            End::Violation(refusal, violation.close_code())
+        })?;
+        let frame = frame.ok_or(End::Gone)?;
         let (request, bytes) = (self.parse(&frame).await?, frame.len());
         drop(frame);
         if matches!(request, Request::Auth(_) | Request::Subscribe(_)) {

@@ -9,6 +9,7 @@ mod admission;
 mod adoption;
 mod batch;
 mod connection;
+mod deframer;
 mod drain;
 mod feed;
 mod frames;

@@ -62,6 +62,10 @@ impl Outbox {
         self.bytes.is_empty()
     }
 
+    pub fn has_shared_rows(&self) -> bool {
+        self.bytes.has_shared_rows()
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes.len() >= BATCH_BYTES
     }

@@ -1,7 +1,6 @@
 //! Decides what a connection is sent next: the feed's frames, answers and signs of life.
 
 use super::Shared;
-use super::drain::sent_away;
 use super::inbound::Command;
 use super::socket::{End, Socket};
 use super::subscriber::Subscriber;
@@ -108,7 +107,7 @@ impl<'a> Session<'a> {
         self.owes_heartbeat = self.shared.following.borrow().is_some();
         self.work().await?;
         self.socket.flush().await?;
-        Err(sent_away())
+        Err(End::SentAway)
     }
 
     /// Whether it has room for a command, and for an answer.
@@ -124,7 +123,10 @@ impl<'a> Session<'a> {
     ) -> Result<Option<Event>, End> {
         loop {
             let is_idle = self.work().await?;
-            self.socket.flush().await?;
+            match &self.subscriber {
+                Some(subscriber) => subscriber.flush(self.shared, self.socket).await?,
+                None => self.socket.flush().await?,
+            }
             if self.takes() != took {
                 return Ok(None);
             }

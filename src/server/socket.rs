@@ -16,6 +16,8 @@ use tokio::task::block_in_place;
 use tokio_postgres::error::SqlState;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
+/// Another instance can take a client at once.
+const RETRY_ELSEWHERE_MILLIS: u64 = 100;
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 /// All that an open snapshot waits for its client.
 const SNAPSHOT_PATIENCE: Duration = Duration::from_millis(250);
@@ -27,6 +29,10 @@ pub enum End {
     /// No one is left to tell.
     Gone,
     Refused(Refusal),
+    /// Of the WebSocket's own rules.
+    Violation(Refusal, CloseCode),
+    /// The server is stopping.
+    SentAway,
     /// With the time after which the client may come back.
     Throttled(Refusal, Duration),
     /// The cause is for the operator; the client hears only `unavailable`.
@@ -141,10 +147,18 @@ impl Socket {
         if self.outgoing.is_continued() {
             return;
         }
-        let mut retry_after = None;
+        let (mut retry_after, mut code) = (None, None);
         let refusal = match end {
             End::Gone => return,
             End::Refused(refusal) => refusal,
+            End::Violation(refusal, close_code) => {
+                code = Some(close_code);
+                refusal
+            }
+            End::SentAway => {
+                (code, retry_after) = (Some(CloseCode::Away), Some(RETRY_ELSEWHERE_MILLIS));
+                Code::Unavailable.because("the server is shutting down; connect again")
+            }
             End::Throttled(refusal, wait) => {
                 retry_after = Some(wait.as_millis() as u64 + 1);
                 refusal
@@ -159,11 +173,11 @@ impl Socket {
                 })
             }
         };
-        let code = match refusal.code {
+        let code = code.unwrap_or(match refusal.code {
             Code::TooLarge => CloseCode::Size,
             Code::Unavailable => CloseCode::Again,
             _ => CloseCode::Policy,
-        };
+        });
         let mut error = Response::error(None, refusal);
         if let Response::Error(report) = &mut error {
             report.retry_after = retry_after.or(report.retry_after);

@@ -1,20 +1,23 @@
-//! A WebSocket's bytes. tungstenite reads them; frames are written in batches, straight to the socket.
+//! A WebSocket's bytes. Frames are written in batches, straight to the socket.
 //!
 //! Sending through tungstenite would copy each frame, and leave each connection with a buffer as
 //! large as its largest batch.
 
 use super::batch::Batch;
+use super::deframer::{Deframer, Message, Violation};
+use bytes::BytesMut;
 use parking_lot::Mutex;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind::WouldBlock};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig, WebSocketContext};
-use tokio_tungstenite::tungstenite::{Error, Message};
+use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Control, OpCode};
 
-/// Every connection keeps this much, and clients say little.
-const READ_BYTES: usize = 1 << 10;
+/// Of one read. Clients mostly say little.
+const READ_BYTES: RangeInclusive<usize> = 1 << 10..=64 << 10;
 /// Of pongs that a client asks for and does not read.
 const MAX_REPLY_BYTES: usize = 1 << 10;
 
@@ -32,7 +35,8 @@ struct Turn {
 
 pub struct Incoming {
     wire: Arc<Wire>,
-    context: WebSocketContext,
+    unread: BytesMut,
+    deframer: Deframer,
 }
 
 pub struct Outgoing {
@@ -45,15 +49,11 @@ pub struct Outgoing {
 }
 
 pub fn split(stream: TcpStream, already_read: Vec<u8>, max_message: usize) -> (Outgoing, Incoming) {
-    let config = WebSocketConfig::default()
-        .read_buffer_size(READ_BYTES)
-        .max_message_size(Some(max_message))
-        .max_frame_size(Some(max_message));
-    let context = WebSocketContext::from_partially_read(already_read, Role::Server, Some(config));
+    let (unread, deframer) = (BytesMut::from(&already_read[..]), Deframer::new(max_message));
     let wire = Arc::new(Wire { stream, turn: Mutex::default() });
     let outgoing =
         Outgoing { wire: wire.clone(), batch: Batch::default(), sent: 0, is_continued: false };
-    (outgoing, Incoming { wire, context })
+    (outgoing, Incoming { wire, unread, deframer })
 }
 
 impl Wire {
@@ -64,51 +64,49 @@ impl Wire {
         }
         Ok(())
     }
-}
 
-/// Allows one read. tungstenite reads until a message is whole, which a client can put off for good.
-struct Visit<'a> {
-    wire: &'a Wire,
-    has_read: bool,
-}
-
-impl io::Read for Visit<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match std::mem::replace(&mut self.has_read, true) {
-            true => Err(WouldBlock.into()),
-            false => self.wire.stream.try_read(buffer),
-        }
-    }
-}
-
-impl io::Write for Visit<'_> {
-    fn write(&mut self, frames: &[u8]) -> io::Result<usize> {
-        let turn = &mut *self.wire.turn.lock();
+    /// What cannot leave now goes with the next batch.
+    fn reply(&self, kind: Control, payload: &[u8]) {
+        let turn = &mut *self.turn.lock();
         if turn.replies.len() < MAX_REPLY_BYTES {
-            turn.replies.extend_from_slice(frames);
+            let header = FrameHeader { opcode: OpCode::Control(kind), ..FrameHeader::default() };
+            header
+                .format(payload.len() as u64, &mut turn.replies)
+                .expect("it is written to memory");
+            turn.replies.extend_from_slice(payload);
         }
-        // What cannot leave now goes with the next batch.
-        let _ = self.wire.send_replies(turn);
-        Ok(frames.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        let _ = self.send_replies(turn);
     }
 }
 
 impl Incoming {
-    /// Safe to cancel. It answers pings and closes itself.
-    pub async fn next(&mut self) -> Result<Message, Error> {
-        tokio::task::coop::consume_budget().await;
+    /// Safe to cancel. It answers pings and closes itself. `None` once the client has gone.
+    pub async fn next(&mut self) -> Result<Option<String>, Violation> {
         loop {
-            let visit = &mut Visit { wire: &self.wire, has_read: false };
-            match self.context.read(visit) {
-                Err(Error::Io(error)) if error.kind() == WouldBlock => {
-                    poll_fn(|context| self.wire.stream.poll_read_ready(context)).await?;
+            tokio::task::coop::consume_budget().await;
+            match self.deframer.next(&mut self.unread)? {
+                Some(Message::Text(text)) => return Ok(Some(text)),
+                Some(Message::Ping(payload)) => self.wire.reply(Control::Pong, &payload),
+                Some(Message::Close(code)) => {
+                    let code = code.map(|code| u16::from(code).to_be_bytes());
+                    self.wire.reply(Control::Close, code.as_slice().as_flattened());
+                    return Ok(None);
                 }
-                Ok(message @ (Message::Ping(_) | Message::Close(_))) => {
-                    return self.context.flush(visit).map(|()| message);
+                None if self.fill().await.is_ok_and(|count| count > 0) => {}
+                None => return Ok(None),
+            }
+        }
+    }
+
+    async fn fill(&mut self) -> io::Result<usize> {
+        loop {
+            let wanted = self.deframer.expected_bytes();
+            self.unread.reserve(wanted.clamp(*READ_BYTES.start(), *READ_BYTES.end()));
+            match self.wire.stream.try_read_buf(&mut self.unread) {
+                Err(error) if error.kind() == WouldBlock => {
+                    // A connection that waits keeps no buffer.
+                    self.unread = BytesMut::from(&self.unread[..]);
+                    poll_fn(|context| self.wire.stream.poll_read_ready(context)).await?;
                 }
                 outcome => return outcome,
             }

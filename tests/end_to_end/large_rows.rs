@@ -123,3 +123,17 @@ async fn slow_readers_share_large_rows_and_get_them_whole() {
     #[cfg(target_os = "linux")]
     assert!(peak_mib(&wake) < 7 * READERS, "{} MiB", peak_mib(&wake));
 }
+
+#[tokio::test]
+async fn stalled_readers_cannot_keep_one_large_row_each_in_memory() {
+    let (db, wake) = unprivileged(TABLES, &["--max-row-bytes", "8MB"]).await;
+    let (mut prompt, mut stalled) = (wake.subscriber().await, Vec::new());
+    for id in 0..12 {
+        let request = json!({"snapshot": false, "subsets": [{"table": "doc"}]});
+        stalled.push(wake.visitor().await.subscribed(request).await);
+        db.run(&format!("insert into doc values ({id}, repeat('x', 7900000))")).await;
+        while prompt.client.receive_frame().await.unwrap().len() < 7_900_000 {}
+    }
+    eventually("some to be sent away", async || wake.metric("connections").await < Some(13.0))
+        .await;
+}

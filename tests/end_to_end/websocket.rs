@@ -3,6 +3,8 @@
 use crate::support::*;
 use futures::{SinkExt, StreamExt};
 use std::io::Write;
+use tokio::io::AsyncWriteExt;
+use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
@@ -95,4 +97,32 @@ async fn the_handshake_names_its_version_and_admits_listed_apps() {
     {
         assert_eq!(handshake("origin", origin).await.status(), status, "{origin}");
     }
+}
+
+#[tokio::test]
+async fn each_ending_has_its_close_code() {
+    let (_db, mut wake) = read_only(NOTE).await;
+    let connect = async |url: String| tokio_tungstenite::connect_async(url).await.unwrap().0;
+    let close_code = async |socket: WebSocketStream<_>| match socket
+        .filter_map(async |message| message.ok())
+        .collect::<Vec<_>>()
+        .await
+        .pop()
+    {
+        Some(Message::Close(Some(frame))) => u16::from(frame.code),
+        other => panic!("{other:?}"),
+    };
+    for (bytes, code) in [
+        (&b"\x81\x01x"[..], 1002),
+        (b"\x82\x81\0\0\0\0x", 1003),
+        (b"\x81\x81\0\0\0\0\xff", 1007),
+        (b"\x81\x81\0\0\0\0x", 1008),
+        (b"\x81\xff\0\0\0\0\x7f\0\0\0\0\0\0\0", 1009),
+    ] {
+        let mut socket = connect(wake.url()).await;
+        socket.get_mut().write_all(bytes).await.unwrap();
+        assert_eq!(close_code(socket).await, code);
+    }
+    let socket = connect(wake.url()).await;
+    assert_eq!(tokio::join!(close_code(socket), wake.stop()).0, 1001);
 }

@@ -5,7 +5,8 @@ use crate::postgres::Session;
 
 /// They cannot where each is read beside an alternative that always holds, such as `USING (true)`.
 pub async fn can_matter(session: &Session, rule: &Rule) -> bool {
-    let mut pending = Vec::from_iter(rule.parts());
+    let trees = Vec::from_iter(rule.parts().map(|part| part.unpack()));
+    let mut pending = Vec::from_iter(&trees);
     while let Some(node) = pending.pop() {
         if is_unset(node) {
             return true;

@@ -164,7 +164,14 @@ impl<'a> Binder<'a> {
         let builtin = library.builtins.get(&name).copied().filter(|_| is_own);
         let in_schema = |schema: String| {
             let name = &name;
-            library.routines.iter().filter(move |it| it.schema == schema && it.name == *name)
+            let is_meant =
+                move |routine: &&Routine| routine.schema == schema && routine.name == *name;
+            let is_replaced = library.later_routines.iter().any(|later| is_meant(&later));
+            self.has_met_a_replacement.update(|has_met| has_met || is_replaced);
+            let takes_later = is_replaced && self.takes_later_routines;
+            if takes_later { &library.later_routines } else { &library.routines }
+                .iter()
+                .filter(is_meant)
         };
         let schemas = self.schemas(qualifier, scope.context);
         let routines: Vec<&Routine> = schemas.into_iter().flat_map(in_schema).collect();

@@ -9,8 +9,7 @@ use crate::filter::node::{Form, Node, Range, RangeId};
 use crate::filter::parse::{name, qualified_name, unsupported};
 use crate::protocol::Refusal;
 use sqlparser::ast::{
-    Join, JoinConstraint, JoinOperator, ObjectName, TableAlias, TableFactor, TableInheritance,
-    TableWithJoins,
+    Join, JoinConstraint, JoinOperator, ObjectName, TableAlias, TableFactor, TableWithJoins,
 };
 use std::sync::Arc;
 
@@ -164,11 +163,10 @@ impl Binder<'_> {
                 json_path: None,
                 sample: None,
                 index_directives,
-                inheritance,
+                inheritance: _,
             } if with_hints.is_empty() && partitions.is_empty() && index_directives.is_empty() => {
                 let Some(args) = args else {
-                    let is_only = matches!(inheritance, Some(TableInheritance::Only { .. }));
-                    return Ok(vec![self.table_arm(object, alias.as_ref(), is_only, scope)?]);
+                    return Ok(vec![self.table_arm(object, alias.as_ref(), scope)?]);
                 };
                 (object.clone(), self.arguments(&args.args, lateral)?, alias)
             }
@@ -206,10 +204,9 @@ impl Binder<'_> {
         &mut self,
         object: &ObjectName,
         alias: Option<&TableAlias>,
-        is_only: bool,
         scope: &Scope<'_>,
     ) -> Result<Arm, Refusal> {
-        let (source, id) = (self.source(object, is_only, scope.context)?, self.new_range()?);
+        let (source, id) = (self.source(object, scope.context)?, self.new_range()?);
         let mut item = Item::table(&source.table, id, scope.context.role);
         match alias {
             Some(alias) if !alias.columns.is_empty() => return Err(unsupported(alias)),

@@ -27,6 +27,7 @@ use crate::catalog::{Catalog, Policy, Table, TableOid};
 use crate::protocol::{Code, MAX_PARAMS_BYTES, Refusal};
 use scope::{Arguments, Context, Item, Scope};
 use serde::Serialize;
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -87,6 +88,9 @@ struct Binder<'a> {
     /// Each is made once, however often a text names it: by range and position, and by OID.
     fields: HashMap<(RangeId, usize), Arc<Field>>,
     targets: HashMap<u32, Option<Target>>,
+    takes_later_routines: bool,
+    /// It has met a routine that the library has in a later form too.
+    has_met_a_replacement: Cell<bool>,
 }
 
 impl Rule {
@@ -111,11 +115,15 @@ impl Rule {
             constraints: BTreeSet::new(),
             fields: HashMap::new(),
             targets: HashMap::new(),
+            takes_later_routines: false,
+            has_met_a_replacement: Cell::new(false),
         };
         let context = Context::new(&catalog.library, role);
-        let policy = binder.policies(table, RangeId::MAIN, &context)?;
-        let condition = condition.map(|condition| binder.condition(table, condition, &context));
-        let condition = condition.transpose()?;
+        let policy =
+            binder.under_each_form(|binder| binder.policies(table, RangeId::MAIN, &context))?;
+        let condition = binder.under_each_form(|binder| {
+            condition.map(|condition| binder.condition(table, condition, &context)).transpose()
+        })?;
         if policy.is_none() && condition.is_none() {
             return Ok(None);
         }
@@ -198,6 +206,21 @@ pub fn located(place: &str, Refusal { code, message }: Refusal) -> Refusal {
 pub const CLIENTS_PLACE: &str = "`where`";
 
 impl Binder<'_> {
+    /// Where a routine was replaced at an unknown moment, requires what both of its forms do.
+    fn under_each_form(
+        &mut self,
+        bind: impl Fn(&mut Self) -> Result<Option<Node>, Refusal>,
+    ) -> Result<Option<Node>, Refusal> {
+        self.takes_later_routines = false;
+        self.has_met_a_replacement.set(false);
+        let earlier = bind(self)?;
+        if !self.has_met_a_replacement.get() {
+            return Ok(earlier);
+        }
+        self.takes_later_routines = true;
+        Ok(Some(Form::And.of(Vec::from_iter(earlier.into_iter().chain(bind(self)?)))))
+    }
+
     fn condition(
         &mut self,
         table: &Arc<Table>,

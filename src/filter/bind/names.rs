@@ -32,18 +32,11 @@ impl<'a> Binder<'a> {
     pub(super) fn source(
         &self,
         name: &ObjectName,
-        is_only: bool,
         context: &Context<'_>,
     ) -> Result<Source, Refusal> {
         let table = self.table(name, context)?;
         let (name, role) = (table.name(), context.role);
         table.require_followable()?;
-        if table.has_heirs && !is_only {
-            return Err(Code::Unsupported.because(format!(
-                "other tables inherit from table \"{name}\", and their rows are not in its stream; \
-                 write ONLY before it"
-            )));
-        }
         let is_assumable = self.catalog.library.roles.get(role).is_some_and(|it| it.is_assumable);
         if table.restricts_server && !is_assumable {
             return Err(Code::Unsupported.because(format!(

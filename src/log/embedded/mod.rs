@@ -29,7 +29,7 @@ const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
 pub struct EmbeddedLog {
     pub label: Label,
     state: Arc<State>,
-    in_use: InUse,
+    pub(super) in_use: InUse,
     /// Held while a large block is read, which those who wait then find in use.
     large_read: tokio::sync::Mutex<()>,
     writer: Thread,

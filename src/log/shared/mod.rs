@@ -52,7 +52,7 @@ pub struct SharedLog {
     index: Mutex<Index>,
     bytes: AtomicU64,
     fetched: Cache<Offset, Arc<Block>, ByMemory>,
-    in_use: InUse,
+    pub(super) in_use: InUse,
     probes: Cache<u64, Header>,
     fetches: Semaphore,
 }

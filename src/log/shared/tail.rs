@@ -141,6 +141,7 @@ impl<'a> Tail<'a> {
         if !record.is_opening() {
             within(name, header)?;
             let block = record.block(&opening.catalog)?;
+            self.log.in_use.note(&block);
             index.add(block.clone());
             return Ok(block);
         }
