@@ -26,6 +26,17 @@ begin
     return case when pgwake.mark_of(target) = mark then target end;
 end $$;
 
+-- To the schema's owner. Otherwise the mark would go with the role that happened to run `enable`.
+create or replace function pgwake.hand_over(mark name) returns void
+language plpgsql set search_path = pg_catalog as $$
+declare
+    heir regrole := (select nspowner from pg_namespace where nspname = 'pgwake');
+begin
+    if pg_has_role(heir, case when current_setting('server_version_num')::integer < 160000 then 'member' else 'set' end) then
+        execute format('alter statistics pgwake.%I owner to %s', mark, heir);
+    end if;
+end $$;
+
 -- Leaves the table with one mark, and returns it.
 create or replace function pgwake.ensure_mark(target regclass) returns name
 language plpgsql set search_path = pg_catalog as $$
@@ -40,6 +51,7 @@ begin
         mark := 'mark_' || replace(gen_random_uuid()::text, '-', '');
         execute format('create statistics pgwake.%I on (''pgwake mark''::text) from %s', mark, target);
         execute format('alter statistics pgwake.%I set statistics 0', mark);
+        perform pgwake.hand_over(mark);
     end if;
     foreach mark in array (pgwake.marks_of(target))[2:] loop
         execute format('drop statistics pgwake.%I', mark);

@@ -22,6 +22,8 @@ const DEFINITIONS: &[&str] = &[
     include_str!("../../sql/functions/retreat.sql"),
 ];
 const REPUBLISH: &str = "select pgwake.renumber_entries();
+select pgwake.hand_over(stxname) from pg_statistic_ext join pg_namespace n on n.oid = stxnamespace
+where nspname = 'pgwake' and stxowner <> nspowner and pg_has_role(stxowner, 'usage');
 select pgwake.enable(relation, writable, exposed)
 from pgwake.enabled
 where relation = pgwake.marked(mark) and pgwake.obstacle(relation) is null and not pgwake.has_joined(relation);

@@ -14,9 +14,19 @@ pub struct RuleRow {
     pub content: i64,
     /// The low 32 bits of the xid that last wrote it.
     pub writer: u32,
-    /// That transaction had another reason to, such as a new column.
+    /// For a table's own row, a hash of what migrations change in it.
     #[serde(default)]
-    pub is_explained: bool,
+    pub shape: i64,
+    /// One of that table's columns, indexes or triggers was written no earlier.
+    #[serde(default)]
+    pub has_newer_parts: bool,
+}
+
+impl RuleRow {
+    /// Whether a migration can account for its having been written again since `earlier`.
+    pub fn was_migrated_since(&self, earlier: &RuleRow) -> bool {
+        self.shape != earlier.shape && self.has_newer_parts
+    }
 }
 
 /// By role.

@@ -20,35 +20,37 @@ select coalesce(json_object_agg(name, json_build_object(
   'tables', (
     select coalesce(json_object_agg(c.oid, array(
       select json_build_object(
-        'content', hashtextextended(content, 0), 'writer', writer::text::bigint, 'is_explained', is_explained)
+        'content', hashtextextended(content, 0), 'writer', writer::text::bigint,
+        'shape', hashtextextended(shape, 0), 'has_newer_parts', has_newer_parts)
       from (
         select row(array(select item::text from unnest(c.relacl) item order by 1), c.relowner, c.relrowsecurity,
                    c.relforcerowsecurity, c.relchecks, c.reloptions, c.relreplident, c.relhassubclass)::text,
                c.xmin,
-               -- A migration writes this row too, and some other with it.
-               exists (select from pg_attribute where attrelid = c.oid and xmin = c.xmin and attacl is null
-                       union all select from pg_type where oid = c.reltype and xmin = c.xmin
-                       union all select from pg_trigger where tgrelid = c.oid and xmin = c.xmin
-                       union all select from pg_rewrite where ev_class = c.oid and xmin = c.xmin
-                       union all select from pg_constraint where conrelid = c.oid and xmin = c.xmin
-                       union all select from pg_index join pg_class index on index.oid = indexrelid
-                                 where indrelid = c.oid and index.xmin = c.xmin)
+               row(c.relname, c.relnamespace, c.relnatts, c.relfilenode, c.reltoastrelid, c.relhastriggers,
+                   c.relhasrules)::text,
+               (select min(age(writer)) <= age(c.xmin) from (
+                  select xmin from pg_attribute where attrelid = c.oid
+                  union all select xmin from pg_type where oid = c.reltype
+                  union all select xmin from pg_trigger where tgrelid = c.oid
+                  union all select xmin from pg_rewrite where ev_class = c.oid
+                  union all select index.xmin from pg_index join pg_class index on index.oid = indexrelid
+                            where indrelid = c.oid) part (writer))
         union all
         select row(array(select item::text from unnest(n.nspacl) item order by 1), n.nspowner, n.nspname)::text,
-               n.xmin, false
+               n.xmin, '', false
         union all
         select row(array(select item::text from unnest(attacl) item order by 1), attname, atttypid, atttypmod,
-                   attnotnull, atthasdef)::text, xmin, false
+                   attnotnull, atthasdef)::text, xmin, '', false
         from pg_attribute
         where attrelid = c.oid and attacl is not null and not has_table_privilege(name, c.oid, 'select')
         union all
         -- Such a row goes with a role's last privilege, and is written again with its next.
-        select row(classid, objsubid, refobjid)::text, d.xmin, false
+        select row(classid, objsubid, refobjid)::text, d.xmin, '', false
         from (values (c.tableoid, c.oid), (n.tableoid, n.oid)) object (class, oid)
         join pg_shdepend d on (classid, objid) = (class, object.oid)
         where dbid = (select oid from pg_database where datname = current_database())
           and deptype = 'a' and refobjid = any (groups)
-      ) found (content, writer, is_explained) order by content)), '{}')
+      ) found (content, writer, shape, has_newer_parts) order by content)), '{}')
     from pgwake.enabled join pg_class c on c.oid = relation join pg_namespace n on n.oid = relnamespace)
 )), '{}')::text
 from roles

@@ -55,6 +55,11 @@ impl SslMode {
         if is_required && mode <= SslMode::Prefer {
             mode = SslMode::Require;
         }
+        // To Prisma it is the server's authority, which would go unused without TLS.
+        let names_an_authority = info.get("sslcert").is_some() && info.get("sslkey").is_none();
+        if names_an_authority && matches!(mode, SslMode::Allow | SslMode::Prefer) {
+            mode = SslMode::Require;
+        }
         match info.get("sslaccept") {
             Some("strict") if mode != SslMode::Disable => mode = SslMode::VerifyFull,
             Some("accept_invalid_certs")
@@ -132,6 +137,8 @@ mod tests {
             ("sslmode=disable&sslaccept=strict", Some(Disable)),
             ("sslmode=require&sslaccept=accept_invalid_certs", Some(NoVerify)),
             ("sslmode=verify-full&sslaccept=accept_invalid_certs", Some(VerifyFull)),
+            ("sslcert=ca.pem", Some(Require)),
+            ("sslcert=me.pem&sslkey=me.key", Some(Prefer)),
             ("sslaccept=strikt", None),
             ("sslrootcert=system&sslmode=no-verify", None),
         ] {

@@ -122,6 +122,10 @@ impl<'a> Assembler<'a> {
         Ok(())
     }
 
+    pub fn open_xid(&self) -> Option<Xid> {
+        self.open.as_ref().map(|transaction| transaction.commit.xid)
+    }
+
     /// Logs the open transaction as a gap, and returns a position from which the slot leaves it out.
     /// What it changed after the point at which Postgres failed is not known, so it may be anything.
     pub async fn skip_open_transaction(&mut self) -> Result<Option<Lsn>> {

@@ -155,10 +155,13 @@ impl Definitions {
     pub fn narrow_for(&mut self, table: TableOid, commit: &Commit) {
         let Some(described) = self.described.get_mut(&table) else { return };
         let is_newly_described = std::mem::take(&mut described.is_new);
-        let Some(newest) = self.possible.last() else { return };
-        let was_unwatched = self.was_unwatched(commit, newest);
+        // A reading that saw the commit tells all about it, and later ones nothing more.
+        let first_after = self.possible.iter().position(|later| later.visibility.sees(commit.xid));
+        let Some(last) = first_after.or(self.possible.len().checked_sub(1)) else { return };
+        let was_unwatched = self.was_unwatched(commit, &self.possible[last]);
 
-        while let Some(reading) = self.possible.get(self.taken_in).cloned() {
+        while self.taken_in <= last {
+            let reading = self.possible[self.taken_in].clone();
             let before = self.possible[..self.taken_in].last().map(|earlier| &earlier.catalog);
             let (before, now) = (before.unwrap_or(&self.adopted).clone(), &reading.catalog);
             self.doubts.add(&before, now, reading.visibility.first_unseen);
@@ -285,7 +288,8 @@ impl Definitions {
     fn put_in_force(&mut self, oid: TableOid, table: Option<Arc<Table>>) {
         if self.in_force.get(oid) != table.as_ref() {
             let mut catalog = self.in_force.with(oid, table);
-            catalog.library = interim::library(&catalog.library, &self.latest.catalog.library);
+            catalog.library =
+                interim::library(&catalog.library, &self.latest.catalog.library).into();
             self.in_force = Arc::new(catalog);
         }
     }

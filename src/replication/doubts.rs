@@ -5,7 +5,7 @@
 //! subsets of changes only end.
 
 use super::interim;
-use crate::catalog::{Catalog, Grant, Routine, RuleRow, Table, TableOid};
+use crate::catalog::{Catalog, Grant, Policy, Routine, RuleRow, Table, TableOid};
 use crate::protocol::Xid;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -118,19 +118,22 @@ impl Doubts {
 fn rewritten<'a>(before: &'a [RuleRow], after: &'a [RuleRow]) -> impl Iterator<Item = u32> {
     let is_rewritten = |new: &&RuleRow| {
         let mut alike = before.iter().filter(|old| old.content == new.content).peekable();
-        !new.is_explained && alike.peek().is_some() && alike.all(|old| old.writer != new.writer)
+        alike.peek().is_some()
+            && alike.all(|old| old.writer != new.writer && !new.was_migrated_since(old))
     };
     after.iter().filter(is_rewritten).map(|row| row.writer)
 }
 
+/// Likewise. A policy may have come back under another name, but to rename one is harmless.
 fn policy_writers<'a>(before: &'a Grant, after: &'a Grant) -> impl Iterator<Item = u32> {
-    let rewritten = after.policies.iter().flatten().filter(|new| {
-        before.policies.iter().flatten().any(|old| {
-            (&old.name, old.is_permissive, &old.condition)
-                == (&new.name, new.is_permissive, &new.condition)
-                && old.version != new.version
-        })
-    });
+    let [old, new] = [before, after].map(|grant| grant.policies.iter().flatten());
+    let replaces = |new: &Policy, old: &Policy| {
+        let is_gone = after.policies.iter().flatten().all(|policy| policy.oid != old.oid);
+        (old.is_permissive, &old.condition) == (new.is_permissive, &new.condition)
+            && old.version != new.version
+            && (old.name == new.name || is_gone)
+    };
+    let rewritten = new.filter(move |new| old.clone().any(|old| replaces(new, old)));
     rewritten.filter_map(|policy| policy.version.parse().ok())
 }
 
@@ -153,6 +156,8 @@ mod tests {
         is_newly_described: true,
     };
 
+    const GRANT: RuleRow = RuleRow { content: 7, writer: 50, shape: 1, has_newer_parts: true };
+
     fn catalog(row: RuleRow) -> Catalog {
         let mut table = table(1);
         table.grants.values_mut().for_each(|grant| grant.rule_rows = vec![row]);
@@ -160,8 +165,7 @@ mod tests {
     }
 
     fn keeps_its_grant(after: RuleRow, moment: Moment) -> bool {
-        let (before, mut doubts) =
-            (catalog(RuleRow { content: 7, writer: 50, is_explained: false }), Doubts::default());
+        let (before, mut doubts) = (catalog(GRANT), Doubts::default());
         doubts.add(&before, &catalog(after), Xid(200));
         let in_force = doubts.apply(&before, moment).unwrap_or(before);
         in_force.get(TableOid(1)).unwrap().grants.contains_key("web")
@@ -169,11 +173,12 @@ mod tests {
 
     #[test]
     fn a_grant_is_withheld_only_if_it_may_have_been_away_at_the_change() {
-        let regrant = RuleRow { content: 7, writer: 101, is_explained: false };
+        let regrant = RuleRow { writer: 101, ..GRANT };
         assert!(!keeps_its_grant(regrant, CHANGE));
         assert!(keeps_its_grant(RuleRow { writer: 50, ..regrant }, CHANGE));
         assert!(keeps_its_grant(RuleRow { content: 8, ..regrant }, CHANGE));
-        assert!(keeps_its_grant(RuleRow { is_explained: true, ..regrant }, CHANGE));
+        assert!(keeps_its_grant(RuleRow { shape: 2, ..regrant }, CHANGE));
+        assert!(!keeps_its_grant(RuleRow { shape: 2, has_newer_parts: false, ..regrant }, CHANGE));
         assert!(keeps_its_grant(regrant, Moment { is_newly_described: false, ..CHANGE }));
         assert!(keeps_its_grant(regrant, Moment { table: TableOid(2), ..CHANGE }));
 

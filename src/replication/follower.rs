@@ -50,8 +50,8 @@ pub struct Follower {
 #[error("Postgres cannot print a row, so its transaction is left out, and clients will reload")]
 struct Unprintable(Lsn);
 
-/// A row of over 1 GB as text: past a limit of Postgres's, out of memory, or a bad allocation.
-fn is_unprintable(error: &anyhow::Error) -> bool {
+/// A row of over 1 GB as text gives one of these: past a limit, out of memory, or a bad allocation.
+fn may_be_unprintable(error: &anyhow::Error) -> bool {
     let states =
         [SqlState::PROGRAM_LIMIT_EXCEEDED, SqlState::OUT_OF_MEMORY, SqlState::INTERNAL_ERROR];
     sqlstate(error).is_some_and(|state| states.contains(state))
@@ -91,6 +91,8 @@ impl Follower {
     ) -> Result<()> {
         let (mut recorder, mut has_started, served) = (None, false, self.following.subscribe());
         let (mut pause, mut reported) = (FIRST_RETRY, String::new());
+        // The transaction that Postgres last failed to send.
+        let mut failed = None;
         loop {
             if let (Store::Shared(stream), Some(presence)) = (&self.store, &mut presence) {
                 self.watcher.set_retrying_chores(false);
@@ -112,7 +114,7 @@ impl Follower {
                 Some(Err(error)) => Err(error),
                 Some(Ok(stream)) => {
                     (has_started, was_streaming) = (true, true);
-                    self.follow(stream, &mut recorder, stop).await
+                    self.follow(stream, &mut recorder, &mut failed, stop).await
                 }
             };
             // A stream that fails as soon as it starts is backed off from like any other failure.
@@ -265,6 +267,7 @@ impl Follower {
         &self,
         stream: Stream,
         recorder: &mut Option<Recorder>,
+        failed: &mut Option<Xid>,
         stop: &CancellationToken,
     ) -> Result<()> {
         let Stream { connection, definitions, overlap, signer } = stream;
@@ -293,7 +296,11 @@ impl Follower {
             () = stop.cancelled() => Ok(()),
         };
         if let Err(error) = &outcome
-            && is_unprintable(error)
+            && may_be_unprintable(error)
+            && let Some(xid) = assembler.open_xid()
+            // Only a limit is sure to come again.
+            && (failed.replace(xid) == Some(xid)
+                || sqlstate(error) == Some(&SqlState::PROGRAM_LIMIT_EXCEEDED))
             && let Some(lsn) = assembler.skip_open_transaction().await?
         {
             // The slot may pass the transaction only once its gap is stored.

@@ -1,7 +1,8 @@
 //! The catalog for a transaction that is older than its latest reading. No I/O.
 //!
 //! What was true at that moment cannot be read any more. It lies between the definition in force
-//! and the latest one, so a role gets only what both allow.
+//! and the latest one, so a role gets only what both allow. It keeps the earlier rule rows, so that
+//! a stream which starts again from it comes to the same doubts.
 
 use crate::catalog::{Catalog, Column, Grant, Library, Routine, Table};
 use std::collections::BTreeMap;
@@ -70,7 +71,9 @@ pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
         }
         table
     };
-    Catalog::new(in_force.tables().map(narrowed), library(&in_force.library, &now.library))
+    let mut library = library(&in_force.library, &now.library);
+    note_replacements(&mut library, &now.library);
+    Catalog::new(in_force.tables().map(narrowed), Arc::new(library))
 }
 
 /// Subsets whose subqueries read it then reload or end.
@@ -83,42 +86,47 @@ pub fn withhold(routine: &mut Routine) {
     routine.executors.clear();
 }
 
-/// A new policy may need what is as new as itself. A routine that was replaced is kept in both forms.
-pub fn library(before: &Arc<Library>, now: &Arc<Library>) -> Arc<Library> {
-    let mut both = Library { roles: now.roles.clone(), ..Library::clone(before) };
-    if both == **now {
-        return now.clone();
+/// A new policy may need what is as new as itself. Routines that there were before stay as they were.
+pub fn library(before: &Library, now: &Library) -> Library {
+    let mut both = now.clone();
+    both.is_interim = Library { roles: now.roles.clone(), ..before.clone() } != *now;
+    for (name, role) in &mut both.roles {
+        if let Some(earlier) = before.roles.get(name) {
+            role.rule_rows.clone_from(&earlier.rule_rows);
+        }
     }
-    both = Library { is_interim: true, ..Library::clone(now) };
-    let is_namesake =
-        |old: &Routine, new: &Routine| (&old.schema, &old.name) == (&new.schema, &new.name);
     both.routines.retain(|new| !before.routines.iter().any(|old| is_namesake(old, new)));
-    let has_had_a_third_form = |new: &Routine| {
-        before
-            .later_routines
-            .iter()
-            .any(|later| later.oid == new.oid && later.version != new.version)
-    };
-    for mut old in before.routines.iter().cloned() {
+    both.routines.extend(before.routines.iter().cloned());
+    both.later_routines.clone_from(&before.later_routines);
+    both.builtins.extend(before.builtins.clone());
+    both
+}
+
+/// A routine that was replaced is kept in both forms.
+fn note_replacements(both: &mut Library, now: &Library) {
+    let Library { routines, later_routines, .. } = both;
+    for old in routines.iter_mut() {
+        let has_had_a_third_form = |new: &Routine| {
+            later_routines.iter().any(|later| later.oid == new.oid && later.version != new.version)
+        };
         match now.routines.iter().find(|new| new.oid == old.oid) {
-            Some(new) if has_had_a_third_form(new) => withhold(&mut old),
+            Some(new) if has_had_a_third_form(new) => withhold(old),
             Some(new) => old.executors.retain(|role| new.executors.contains(role)),
             // One that was dropped and made again may belong to the old policy or the new.
-            None if now.routines.iter().any(|new| is_namesake(&old, new)) => withhold(&mut old),
+            None if now.routines.iter().any(|new| is_namesake(old, new)) => withhold(old),
             None => {}
         }
-        both.routines.push(old);
     }
     let is_changed = |new: &&Routine| {
-        let mut namesakes = before.routines.iter().filter(|old| is_namesake(old, new)).peekable();
-        namesakes.peek().is_some()
-            && namesakes.all(|old| (old.oid, &old.version) != (new.oid, &new.version))
+        routines.iter().all(|old| (old.oid, &old.version) != (new.oid, &new.version))
     };
     let changed = Vec::from_iter(now.routines.iter().filter(is_changed));
-    both.later_routines = now.routines.clone();
-    both.later_routines.retain(|new| changed.iter().any(|other| is_namesake(other, new)));
-    both.builtins.extend(before.builtins.clone());
-    Arc::new(both)
+    later_routines.clone_from(&now.routines);
+    later_routines.retain(|new| changed.iter().any(|other| is_namesake(other, new)));
+}
+
+fn is_namesake(one: &Routine, other: &Routine) -> bool {
+    (&one.schema, &one.name) == (&other.schema, &other.name)
 }
 
 /// For the columns of `table`.
@@ -126,6 +134,7 @@ fn grants_of_both(table: &Table, before: &Table, now: &Table) -> BTreeMap<String
     let of_both = |(role, grant): (&String, &Grant)| {
         let earlier = before.grants.get(role)?;
         let mut both = readable_by_both(table, (before, earlier), (now, grant));
+        both.rule_rows.clone_from(&earlier.rule_rows);
         both.may_use_schema &= earlier.may_use_schema;
         let others = earlier.policies.iter().filter(|set| !grant.policies.contains(set));
         both.policies.extend(others.cloned());

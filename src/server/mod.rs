@@ -129,6 +129,9 @@ impl Shared {
             tokio::time::sleep(Duration::from_millis(250)).await;
             let position = self.position();
             let is_stuck = stall.note(position, self.watcher.latest().flushed, Instant::now());
+            if stall.wants_a_flush(Instant::now()) {
+                let _ = tokio::time::timeout(Duration::from_secs(1), self.watcher.fresh()).await;
+            }
             let was_stuck = self.is_stuck.swap(is_stuck, Ordering::Relaxed);
             if let (Some(position), true, false) = (position, is_stuck, was_stuck) {
                 tracing::warn!(

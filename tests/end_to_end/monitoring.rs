@@ -91,7 +91,7 @@ async fn the_log_is_json_on_request_and_holds_no_row_or_token() {
     stranger.send("AUTH", json!({"token": forged})).await;
     stranger.farewell().await;
     wake.stop().await;
-    db.control("stop -m fast");
+    db.run("alter role app nologin").await;
     wake.spawn();
     wake.process.take().unwrap().wait().await.unwrap();
 

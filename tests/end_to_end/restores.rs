@@ -190,3 +190,16 @@ async fn a_dump_of_the_released_schema_is_weeded_by_the_upgrade_or_by_uninstall(
     assert_uninstall_undoes_only_its_own(&upgraded, &wake).await;
     assert_uninstall_undoes_only_its_own(&removed, &Sidecar::new(&removed.url())).await;
 }
+
+#[tokio::test]
+async fn a_table_stays_enabled_when_the_role_that_enabled_it_is_dropped() {
+    let (db, mut wake) = owned_by_app(&format!("{NOTE}; grant select on note to web")).await;
+    wake.succeeds(&["init"]).await;
+    db.run(
+        "create role dba superuser; set role dba; select pgwake.enable('note'); reset role;
+         drop owned by dba; drop role dba",
+    )
+    .await;
+    wake.start().await;
+    assert!(wake.subscriber().await.handles.contains_key("note"));
+}

@@ -16,7 +16,7 @@ const SCHEMA: &str = "
     create table plain (id serial primary key, body text); alter table plain enable row level security";
 
 /// Each way to take access to a table away, and to give it back.
-const WAYS: [(&str, &str, &str); 10] = [
+const WAYS: [(&str, &str, &str); 11] = [
     ("app.doc", "revoke staff from member", "grant staff to member"),
     ("app.doc", "revoke select on app.doc from staff", "grant select on app.doc to staff"),
     ("app.doc", "revoke usage on schema app from member", "grant usage on schema app to member"),
@@ -39,13 +39,18 @@ const WAYS: [(&str, &str, &str); 10] = [
     ),
     (
         "app.doc",
+        "drop policy seated on app.doc",
+        "create policy again on app.doc using (allowed() and org in (select org from seat))",
+    ),
+    (
+        "app.doc",
         "create policy nobody on seat as restrictive using (false)",
         "drop policy nobody on seat",
     ),
     ("plain", "alter role member nobypassrls", "alter role member bypassrls"),
 ];
 /// Once given back, the last two leave no sign.
-const WAYS_WITH_A_SIGN: usize = 8;
+const WAYS_WITH_A_SIGN: usize = 9;
 
 /// One client with the table's rows and one with its changes only. Both have had a change.
 async fn watchers(db: &Postgres, wake: &Sidecar, table: &str) -> [Replica; 2] {
@@ -137,6 +142,54 @@ async fn changes_go_on_past_what_took_no_access_away() {
         assert_eq!(changes.errors(), json!({}), "{ddl}");
         assert!(changes.heard(&format!("row {index}")), "{ddl}");
     }
+}
+
+#[tokio::test]
+async fn changes_go_on_past_migrations_of_several_steps_while_pgwake_is_down() {
+    let (db, mut wake) = read_only(NOTE).await;
+    let mut changes = wake.visitor().await.subscribed(json!({"snapshot": false})).await;
+    for (id, steps) in [
+        ["alter table note add n int", "alter table note alter n set default 0"],
+        ["truncate note", "reindex table note"],
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        wake.stop().await;
+        db.run(&format!("insert into note values ({id}, 'row {id}')")).await;
+        for step in steps {
+            db.run(step).await;
+        }
+        wake.start().await;
+        changes.resume().await;
+        assert!(changes.heard(&format!("row {id}")) && changes.errors() == json!({}), "{steps:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_crash_in_the_midst_of_a_backlog_forgets_no_regrant() {
+    let (db, mut wake) = read_only(&format!("{SCHEMA}; {NOTE}")).await;
+    let [_, mut changes] = watchers(&db, &wake, "app.doc").await;
+    wake.stop().await;
+    for step in [
+        "revoke staff from member",
+        "insert into note values (1)",
+        // It dies late in this one, by when what came before is on disk.
+        "insert into note select g, repeat('x', 1000) from generate_series(2, 20000) g",
+        "insert into app.doc (body) values ('s3cret')",
+        "grant staff to member",
+        "alter table app.doc add more int",
+    ] {
+        db.run(step).await;
+    }
+    wake.variables.push(("PGWAKE_FAILPOINT", "part-logged:70".into()));
+    wake.spawn();
+    assert!(!wake.process.take().unwrap().wait().await.unwrap().success());
+    wake.variables.clear();
+    wake.start().await;
+    changes.resume().await;
+    assert!(!changes.heard("s3cret"));
+    assert_eq!(changes.error("app.doc")["code"], "lsn_unavailable");
 }
 
 #[tokio::test]
