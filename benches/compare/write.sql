@@ -3,8 +3,8 @@
 \set txn :counter * 100 + :client_id
 \startpipeline
 begin isolation level read committed read write;
-set local lock_timeout = 100;
-set local statement_timeout = 30000;
+set local lock_timeout = 0;
+set local statement_timeout = 250;
 insert into pgwake.writes (id, digest) values (lpad(:txn, 32, '0')::uuid, decode(repeat('ab', 32), 'hex'))
 on conflict do nothing returning xid::text, pg_advisory_xact_lock_shared(hashtext('pgwake writes'), uuid_hash(id));
 select coalesce(forgotten_lsn >= null::pg_lsn, false),
@@ -15,6 +15,13 @@ select coalesce(forgotten_lsn >= null::pg_lsn, false),
        set_config('pgwake.txn_id', lpad(:txn, 32, '0'), true),
        case current_setting('synchronous_commit') when 'off' then set_config('synchronous_commit', 'local', true) end
 from pgwake.installation;
+select target, array(select xmin::text from pg_attribute where attrelid = target and attnum > 0 order by attnum),
+       array(select xmin::text from pg_trigger
+             where tgrelid = any (:oids::oid[]) and tgname = 'zz_pgwake_stamp'
+               and coalesce(pg_partition_root(tgrelid)::oid, tgrelid) = target order by tgrelid)
+from unnest(:oids::oid[]) target;
+select id::text, xid::xid::text, left(split_part(outcome::text, '"keys":', 1), 33554432)
+from pgwake.writes where id = any (array[lpad((:txn::bigint - 100)::text, 32, '0')::uuid]) and outcome is not null;
 select set_config('request.jwt.claims', '{}', true), set_config('role', 'member', true);
 select array[concat(id)], "curTxnId"::text, "curTxnId" is not distinct from null, array[]::boolean[] from only event
 where id = lpad(:client_id, 32, '0')::uuid for no key update;
@@ -30,7 +37,7 @@ select 1 / (cardinality(:oids::oid[]) = (select count(*) from pg_constraint
                                            and tgenabled in ('A', 'O')))::int;
 select 1 / (octet_length(row(body)::text) <= 5592000)::int from only event where id = lpad(:client_id, 32, '0')::uuid;
 insert into pgwake.writes (id, digest, outcome)
-values (lpad(:txn, 32, '0')::uuid, '', '{"accepted":{"keys":[{"id":"00000000-0000-0000-0000-000000000000"}]}}')
+values (lpad(:txn, 32, '0')::uuid, '', '{"accepted":{"trail":[{"table":16384,"layout":[5,140737488355328],"updated":[[[1],[140737488355328]]]}],"keys":[{"id":"00000000-0000-0000-0000-000000000000"}]}}')
 on conflict (id) do update set outcome = excluded.outcome;
 commit;
 \endpipeline

@@ -25,6 +25,11 @@ pub fn of(identity: &Identity, write: &Write) -> String {
     digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The same in every instance and release.
+pub fn short_hash(value: &impl serde::Serialize) -> u64 {
+    digest_of(value).as_ref()[..6].iter().fold(0, |hash, byte| hash << 8 | u64::from(*byte))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

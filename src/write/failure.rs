@@ -3,9 +3,13 @@
 use super::migration::Unready;
 use super::plan::Step;
 use super::tactics::Tactic;
+use crate::catalog::TableOid;
 use crate::postgres::{explain, sqlstate};
 use crate::protocol::{ChangeKind, Code, Refusal, Rejected, TxnId};
 use tokio_postgres::error::{DbError, Severity, SqlState};
+
+const DEFERRABLE: [SqlState; 3] =
+    [SqlState::UNIQUE_VIOLATION, SqlState::FOREIGN_KEY_VIOLATION, SqlState::EXCLUSION_VIOLATION];
 
 #[derive(Debug)]
 pub enum Failure {
@@ -17,7 +21,9 @@ pub enum Failure {
     Known,
     /// A table may be in the midst of a migration.
     Unready(Box<Unready>),
-    /// The wait for a lock ran out.
+    /// No partition of the table takes the row. Final, unless one was just detached.
+    NoPartition(TableOid, Box<Rejected>),
+    /// The wait for a lock ran out, or a brief attempt's time.
     Locked(anyhow::Error),
     /// Another statement has failed the transaction, and its error is the one that counts.
     Aborted,
@@ -39,10 +45,24 @@ impl Failure {
         matches!(self, Failure::Rejected(rejected) if rejected.sqlstate.as_deref() == Some(code.code()))
     }
 
+    pub fn is_cancellation(&self) -> bool {
+        match self {
+            Failure::Unavailable(error) => sqlstate(error) == Some(&SqlState::QUERY_CANCELED),
+            other => other.is(&SqlState::QUERY_CANCELED),
+        }
+    }
+
     /// For an error in a step's statement.
     pub fn in_step(id: TxnId, index: usize, step: &Step, error: tokio_postgres::Error) -> Failure {
         let table = &step.target.table;
-        match error.as_db_error() {
+        // One with a context comes from a trigger, and is the application's.
+        match error.as_db_error().filter(|reported| reported.where_().is_none()) {
+            Some(reported) if reported.routine() == Some("ExecFindPartition") => {
+                match Failure::of(id, Some(index), error) {
+                    Failure::Rejected(rejected) => Failure::NoPartition(table.oid, rejected),
+                    other => other,
+                }
+            }
             Some(reported) if shows_a_migration(reported) => Failure::Unready(Box::new(Unready {
                 table: table.clone(),
                 change: Some(index),
@@ -60,7 +80,11 @@ impl Failure {
     pub fn or_tactic(self, index: usize, step: &Step) -> Failure {
         let Failure::Rejected(rejected) = &self else { return self };
         let is_read = step.kind == ChangeKind::Insert && step.may_be_read;
+        let may_be_deferrable = DEFERRABLE.iter().any(|code| self.is(code));
         match rejected.code {
+            Code::Constraint if may_be_deferrable && step.may_defer => {
+                Failure::Needs(Tactic::Defer)
+            }
             Code::Forbidden if is_read && step.target.has_policies => {
                 Failure::Needs(Tactic::Unreadable(index))
             }
@@ -108,11 +132,11 @@ impl Failure {
 }
 
 /// Postgres refuses for want of a replica identity, or a name in our own statement is gone. A
-/// trigger's errors are the application's, and a bad value has no position in the statement.
+/// bad value has no position in the statement.
 fn shows_a_migration(reported: &DbError) -> bool {
     let is_gone = [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_COLUMN].contains(reported.code());
     reported.routine() == Some("CheckCmdReplicaIdentity")
-        || (is_gone && reported.where_().is_none() && reported.position().is_some())
+        || (is_gone && reported.position().is_some())
 }
 
 impl From<tokio_postgres::Error> for Failure {

@@ -3,6 +3,7 @@
 //! A row that was there before the write is judged by its probe, once. A row that the write itself
 //! put under a key has no probe, and is judged by its statement's own condition.
 
+use super::guesses::Guesses;
 use super::plan::{Expected, Key, Step};
 use crate::catalog::TableOid;
 use crate::postgres::Text;
@@ -17,9 +18,14 @@ pub struct Probed {
     pub has_version: bool,
     /// One for each of the step's priors.
     pub holds: Vec<bool>,
-    /// It is just as a client's write left it. Then `prior` can differ only because the client
-    /// foresaw the row, without what defaults, triggers and types made of it.
-    pub is_as_written: bool,
+    /// `None` unless it is just as a client's write left it.
+    pub guesses: Option<Guesses>,
+}
+
+impl Probed {
+    pub fn differs(&self, step: &Step) -> bool {
+        !step.unfit_priors.is_empty() || self.holds.contains(&false)
+    }
 }
 
 pub enum Effect {
@@ -92,20 +98,30 @@ fn skipped() -> Refusal {
 impl<'a> Judge<'a> {
     pub fn before(&mut self, step: &Step, probed: &Probed) -> Result<(), Refusal> {
         let known = self.known(step, &probed.key);
-        if known.is_checked {
-            return Ok(());
-        } else if !probed.has_version || (step.has_unfit_prior && !probed.is_as_written) {
+        if !known.is_checked && !probed.has_version {
             return Err(changed_meanwhile());
         }
+        let by_version = known.is_checked || matches!(step.expected, Expected::Version(_));
+        let guesses = probed.guesses.as_ref().filter(|_| by_version);
+        // After a client's write, the client cannot know what triggers made of the other columns.
+        let is_foreseen = known.is_checked || guesses.is_some();
+        let counts = |name: &str| {
+            !known.written.contains(name)
+                && !guesses.is_some_and(|guesses| guesses.cover(step, name))
+                && (!is_foreseen || step.values.has(name))
+        };
         for ((column, _), holds) in step.priors.iter().zip(&probed.holds) {
-            if !holds && !probed.is_as_written && !known.written.contains(column.name.as_str()) {
+            if !holds && counts(&column.name) {
                 return Err(Code::Conflict.because(format!(
                     "column \"{}\" has changed since this write's `prior`",
                     column.name
                 )));
             }
         }
-        known.is_checked = matches!(step.expected, Expected::Version(_));
+        if step.unfit_priors.iter().any(|column| counts(&column.name)) {
+            return Err(changed_meanwhile());
+        }
+        known.is_checked = by_version;
         Ok(())
     }
 
@@ -169,7 +185,7 @@ impl<'a> Judge<'a> {
         known.has_moved_away = has_moved;
         known.is_deleted = step.kind == ChangeKind::Delete;
         known.is_checked |= !was_probed;
-        if is_update && !known.is_checked {
+        if is_update {
             known.written.extend(step.values.iter().map(|(column, _)| column.name.as_str()));
         }
         if has_moved {

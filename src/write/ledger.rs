@@ -4,6 +4,7 @@
 //! wait for the first, and it carries the id through the stream even if no row changes.
 
 use super::failure::Failure;
+use super::guesses::Trail;
 use crate::catalog::Table;
 use crate::postgres::{Pool, Session, Text, redacted};
 use crate::protocol::{Lsn, Rejected, TxnId, Xid};
@@ -42,6 +43,9 @@ pub const RECORD: &str = "insert into pgwake.writes (id, digest, outcome) values
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Accepted {
+        /// First, so that [`super::guesses::Earlier`] can read it without the keys.
+        #[serde(skip_deserializing)]
+        trail: Trail,
         keys: Vec<Box<RawValue>>,
     },
     /// Without `current`, which the user may since have lost the right to read.
@@ -118,13 +122,19 @@ impl Claim<'_> {
         )
     }
 
-    /// Begins the write's transaction, and confirms that these tables are still writable. If it
-    /// `defers`, constraints that can wait are checked only at its end.
-    pub async fn begin(&self, tables: &[&Table], defers: bool) -> Result<Xid, Failure> {
-        let (session, mut begin) = (self.session, self.opening("read write"));
-        if defers {
-            begin += "; set constraints all deferred";
-        }
+    /// SQL that begins an attempt which is cut short if it is slow. A `lock_timeout` will not do: a
+    /// trigger's `exception when others` catches that, and goes on without its work.
+    pub fn brief_opening(timeout: Duration) -> String {
+        format!(
+            "begin isolation level read committed read write;
+             set local lock_timeout = 0; set local statement_timeout = {}",
+            timeout.as_millis()
+        )
+    }
+
+    /// Begins the write's transaction with `opening`, and confirms that these tables are still writable.
+    pub async fn begin(&self, opening: &str, tables: &[&Table]) -> Result<Xid, Failure> {
+        let session = self.session;
         let identity = [Text::of(self.id), Text::of(self.digest)];
         let planned = [
             Text(self.since.map(Lsn::to_postgres)),
@@ -133,7 +143,7 @@ impl Claim<'_> {
             Text::of(self.id),
         ];
         let (begun, claimed, context) = futures::join!(
-            session.run(&begin),
+            session.run(opening),
             session.optional_row(CLAIM, &identity),
             session.row(CONTEXT, &planned)
         );

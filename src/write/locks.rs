@@ -1,7 +1,8 @@
 //! How a write waits for a lock without keeping the pool from others.
 //!
-//! Its first attempt waits only briefly. A long wait needs one of the pool's long turns. While it
-//! queues for one it looks again now and then, since its own lock may be free much sooner.
+//! Its first attempt is cancelled if a statement takes long, for whatever cause. More time needs
+//! one of the pool's long turns. While it queues for one it tries again now and then, since its
+//! own lock may be free much sooner.
 
 use crate::postgres::Pool;
 use crate::turns::{Turn, User};
@@ -13,20 +14,21 @@ use tokio::time::{Instant, timeout_at};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Enough for the ordinary writers of a busy row to take turns.
-const FIRST_WAIT: Duration = Duration::from_millis(100);
+const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LATER_WAIT: Duration = Duration::from_millis(10);
 
 pub struct LockWait<'a> {
     pool: &'a Pool,
     user: User,
-    patience: Duration,
+    /// For a lock, and for a long turn.
+    pub patience: Duration,
     state: State<'a>,
 }
 
 enum State<'a> {
     Unhindered,
     Queued { since: Instant, turn: BoxFuture<'a, Result<Turn>> },
-    Waiting { since: Instant, _turn: Turn },
+    Waiting { _turn: Turn },
 }
 
 impl<'a> LockWait<'a> {
@@ -36,19 +38,13 @@ impl<'a> LockWait<'a> {
         LockWait { pool, user, patience, state: State::Unhindered }
     }
 
-    /// For the next attempt.
-    pub fn timeout(&self) -> Duration {
+    /// For each statement of the next attempt, unless that has a long turn.
+    pub fn brief_timeout(&self) -> Option<Duration> {
         match &self.state {
-            State::Unhindered => FIRST_WAIT.min(self.patience),
-            State::Queued { .. } => LATER_WAIT,
-            State::Waiting { since, .. } => {
-                self.patience.saturating_sub(since.elapsed()).max(LATER_WAIT)
-            }
+            State::Unhindered => Some(FIRST_WAIT.min(self.patience)),
+            State::Queued { .. } => Some(LATER_WAIT),
+            State::Waiting { .. } => None,
         }
-    }
-
-    pub fn is_brief(&self) -> bool {
-        !matches!(self.state, State::Waiting { .. })
     }
 
     /// Call without a lease, after an attempt ended with `error`. Returns once another is due, or
@@ -62,7 +58,7 @@ impl<'a> LockWait<'a> {
         // Each pause is as long as all before it.
         let next_look = Instant::now() + since.elapsed().max(FIRST_WAIT);
         self.state = match timeout_at(next_look.min(since + self.patience), &mut turn).await {
-            Ok(turn) => State::Waiting { since, _turn: turn? },
+            Ok(turn) => State::Waiting { _turn: turn? },
             Err(_) => State::Queued { since, turn },
         };
         Ok(())

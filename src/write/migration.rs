@@ -5,7 +5,6 @@
 use super::failure::Failure;
 use crate::catalog::{Catalog, Table, TableOid, Watcher};
 use crate::postgres::{Session, Text};
-use crate::protocol::Rejected;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -103,13 +102,11 @@ impl Migrations {
         since.elapsed() >= self.timeout
     }
 
-    /// Whether no partition took the row, while one that was just detached may yet come back.
-    pub fn awaits_a_partition(&self, table: &Table, rejected: &Rejected) -> bool {
-        let is_homeless = rejected.sqlstate.as_deref() == Some(SqlState::CHECK_VIOLATION.code())
-            && rejected.constraint.is_none();
+    /// Whether a partition was just detached, and may yet come back.
+    pub fn awaits_a_partition(&self, table: TableOid) -> bool {
         let mut seen = self.seen.lock();
-        let lost = seen.update(&self.watcher).lost_a_partition.get(&table.oid);
-        is_homeless && lost.is_some_and(|since| since.elapsed() < self.timeout)
+        let lost = seen.update(&self.watcher).lost_a_partition.get(&table);
+        lost.is_some_and(|since| since.elapsed() < self.timeout)
     }
 }
 

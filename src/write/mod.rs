@@ -8,7 +8,9 @@ mod canonical;
 mod digest;
 mod failure;
 mod growth;
+mod guesses;
 mod judge;
+mod layout;
 mod ledger;
 mod locks;
 mod migration;
@@ -48,6 +50,7 @@ const ATTEMPTS: usize = 10;
 const PREPARED: &[&str] = &[
     ledger::CLAIM,
     ledger::CONTEXT,
+    layout::VERSIONS,
     Session::ACT_AS,
     migration::REQUIRE_READY,
     ledger::RECORD,
@@ -132,7 +135,7 @@ impl Writer {
                 digest: &digest,
                 since: write.since,
                 statement_timeout: self.statement_timeout,
-                lock_timeout: locks.timeout(),
+                lock_timeout: locks.brief_timeout().unwrap_or(locks.patience),
             };
             let submission = Submission {
                 writer: self,
@@ -141,7 +144,7 @@ impl Writer {
                 catalog: &catalog,
                 claim,
                 is_last: attempts_left == 1,
-                may_retry_cancelled: locks.is_brief(),
+                brief_timeout: locks.brief_timeout(),
                 holds_up_others,
             };
             let outcome = submission.run(fanout, plan).await;

@@ -13,7 +13,7 @@ use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, Table, 
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
 use crate::protocol::{
-    Action, ChangeKind, ChangeRequest, Check, Code, Refusal, Row, TableName, Write,
+    Action, ChangeKind, ChangeRequest, Check, Code, Refusal, Row, TableName, TxnId, Write,
 };
 use serde_json::value::RawValue;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -26,6 +26,10 @@ pub struct Plan {
     pub steps: Vec<Step>,
     /// Each row is measured exactly.
     pub measures: bool,
+    /// The steps run one at a time, and the rows that their triggers and rules write are counted.
+    pub observes: bool,
+    /// Constraints that can wait are checked at the end.
+    pub defers: bool,
 }
 
 pub struct Step {
@@ -38,14 +42,16 @@ pub struct Step {
     pub expected: Expected,
     /// The values in `prior` that are held against the row.
     pub priors: Values,
-    /// `prior` has a value that its column cannot hold, so the row does not have it.
-    pub has_unfit_prior: bool,
+    /// Columns that cannot hold their value in `prior`, so the row does not have it.
+    pub unfit_priors: Vec<Arc<Column>>,
+    /// The client's write whose version it expects the row to have.
+    pub builds_on: Option<TxnId>,
     /// False for an INSERT whose row a policy may hide from its own writer.
     pub may_be_read: bool,
     /// False where a rule refuses `RETURNING`.
     pub returns: bool,
-    /// The rows that its triggers and rules write are counted.
-    pub is_observed: bool,
+    /// Later steps follow, and constraints do not wait for them yet.
+    pub may_defer: bool,
 }
 
 /// What must be true of the row before the write.
@@ -110,8 +116,8 @@ impl<'a> Planner<'a> {
         let changes = write.refusal.clone().map_or_else(|| write.each_change(max_changes), Err);
         let changes = changes.map_err(|refusal| Failure::refused(write.id, None, refusal))?;
         let mut targets: HashMap<TableName, Arc<Target>> = HashMap::new();
-        let mut plan =
-            Plan { steps: Vec::with_capacity(changes.len()), measures: self.tactics.measures };
+        let (count, &Tactics { measures, observes, defers, .. }) = (changes.len(), self.tactics);
+        let mut plan = Plan { steps: Vec::with_capacity(count), measures, observes, defers };
         for (index, json) in changes.into_iter().enumerate() {
             let at_fault = |refusal| Failure::refused(write.id, Some(index), refusal);
             let change = request::parse(json).map_err(at_fault)?;
@@ -129,6 +135,7 @@ impl<'a> Planner<'a> {
             let mut step = self.step(&targets[&change.table], &change).map_err(at_fault)?;
             self.sizes.check_growth(self.growth).map_err(at_fault)?;
             plan.measures |= self.sizes.needs_measuring(step.values.bytes() + self.growth - grown);
+            step.may_defer = !defers && index + 1 < count;
             self.tactics.apply_to(index, &mut step);
             if step.kind != ChangeKind::Insert {
                 self.modified.insert(step.target.table.oid);
@@ -184,11 +191,14 @@ impl<'a> Planner<'a> {
                 ));
             }
         };
-        let (priors, has_unfit_prior) = match (&expected, prior) {
-            (Expected::Columns, _) => (self.replaced(target, prior, &values)?, false),
+        let (priors, unfit_priors) = match (&expected, prior) {
+            (Expected::Columns, _) => (self.replaced(target, prior, &values)?, Vec::new()),
             (_, Some(prior)) => self.seen(target, prior),
-            (_, None) => (Values::default(), false),
+            (_, None) => (Values::default(), Vec::new()),
         };
+        let base = prior.and_then(|prior| prior.get(CURRENT_VERSION));
+        let base = base.or_else(|| post?.get(PREVIOUS_VERSION));
+        let builds_on = base.and_then(|json| serde_json::from_str::<TxnId>(json.get()).ok());
         let (key, sent_key) = key(target, change.kind, keyed)?;
         Ok(Step {
             kind: change.kind,
@@ -198,10 +208,11 @@ impl<'a> Planner<'a> {
             values,
             expected,
             priors,
-            has_unfit_prior,
+            unfit_priors,
+            builds_on: builds_on.filter(|id| !id.is_derived()),
             may_be_read: true,
             returns: true,
-            is_observed: false,
+            may_defer: false,
         })
     }
 
@@ -253,9 +264,9 @@ impl<'a> Planner<'a> {
         Ok(values.packed())
     }
 
-    /// The values of `prior` that the user can have seen in the row, and whether any does not fit.
-    fn seen(&mut self, target: &Target, prior: &Row) -> (Values, bool) {
-        let (table, mut values, mut has_unfit) = (&target.table, Values::default(), false);
+    /// The values of `prior` that the user can have seen in the row, and the columns of those that do not fit.
+    fn seen(&mut self, target: &Target, prior: &Row) -> (Values, Vec<Arc<Column>>) {
+        let (table, mut values, mut unfit) = (&target.table, Values::default(), Vec::new());
         let grant = &table.grants[self.role];
         // The client may have foreseen what the write's earlier changes do to these.
         let cascading = table.foreign_keys.iter().filter(|key| {
@@ -275,10 +286,10 @@ impl<'a> Planner<'a> {
             }
             match text(column, json) {
                 Ok(text) => self.push(&mut values, target, column, json, text),
-                Err(_) => has_unfit = true,
+                Err(_) => unfit.push(column.clone()),
             }
         }
-        (values.packed(), has_unfit)
+        (values.packed(), unfit)
     }
 
     fn push(

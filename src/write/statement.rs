@@ -39,13 +39,10 @@ impl Statement {
     /// Returns the new row's key, or NULL to a role that may not read it.
     pub fn insert(step: &Step) -> Statement {
         let mut statement = Statement::default();
-        let names: Vec<String> =
-            step.values.iter().map(|(column, _)| quoted(&column.name)).collect();
-        let values: Vec<String> =
-            step.values.iter().map(|(_, text)| statement.bind_str(text)).collect();
-        let row = match names.is_empty() {
+        let (names, values) = statement.new_row(step);
+        let row = match step.values.is_empty() {
             true => "default values".into(),
-            false => format!("({}) values ({})", names.join(", "), values.join(", ")),
+            false => format!("{names} values ({values})"),
         };
         let table = &step.target.table;
         let key = if step.target.view.is_some() && step.may_be_read {
@@ -62,24 +59,33 @@ impl Statement {
         let (mut statement, id) = (Statement::default(), Text::of(id));
         let guard = statement.guard(step, &id, probed, is_checked);
         let table = &step.target.table;
-        let action = match step.kind {
-            ChangeKind::Delete => format!("delete from {}", table.sql_rows()),
-            _ => format!("update {} set {}", table.sql_rows(), statement.assignments(step, &id)),
-        };
+        let action = statement.action(step, &id);
         let (matches_key, key) =
             (statement.matches_key(&step.target, &step.key), texts(&table.key));
         statement
             .with(format!("{action} where {matches_key} and {guard} {}", returning(step, &key)))
     }
 
-    /// Returns, if the row is there, whether [`Statement::modify`] would take it.
+    /// The step's statement for no row at all, so that only the triggers of whole statements fire.
+    pub fn idle(step: &Step, id: TxnId) -> Statement {
+        let mut statement = Statement::default();
+        let action = if step.kind == ChangeKind::Insert {
+            let (names, values) = statement.new_row(step);
+            format!("insert into {} {names} select {values}", step.target.table.sql_name())
+        } else {
+            statement.action(step, &Text::of(id))
+        };
+        statement.with(format!("{action} where false"))
+    }
+
+    /// Returns, if the row is there, whether [`Statement::modify`] would take it, and its version.
     pub fn exists(step: &Step, id: TxnId, probed: Option<&Text>, is_checked: bool) -> Statement {
         let mut statement = Statement::default();
         let (guard, row) = (
             statement.guard(step, &Text::of(id), probed, is_checked),
             statement.row(&step.target, &step.key),
         );
-        statement.with(format!("select ({guard}) is true from {row}"))
+        statement.with(format!("select ({guard}) is true, \"curTxnId\"::text from {row}"))
     }
 
     /// Returns the columns of the view, unless they take more than `most` bytes.
@@ -98,8 +104,9 @@ impl Statement {
         statement.with(format!("select xmin::text from {row}"))
     }
 
-    /// Returns a count that grows with each row that the transaction writes. Under policies, only
-    /// the table's own rows count: a statement's triggers fire even if a policy withholds the row.
+    /// Returns a count that grows with each row that the transaction writes, or NULL if Postgres does
+    /// not count. Under policies, only the table's own rows count: a rule acts even if a policy
+    /// withholds the row.
     pub fn rows_written(step: &Step) -> Statement {
         let (mut statement, table) = (Statement::default(), &step.target.table);
         let mut tables = "relkind = 'r'".to_owned();
@@ -111,7 +118,7 @@ impl Statement {
         statement.with(format!(
             "select sum(pg_stat_get_xact_tuples_inserted(oid) + pg_stat_get_xact_tuples_updated(oid)
                         + pg_stat_get_xact_tuples_deleted(oid))::bigint
-             from pg_class where {tables}"
+             from pg_class where {tables} and current_setting('track_counts')::boolean"
         ))
     }
 
@@ -128,6 +135,24 @@ impl Statement {
         format!("${}", self.parameters.len())
     }
 
+    /// The list of columns, if there are any, and the values.
+    fn new_row(&mut self, step: &Step) -> (String, String) {
+        if step.values.is_empty() {
+            return Default::default();
+        }
+        let names = Vec::from_iter(step.values.iter().map(|(column, _)| quoted(&column.name)));
+        let values = Vec::from_iter(step.values.iter().map(|(_, text)| self.bind_str(text)));
+        (format!("({})", names.join(", ")), values.join(", "))
+    }
+
+    fn action(&mut self, step: &Step, id: &Text) -> String {
+        let rows = step.target.table.sql_rows();
+        match step.kind {
+            ChangeKind::Delete => format!("delete from {rows}"),
+            _ => format!("update {rows} set {}", self.assignments(step, id)),
+        }
+    }
+
     /// A condition for each of the step's priors.
     fn priors_hold(&mut self, step: &Step) -> Vec<String> {
         let mut written = step.values.iter();
@@ -140,6 +165,9 @@ impl Statement {
                         "case when {is_unchanged} then true else {} end",
                         self.equals(column, after)
                     )
+                }
+                _ if column.encoding == Encoding::Json || column.encoding.is_array_of_json() => {
+                    format!("case when {} then true else {is_unchanged} end", is_lossy(column))
                 }
                 _ => is_unchanged,
             }
@@ -229,6 +257,15 @@ impl Statement {
                 "case when concat({name}) = concat(coalesce({value}, {name})) then true
                  else to_jsonb({name}) is not distinct from to_jsonb(coalesce({value}, {name})) end"
             ),
+            // JavaScript sends -0 back as 0.
+            Encoding::Array { element, .. } if **element == Encoding::Number => {
+                let unsigned = |text| format!("regexp_replace({text}, '-0(?=[,}}])', '0', 'g')");
+                format!(
+                    "{} = {}",
+                    unsigned(format!("ltrim(concat({name}), '[]:=-0123456789')")),
+                    unsigned(format!("concat(coalesce({value}, {name}))"))
+                )
+            }
             // As for text, but without bounds such as `[0:1]=`, which clients never see.
             Encoding::Array { .. } => format!(
                 "ltrim(concat({name}), '[]:=-0123456789') = concat(coalesce({value}, {name}))"
@@ -236,6 +273,20 @@ impl Statement {
             _ => format!("{name} is not distinct from {value}"),
         }
     }
+}
+
+/// Whether the column's JSON has a number that a client rounds, or an escape that jsonb refuses.
+fn is_lossy(column: &Column) -> String {
+    const STRING: &str = r#"E'"([^"\\\\]|\\\\.)*"'"#;
+    const LONG_NUMBER: &str = "'[0-9.]{17}|[0-9]{16}|[0-9][eE][-+]?[0-9]{3}'";
+    let text = match column.encoding {
+        Encoding::Json => format!("{}::text", quoted(&column.name)),
+        _ => format!("to_json({})::text", quoted(&column.name)),
+    };
+    format!(
+        "strpos({text}, chr(92) || 'u0000') > 0
+         or ({text} ~ {LONG_NUMBER} and regexp_replace({text}, {STRING}, '', 'g') ~ {LONG_NUMBER})"
+    )
 }
 
 fn returning(step: &Step, key: &str) -> String {

@@ -2,6 +2,7 @@
 
 use super::apply::{self, Run};
 use super::failure::Failure;
+use super::guesses::{Earlier, Tracker};
 use super::ledger::{Claim, Lookup, Outcome, Recorded};
 use super::migration::{self, Unready};
 use super::plan::{self, Plan, Step};
@@ -17,7 +18,7 @@ use crate::protocol::{Accepted, ChangeKind, Code, Rejected, Response, Write, Xid
 use anyhow::anyhow;
 use serde_json::value::RawValue;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
 pub struct Submission<'a> {
@@ -29,8 +30,8 @@ pub struct Submission<'a> {
     pub claim: Claim<'a>,
     /// If it loses another race, it is rejected.
     pub is_last: bool,
-    /// Postgres reports a lock's timeout as a cancellation if the lock comes free just then.
-    pub may_retry_cancelled: bool,
+    /// For each statement, unless the write has a long turn.
+    pub brief_timeout: Option<Duration>,
     pub holds_up_others: bool,
 }
 
@@ -59,14 +60,15 @@ impl Submission<'_> {
         };
         match failure {
             // Too soon for the time limit.
-            _ if failure.is(&SqlState::QUERY_CANCELED)
-                && began.elapsed() < self.claim.statement_timeout =>
-            {
-                let error = anyhow!("a write was cancelled");
-                Err(match self.may_retry_cancelled {
-                    true => Failure::Locked(error),
-                    false => Failure::Unavailable(error),
-                })
+            _ if failure.is_cancellation() && began.elapsed() < self.claim.statement_timeout => {
+                Err(Failure::Unavailable(anyhow!("a write was cancelled")))
+            }
+            Failure::NoPartition(table, rejected) => {
+                self.require_fresh_catalog().await?;
+                if self.writer.migrations.awaits_a_partition(table) {
+                    return Ok(postponed(&rejected.message, false));
+                }
+                self.reject(*rejected, &plan).await
             }
             Failure::Contended(rejected) if self.is_last => self.reject(*rejected, &plan).await,
             Failure::Rejected(rejected) => self.reject(*rejected, &plan).await,
@@ -78,18 +80,27 @@ impl Submission<'_> {
 
     async fn attempt(&self, plan: &Plan) -> Result<(Xid, Vec<Box<RawValue>>), Failure> {
         let (session, tables) = (self.claim.session, plan.tables());
+        let mut opening = self
+            .brief_timeout
+            .map_or_else(|| self.claim.opening("read write"), Claim::brief_opening);
+        if plan.defers {
+            opening += "; set constraints all deferred";
+        }
         let mut has_begun = false;
         let applying = async {
             let run = Run::new(session, &self.identity.role, self.write, plan, self.writer.sizes);
-            // If either of the first two fails, all that the probes have done is to lock rows.
-            let (xid, acting, probes) = futures::join!(
-                self.claim.begin(&tables, plan.steps.len() > 1),
+            // If one of the others fails, all that the probes have done is to lock rows.
+            let (xid, earlier, acting, probes) = futures::join!(
+                self.claim.begin(&opening, &tables),
+                Earlier::read(session, &plan.steps),
                 session.act_as(&self.identity.role, &self.identity.claims),
                 run.probe_all(),
             );
-            let (xid, (), probes) = (xid?, acting?, probes?);
+            let (xid, earlier, (), mut probes) = (xid?, earlier?, acting?, probes?);
             has_begun = true;
-            let applied = run.change_all(&probes).await?;
+            run.find_guesses(&mut probes, &earlier).await?;
+            let mut tracker = Tracker::default();
+            let applied = run.change_all(&probes, &mut tracker).await?;
             failpoint::visit("write-applied");
             if plan.measures {
                 self.claim.finish_as_user().await?;
@@ -102,30 +113,32 @@ impl Submission<'_> {
                 );
                 ready.and(small)
             };
-            self.claim.commit(&Outcome::Accepted { keys: applied.keys.clone() }, checks).await?;
+            let (trail, keys) = (tracker.finish(&earlier.layouts), applied.keys.clone());
+            self.claim.commit(&Outcome::Accepted { trail, keys }, checks).await?;
             failpoint::visit("write-committed");
             Ok((xid, applied.keys))
         };
-        match applying.await {
-            // Without its stamps, a write seems to conflict with itself.
-            Err(Failure::Rejected(rejected)) if has_begun && rejected.sqlstate.is_none() => {
-                let (ready, ended) = futures::join!(
-                    migration::require_ready(session, &tables),
-                    session.run("rollback")
-                );
-                ended?;
-                match ready {
-                    Err(Failure::Outdated) => Err(Failure::Outdated),
-                    _ => Err(Failure::Rejected(rejected)),
-                }
-            }
-            outcome => self.rolled_back_on_failure(outcome).await,
+        let mut outcome = applying.await;
+        // Without its stamps, a write seems to conflict with itself.
+        if has_begun
+            && matches!(&outcome, Err(Failure::Rejected(rejected)) if rejected.sqlstate.is_none())
+            && let Err(failure) = migration::require_ready(session, &tables).await
+            && (matches!(failure, Failure::Outdated) || failure.is_cancellation())
+        {
+            outcome = Err(failure);
         }
+        if self.brief_timeout.is_some() && outcome.as_ref().is_err_and(Failure::is_cancellation) {
+            outcome = Err(Failure::Locked(anyhow!("a write got no turn to wait for a lock")));
+        }
+        self.rolled_back_on_failure(outcome).await
     }
 
     async fn rolled_back_on_failure<T>(&self, outcome: Result<T, Failure>) -> Result<T, Failure> {
         if !matches!(outcome, Ok(_) | Err(Failure::Unavailable(_))) {
-            self.claim.session.run("rollback").await?;
+            // A brief attempt's time limit can strike even this, but only once.
+            if self.claim.session.run("rollback").await.is_err() {
+                self.claim.session.run("rollback").await?;
+            }
         }
         outcome
     }
@@ -177,11 +190,6 @@ impl Submission<'_> {
         if rejected.code != Code::Conflict {
             self.require_fresh_catalog().await?;
         }
-        if let Some(step) = rejected.change.and_then(|index| plan.steps.get(index))
-            && self.writer.migrations.awaits_a_partition(&step.target.table, &rejected)
-        {
-            return Ok(postponed(&rejected.message, false));
-        }
         let may_never_pass = plan.steps.iter().all(|step| step.target.has_policies)
             && (self.identity.subject.is_none() || rejected.code == Code::Forbidden);
         if may_never_pass && self.writer.unrecorded.is_one_too_many(self.identity.user()) {
@@ -212,7 +220,7 @@ impl Submission<'_> {
         let (rejected, current) = self.examine(rejected, &plan.steps).await?;
         let outcome = Outcome::Rejected(Box::new(rejected.clone()));
         let recording = async {
-            self.claim.begin(&[], false).await?;
+            self.claim.begin(&self.claim.opening("read write"), &[]).await?;
             self.claim.commit(&outcome, async { Ok(()) }).await
         };
         failpoint::visit("rejection-unrecorded");
@@ -277,7 +285,7 @@ impl Submission<'_> {
                     .because("this id was already used for other changes, or by another user");
                 Response::TxnRejected(Rejected::new(id, None, refusal))
             }
-            Lookup::Found(Recorded { xid, outcome: Outcome::Accepted { keys } }) => {
+            Lookup::Found(Recorded { xid, outcome: Outcome::Accepted { keys, .. } }) => {
                 let lsn = self.writer.watcher.fresh().await?.lsn;
                 Response::TxnAccepted(Accepted { id, xid, lsn, keys })
             }

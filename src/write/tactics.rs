@@ -8,6 +8,8 @@ use crate::protocol::ChangeKind;
 
 /// After so many inserts that a policy hid from their writer, no others are read back either.
 const MAX_UNREADABLE: usize = 4;
+/// After so many attempts that failed on a `prior`, later changes are taken to fail too.
+const MAX_UNFIT: usize = 8;
 
 #[derive(Debug)]
 pub enum Tactic {
@@ -15,8 +17,10 @@ pub enum Tactic {
     Unreadable(usize),
     /// A rule takes the place of these statements, and refuses `RETURNING`.
     NoReturning(TableOid, ChangeKind),
-    /// A statement left its row alone. See whether a trigger or a rule wrote something instead.
+    /// A statement left its row alone. Run one at a time, and find out why.
     Observe,
+    /// A later change may mend what a constraint refused. Check at the end those that can wait.
+    Defer,
     /// This change's `prior` has a value that its column cannot hold.
     UnfitPrior(usize),
     /// A row may be too large. Measure each exactly.
@@ -27,8 +31,9 @@ pub enum Tactic {
 pub struct Tactics {
     unreadable: Vec<usize>,
     no_returning: Vec<(TableOid, ChangeKind)>,
-    observes: bool,
-    first_unfit_prior: Option<usize>,
+    unfit_priors: Vec<usize>,
+    pub observes: bool,
+    pub defers: bool,
     pub measures: bool,
 }
 
@@ -41,7 +46,8 @@ impl Tactics {
                 self.observes = true;
             }
             Tactic::Observe => self.observes = true,
-            Tactic::UnfitPrior(index) => self.first_unfit_prior = Some(index),
+            Tactic::UnfitPrior(index) => self.unfit_priors.push(index),
+            Tactic::Defer => self.defers = true,
             Tactic::Measure => self.measures = true,
         }
     }
@@ -52,10 +58,23 @@ impl Tactics {
                 self.unreadable.len() < MAX_UNREADABLE && !self.unreadable.contains(&index);
         }
         step.returns = !self.no_returning.contains(&(step.target.table.oid, step.kind));
-        step.is_observed = self.observes;
-        // The later ones too, or each could cost an attempt.
-        if self.first_unfit_prior.is_some_and(|first| first <= index) && step.has_extra_priors() {
-            (step.priors, step.has_unfit_prior) = (Default::default(), true);
+        if step.has_extra_priors() {
+            self.drop_unfit_priors(index, step);
+        }
+    }
+
+    /// Postgres does not say which value it is. Those of the columns to be written go last.
+    fn drop_unfit_priors(&self, index: usize, step: &mut Step) {
+        let mut failures = self.unfit_priors.iter().filter(|failed| **failed == index).count();
+        if self.unfit_priors.get(MAX_UNFIT).is_some_and(|failed| *failed <= index) {
+            failures += 1;
+        }
+        if self.unfit_priors.get(2 * MAX_UNFIT).is_some_and(|failed| *failed <= index) {
+            failures += 1;
+        }
+        if failures > 0 {
+            let dropped = step.priors.retain(|it| failures == 1 && step.values.has(&it.name));
+            step.unfit_priors.extend(dropped);
         }
     }
 }

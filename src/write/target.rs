@@ -24,7 +24,8 @@ pub struct Target {
     pub user_sees_most: bool,
     /// Text takes as many bytes in the database as in the protocol.
     pub is_utf8: bool,
-    columns: HashMap<String, (Arc<Column>, Growth)>,
+    /// With its place in the table.
+    columns: HashMap<String, (usize, Growth)>,
 }
 
 impl Target {
@@ -38,8 +39,8 @@ impl Target {
             });
             may_use.then(|| operator.clone())
         };
-        let columns = (table.columns.iter())
-            .map(|column| (column.name.clone(), (column.clone(), Growth::of(column, library))));
+        let columns = (table.columns.iter().enumerate())
+            .map(|(place, column)| (column.name.clone(), (place, Growth::of(column, library))));
         Target {
             table: table.clone(),
             view: View::of_columns(catalog, &Selection::whole(table.name()), role).ok(),
@@ -52,8 +53,12 @@ impl Target {
         }
     }
 
+    pub fn place(&self, name: &str) -> Option<usize> {
+        self.columns.get(name).map(|(place, _)| *place)
+    }
+
     pub fn column(&self, name: &str) -> Result<&Arc<Column>, Refusal> {
-        self.columns.get(name).map(|(column, _)| column).ok_or_else(|| {
+        self.place(name).map(|place| &self.table.columns[place]).ok_or_else(|| {
             let table = self.table.name();
             Code::Invalid.because(format!("table \"{table}\" has no column \"{name:.80}\""))
         })

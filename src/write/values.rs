@@ -31,6 +31,23 @@ impl Values {
         })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.columns.iter().any(|(column, _)| column.name == name)
+    }
+
+    /// Returns the other columns.
+    pub fn retain(&mut self, keeps: impl Fn(&Column) -> bool) -> Vec<Arc<Column>> {
+        let (all, mut others) = (std::mem::take(self), Vec::new());
+        for ((column, _), (_, text)) in all.columns.iter().zip(all.iter()) {
+            if keeps(column) {
+                self.push(column, text);
+            } else {
+                others.push(column.clone());
+            }
+        }
+        others
+    }
+
     pub fn is_empty(&self) -> bool {
         self.columns.is_empty()
     }

@@ -1,6 +1,6 @@
 //! Sends the local edits, in batches, and deals with each answer.
 
-use super::changes::{Changes, Encoder};
+use super::changes::{Changes, Encoder, Sent};
 use super::claims::Claims;
 use super::conflicts::{self, Reason};
 use super::file::Applying;
@@ -205,7 +205,7 @@ impl Session<'_> {
         let id = write.id;
         self.writer.send(&Request::Txn(write)).await?;
         // The server gives up on a table whose migration never ends only if another write waits.
-        if self.is_resending {
+        if self.is_resending && self.holds_up_other_tables(&sent)? {
             let (id, changes) = (TxnId(uuid::Uuid::new_v4()), to_raw_value(&[(); 0])?);
             self.writer
                 .send(&Request::Txn(Write { id, changes, since: None, refusal: None }))
@@ -230,6 +230,20 @@ impl Session<'_> {
         self.tally.conflicts += conflicts;
         self.tally.sent += accepted.map_or(0, |_| sent.len());
         Ok(None)
+    }
+
+    /// Whether edits to more than one table wait, in this write or behind it.
+    fn holds_up_other_tables(&self, sent: &[Sent]) -> Result<bool> {
+        let Some(first) = sent.first() else { return Ok(false) };
+        for table in self.file.tables.values().filter(|table| table.name != first.table) {
+            // Until the server has been asked, any may be synced.
+            let subsets = &self.selection.subsets;
+            let is_synced = subsets.is_empty() || subsets.contains_key(&table.name);
+            if is_synced && Claims::of(&self.file.db, table).count_due()? > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Returns whether the group is done with.

@@ -4,17 +4,19 @@
 //! checked as they stood before the write, whatever its own triggers and cascades then do.
 
 mod measure;
+mod observe;
 
 use super::failure::Failure;
+use super::guesses::{Earlier, Guesses, Tracker};
 use super::judge::{self, Effect, Judge, Past, Probed};
-use super::plan::{Expected, Key, Plan, Step};
+use super::layout::Layouts;
+use super::plan::{Key, Plan, Step};
 use super::size::{self, Sizes};
 use super::statement::Statement;
 use super::tactics::Tactic;
 use crate::catalog::{self, Column};
 use crate::postgres::{Session, Text};
 use crate::protocol::{ChangeKind, Code, TxnId, Write};
-use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use serde_json::value::RawValue;
 use std::collections::HashSet;
@@ -32,6 +34,7 @@ pub struct Run<'a> {
     pasts: Vec<Past>,
     sizes: Sizes,
     measures: bool,
+    observes: bool,
 }
 
 #[derive(Default)]
@@ -49,11 +52,21 @@ impl<'a> Run<'a> {
         session: &'a Session,
         role: &'a str,
         write: &Write,
-        Plan { steps, measures }: &'a Plan,
+        Plan { steps, measures, observes, .. }: &'a Plan,
         sizes: Sizes,
     ) -> Run<'a> {
         let (id, sent_bytes, pasts) = (write.id, write.changes.get().len(), judge::pasts(steps));
-        Run { session, role, id, sent_bytes, steps, pasts, sizes, measures: *measures }
+        Run {
+            session,
+            role,
+            id,
+            sent_bytes,
+            steps,
+            pasts,
+            sizes,
+            measures: *measures,
+            observes: *observes,
+        }
     }
 
     pub async fn probe_all(&self) -> Result<Vec<Option<Probed>>, Failure> {
@@ -68,16 +81,54 @@ impl<'a> Run<'a> {
         if found.len() < self.steps.len() { Err(Failure::Aborted) } else { Ok(found) }
     }
 
-    pub async fn change_all(&self, probes: &[Option<Probed>]) -> Result<Applied, Failure> {
+    /// Notes in each probe what the client may have guessed of its row.
+    pub async fn find_guesses(
+        &self,
+        probes: &mut [Option<Probed>],
+        earlier: &Earlier,
+    ) -> Result<(), Failure> {
+        let mut relies_on_layouts = false;
+        for (index, (step, probed)) in self.steps.iter().zip(probes).enumerate() {
+            let Some(probed) = probed else { continue };
+            probed.guesses = earlier.guesses(step.target.table.oid, probed);
+            if !probed.differs(step) {
+                continue;
+            }
+            relies_on_layouts |= probed.guesses.is_some();
+            if let Some(xid) = earlier.xid_if_untrailed(&probed.version)
+                && let Some(row) = self.inspect(index, Statement::last_writer(step)).await?
+                && row.try_get::<_, &str>(0)? == xid
+            {
+                probed.guesses = Some(Guesses::All);
+            }
+        }
+        // They were read before the probes, which may have waited for a migration.
+        if relies_on_layouts
+            && self.as_server(Layouts::read(self.session, self.steps)).await? != earlier.layouts
+        {
+            return Err(Failure::Outdated);
+        }
+        Ok(())
+    }
+
+    pub async fn change_all(
+        &self,
+        probes: &[Option<Probed>],
+        tracker: &mut Tracker,
+    ) -> Result<Applied, Failure> {
         let Run { id, steps, .. } = *self;
         let effects = stream::iter(0..steps.len()).map(async |index| {
-            let (effect, size) = futures::join!(
-                self.change(index, probes[index].as_ref()),
-                self.size_if_superseded(index)
-            );
+            let probed = probes[index].as_ref();
+            if self.observes {
+                let effect = self.observe(index, probed).await?;
+                return Ok((effect, self.size_if_superseded(index).await?));
+            }
+            let (effect, size) =
+                futures::join!(self.apply(index, probed), self.size_if_superseded(index));
             Ok::<_, Failure>((effect?, size?))
         });
-        let mut effects = std::pin::pin!(effects.buffered(PIPELINE_DEPTH));
+        let depth = if self.observes { 1 } else { PIPELINE_DEPTH };
+        let mut effects = std::pin::pin!(effects.buffered(depth));
         let (mut judge, mut applied, mut key_bytes) = (Judge::default(), Applied::default(), 0);
         let mut searched = HashSet::new();
         for (index, (step, probed)) in steps.iter().zip(probes).enumerate() {
@@ -86,17 +137,7 @@ impl<'a> Run<'a> {
                 judge.before(step, probed).map_err(at_fault)?;
             }
             let (effect, size) = effects.next().await.expect("each step has an effect")?;
-            if let Err(refusal) = judge.after(step, probed.as_ref(), &effect) {
-                let had_no_row = step.kind != ChangeKind::Insert
-                    && probed.is_none()
-                    && matches!(effect, Effect::Nothing { row_exists: false, .. });
-                let is_final = step.is_observed || had_no_row;
-                return Err(if is_final {
-                    at_fault(refusal)
-                } else {
-                    Failure::Needs(Tactic::Observe)
-                });
-            }
+            judge.after(step, probed.as_ref(), &effect).map_err(at_fault)?;
             let table = &step.target.table;
             let columns = table.key.iter().filter_map(|name| step.target.column(name).ok());
             let (key, json) = match effect {
@@ -106,6 +147,7 @@ impl<'a> Run<'a> {
                 }
                 _ => (step.key_after(), step.sent_key.clone()),
             };
+            tracker.note(step, probed.as_ref(), &key);
             key_bytes += json.get().len();
             size::check_key(json.get().len()).map_err(at_fault)?;
             size::check_keys(key_bytes, self.sent_bytes, steps.len()).map_err(at_fault)?;
@@ -145,103 +187,41 @@ impl<'a> Run<'a> {
             (row, is_locked) = (find(false).await?, false);
         }
         let Some(row) = row else { return Ok(None) };
-        let mut probed = Probed {
+        Ok(Some(Probed {
             is_locked,
             key: texts(&row)?.unwrap_or_default(),
             version: Text(row.try_get(1)?),
             has_version: row.try_get(2)?,
             holds: row.try_get(3)?,
-            is_as_written: false,
-        };
-        let differs = step.has_unfit_prior || probed.holds.contains(&false);
-        if differs && probed.has_version && matches!(step.expected, Expected::Version(_)) {
-            probed.is_as_written = self.is_as_written(index, &probed.version).await?;
+            guesses: None,
+        }))
+    }
+
+    /// Later steps are sent before the answer comes, so it is too late then to ask why a statement
+    /// left its row alone. To ask ahead could fail a write that needs no answer.
+    async fn apply(&self, index: usize, probed: Option<&Probed>) -> Result<Effect, Failure> {
+        if let Some(effect) = self.change(index, probed).await? {
+            return Ok(effect);
         }
-        Ok(Some(probed))
+        if index == 0 && probed.is_none() && self.steps[index].kind != ChangeKind::Insert {
+            return Ok(Effect::Nothing { row_exists: false, may_be_hidden: false });
+        }
+        Err(Failure::Needs(Tactic::Observe))
     }
 
-    /// Whether the version is a client's write, and nothing has rewritten the row without a stamp.
-    async fn is_as_written(&self, index: usize, version: &Text) -> Result<bool, Failure> {
-        let Some(Ok(id)) = version.0.as_deref().map(uuid::Uuid::parse_str) else {
-            return Ok(false);
-        };
-        let (sql, id) = ("select xid::xid::text from pgwake.writes where id = $1", [Text::of(id)]);
-        let (row, written) = futures::join!(
-            self.inspect(index, Statement::last_writer(&self.steps[index])),
-            self.as_server(async { Ok(self.session.optional_row(sql, &id).await?) })
-        );
-        let (Some(row), Some(written)) = (row?, written?) else { return Ok(false) };
-        Ok(row.try_get::<_, &str>(0)? == written.try_get::<_, &str>(0)?)
-    }
-
-    async fn change(&self, index: usize, probed: Option<&Probed>) -> Result<Effect, Failure> {
-        let step = &self.steps[index];
-        let version = probed.map(|probed| &probed.version);
-        let is_checked = self.pasts[index].is_checked;
+    /// `None` if the statement returned no row.
+    async fn change(
+        &self,
+        index: usize,
+        probed: Option<&Probed>,
+    ) -> Result<Option<Effect>, Failure> {
+        let (step, version) = (&self.steps[index], probed.map(|probed| &probed.version));
         let statement = match step.kind {
             ChangeKind::Insert => Statement::insert(step),
-            _ => Statement::modify(step, self.id, version, is_checked),
+            _ => Statement::modify(step, self.id, version, self.pasts[index].is_checked),
         };
-        let exists = async || -> Result<Option<bool>, Failure> {
-            let row =
-                self.row(index, Statement::exists(step, self.id, version, is_checked)).await?;
-            Ok(row.map(|row| row.try_get(0)).transpose()?)
-        };
-        let was_due = async {
-            Ok::<_, Failure>(
-                step.is_observed
-                    && (step.kind == ChangeKind::Insert || exists().await? == Some(true)),
-            )
-        };
-        // Asked now, since later steps will have run by the time that the answer is needed.
-        let remains = async {
-            if step.kind == ChangeKind::Insert || (index == 0 && !step.target.has_policies) {
-                return Ok(probed.map(|_| false));
-            }
-            exists().await
-        };
-        let (was_due, before, changed, after, remains, may_be_hidden) = futures::join!(
-            was_due,
-            self.rows_written(index),
-            self.row(index, statement),
-            self.rows_written(index),
-            remains,
-            self.may_be_hidden(index, probed.is_some())
-        );
-        let (was_due, before) = (was_due?, before?);
-        if let Some(row) = changed.map_err(|failure| failure.or_tactic(index, step))? {
-            return Ok(Effect::Changed(texts(&row)?));
-        } else if after? > before && was_due {
-            return Ok(Effect::Diverted);
-        }
-        Ok(match remains? {
-            Some(true) if step.target.has_policies => Effect::Withheld,
-            remains => {
-                Effect::Nothing { row_exists: remains.is_some(), may_be_hidden: may_be_hidden? }
-            }
-        })
-    }
-
-    /// `None` unless the step is observed.
-    async fn rows_written(&self, index: usize) -> Result<Option<i64>, Failure> {
-        let step = &self.steps[index];
-        let counting = step.is_observed.then(|| self.row(index, Statement::rows_written(step)));
-        let row = OptionFuture::from(counting).await.transpose()?.flatten();
-        Ok(row.map(|row| row.try_get(0)).transpose()?)
-    }
-
-    /// A row that the user no longer finds was removed by a cascade, or hidden by the write's own
-    /// earlier changes. The server's role can tell which, unless policies apply to it as well.
-    async fn may_be_hidden(&self, index: usize, was_probed: bool) -> Result<bool, Failure> {
-        let step = &self.steps[index];
-        if index == 0 || !was_probed || step.kind != ChangeKind::Delete || !step.target.has_policies
-        {
-            return Ok(false);
-        } else if step.target.table.restricts_server {
-            return Ok(true);
-        }
-        let row = self.row(index, Statement::exists(step, self.id, None, true));
-        Ok(self.as_server(row).await?.is_some())
+        let row = self.row(index, statement).await.map_err(|it| it.or_tactic(index, step))?;
+        Ok(row.as_ref().map(texts).transpose()?.map(Effect::Changed))
     }
 
     /// Reads a row under the role that sees most of it.
