@@ -47,8 +47,8 @@ pub struct Earlier {
     pub layouts: Layouts,
     /// By a write's id and a table that no migration has touched since.
     updated: HashMap<(String, TableOid), HashMap<RowId, Guesses>>,
-    /// The short xids of writes that were stored without a trail.
-    untrailed: HashMap<String, String>,
+    /// Each write's short xid, and the tables in its trail.
+    writes: HashMap<String, (String, Vec<TableOid>)>,
 }
 
 impl Guesses {
@@ -77,13 +77,13 @@ impl Earlier {
         };
         let (layouts, entries) = futures::join!(Layouts::read(session, steps), entries);
         let mut earlier =
-            Earlier { layouts: layouts?, updated: HashMap::new(), untrailed: HashMap::new() };
+            Earlier { layouts: layouts?, updated: HashMap::new(), writes: HashMap::new() };
         for entry in entries? {
             let (id, head): (String, &str) = (entry.try_get(0)?, entry.try_get(2)?);
-            match trail_in(head) {
-                Some(trail) => earlier.add(&id, trail),
-                None => drop(earlier.untrailed.insert(id, entry.try_get(1)?)),
-            }
+            let trail = trail_in(head).unwrap_or_default();
+            let tables = trail.iter().map(|it| it.table).collect();
+            earlier.add(&id, trail);
+            earlier.writes.insert(id, (entry.try_get(1)?, tables));
         }
         Ok(earlier)
     }
@@ -107,8 +107,11 @@ impl Earlier {
         Some(rows.get(&row_id(&probed.key)).cloned().unwrap_or(Guesses::All))
     }
 
-    pub fn xid_if_untrailed(&self, version: &Text) -> Option<&str> {
-        self.untrailed.get(version.0.as_ref()?).map(String::as_str)
+    /// If the version's write left no trail for the table: it reached the row by a cascade or a
+    /// trigger, or an older release stored it. Then only the row's `xmin` tells.
+    pub fn xid_if_untrailed(&self, table: TableOid, version: &Text) -> Option<&str> {
+        let (xid, tables) = self.writes.get(version.0.as_ref()?)?;
+        if tables.contains(&table) { None } else { Some(xid) }
     }
 }
 

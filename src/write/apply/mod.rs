@@ -95,7 +95,7 @@ impl<'a> Run<'a> {
                 continue;
             }
             relies_on_layouts |= probed.guesses.is_some();
-            if let Some(xid) = earlier.xid_if_untrailed(&probed.version)
+            if let Some(xid) = earlier.xid_if_untrailed(step.target.table.oid, &probed.version)
                 && let Some(row) = self.inspect(index, Statement::last_writer(step)).await?
                 && row.try_get::<_, &str>(0)? == xid
             {
