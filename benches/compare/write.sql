@@ -10,16 +10,16 @@ on conflict do nothing returning xid::text, pg_advisory_xact_lock_shared(hashtex
 select coalesce(forgotten_lsn >= null::pg_lsn, false),
        cardinality(:names::text[]) = (
            select count(*) from pgwake.enabled
-           where writable and exposed and relation = any (:oids::oid[]) and relation =
+           where writable and exposed and relation = any ((select :oids::oid[])::oid[]) and relation =
                to_regclass((:names::text[])[array_position(:oids::oid[], relation::oid)])),
        set_config('pgwake.txn_id', lpad(:txn, 32, '0'), true),
        case current_setting('synchronous_commit') when 'off' then set_config('synchronous_commit', 'local', true) end
 from pgwake.installation;
 select target, array(select xmin::text from pg_attribute where attrelid = target and attnum > 0 order by attnum),
        array(select xmin::text from pg_trigger
-             where tgrelid = any (:oids::oid[]) and tgname = 'zz_pgwake_stamp'
+             where tgrelid = any ((select :oids::oid[])::oid[]) and tgname = 'zz_pgwake_stamp'
                and coalesce(pg_partition_root(tgrelid)::oid, tgrelid) = target order by tgrelid)
-from unnest(:oids::oid[]) target;
+from unnest((select :oids::oid[])) target;
 select id::text, xid::xid::text, left(split_part(outcome::text, '"keys":', 1), 33554432)
 from pgwake.writes where id = any (array[lpad((:txn::bigint - 100)::text, 32, '0')::uuid]) and outcome is not null;
 select set_config('request.jwt.claims', '{}', true), set_config('role', 'member', true);
@@ -31,9 +31,9 @@ update only event set n = :counter where id = lpad(:client_id, 32, '0')::uuid re
 set constraints all immediate;
 set local role to default;
 select 1 / (cardinality(:oids::oid[]) = (select count(*) from pg_constraint
-                                         where conrelid = any (:oids::oid[]) and contype = 'p')
+                                         where conrelid = any ((select :oids::oid[])::oid[]) and contype = 'p')
         and cardinality(:oids::oid[]) = (select count(*) from pg_trigger
-                                         where tgrelid = any (:oids::oid[]) and tgname = 'zz_pgwake_stamp'
+                                         where tgrelid = any ((select :oids::oid[])::oid[]) and tgname = 'zz_pgwake_stamp'
                                            and tgenabled in ('A', 'O')))::int;
 select 1 / (octet_length(row(body)::text) <= 5592000)::int from only event where id = lpad(:client_id, 32, '0')::uuid;
 insert into pgwake.writes (id, digest, outcome)

@@ -11,13 +11,14 @@ use crate::postgres::{Session, Text};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 
+/// The subqueries hide how short the arrays are, or Postgres would plan it anew each time.
 pub const VERSIONS: &str = "
     select target, array(select xmin::text from pg_attribute
                          where attrelid = target and attnum > 0 order by attnum),
            array(select xmin::text from pg_trigger
-                 where tgrelid = any ($2::oid[]) and tgname = 'zz_pgwake_stamp'
+                 where tgrelid = any ((select $2::oid[])::oid[]) and tgname = 'zz_pgwake_stamp'
                    and coalesce(pg_partition_root(tgrelid)::oid, tgrelid) = target order by tgrelid)
-    from unnest($1::oid[]) target";
+    from unnest((select $1::oid[])) target";
 
 /// A stored format: how many columns the table had, and a hash. So a new column does not count.
 #[derive(PartialEq, Serialize, Deserialize)]

@@ -28,7 +28,7 @@ pub const CLAIM: &str = "insert into pgwake.writes (id, digest) values ($1, deco
 pub const CONTEXT: &str = "select coalesce(forgotten_lsn >= $1::pg_lsn, false),
                               cardinality($2::text[]) = (
                                   select count(*) from pgwake.enabled
-                                  where writable and exposed and relation = any ($3::oid[]) and relation =
+                                  where writable and exposed and relation = any ((select $3::oid[])::oid[]) and relation =
                                       to_regclass(($2::text[])[array_position($3::oid[], relation::oid)])),
                               set_config('pgwake.txn_id', $4, true),
                               case current_setting('synchronous_commit')

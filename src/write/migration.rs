@@ -12,12 +12,13 @@ use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 use tokio_util::task::AbortOnDropHandle;
 
-/// It fails by dividing, so that a commit can be sent right behind it.
+/// It fails by dividing, so that a commit can be sent right behind it. For the subqueries, see
+/// [`super::layout::VERSIONS`].
 pub const REQUIRE_READY: &str = "
     select 1 / (cardinality($1::oid[]) = (select count(*) from pg_constraint
-                                          where conrelid = any ($1) and contype = 'p')
+                                          where conrelid = any ((select $1)::oid[]) and contype = 'p')
             and cardinality($2::oid[]) = (select count(*) from pg_trigger
-                                          where tgrelid = any ($2) and tgname = 'zz_pgwake_stamp'
+                                          where tgrelid = any ((select $2)::oid[]) and tgname = 'zz_pgwake_stamp'
                                             and tgenabled in ('A', 'O')))::int";
 /// Longer than clients wait before they send a write again.
 const RESENDING_TIME: Duration = Duration::from_secs(120);
