@@ -5,7 +5,6 @@
 use super::failure::Failure;
 use crate::catalog::{Catalog, Table, TableOid, Watcher};
 use crate::postgres::{Session, Text};
-use crate::protocol::Rejected;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,12 +12,13 @@ use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 use tokio_util::task::AbortOnDropHandle;
 
-/// It fails by dividing, so that a commit can be sent right behind it.
+/// It fails by dividing, so that a commit can be sent right behind it. For the subqueries, see
+/// [`super::layout::VERSIONS`].
 pub const REQUIRE_READY: &str = "
     select 1 / (cardinality($1::oid[]) = (select count(*) from pg_constraint
-                                          where conrelid = any ($1) and contype = 'p')
+                                          where conrelid = any ((select $1)::oid[]) and contype = 'p')
             and cardinality($2::oid[]) = (select count(*) from pg_trigger
-                                          where tgrelid = any ($2) and tgname = 'zz_pgwake_stamp'
+                                          where tgrelid = any ((select $2)::oid[]) and tgname = 'zz_pgwake_stamp'
                                             and tgenabled in ('A', 'O')))::int";
 /// Longer than clients wait before they send a write again.
 const RESENDING_TIME: Duration = Duration::from_secs(120);
@@ -103,13 +103,11 @@ impl Migrations {
         since.elapsed() >= self.timeout
     }
 
-    /// Whether no partition took the row, while one that was just detached may yet come back.
-    pub fn awaits_a_partition(&self, table: &Table, rejected: &Rejected) -> bool {
-        let is_homeless = rejected.sqlstate.as_deref() == Some(SqlState::CHECK_VIOLATION.code())
-            && rejected.constraint.is_none();
+    /// Whether a partition was just detached, and may yet come back.
+    pub fn awaits_a_partition(&self, table: TableOid) -> bool {
         let mut seen = self.seen.lock();
-        let lost = seen.update(&self.watcher).lost_a_partition.get(&table.oid);
-        is_homeless && lost.is_some_and(|since| since.elapsed() < self.timeout)
+        let lost = seen.update(&self.watcher).lost_a_partition.get(&table);
+        lost.is_some_and(|since| since.elapsed() < self.timeout)
     }
 }
 
