@@ -63,12 +63,13 @@ begin
                  'make it an ordinary logged table'
         when heir.oid is not null
             then format('has INHERITS children, such as %s, whose rows a SELECT gives but its stream lacks; '
-                        'enable the children instead, or make it a partitioned table', heir.oid::regclass)
+                        'disable it if it is enabled, and enable its children and subscribe to those, '
+                        'or make it a partitioned table', heir.oid::regclass)
         when k.oid is null then 'has no primary key; add one'
         when k.condeferrable then 'has a deferrable primary key; make it not deferrable'
         when exists (select from pg_attribute where attrelid = c.oid and attgenerated = 'v' and not attisdropped)
             then 'has a virtual generated column, with which Postgres refuses updates to a '
-                 'published table; make the column STORED, or drop it'
+                 'published table; drop the column, and add it again with STORED'
         when current_setting('server_version_num')::integer < 180000 and exists (
             select from pg_attribute where attrelid = c.oid and attnum = any (k.conkey) and attgenerated <> '')
             then 'has a generated column in its primary key, which Postgres streams only from version 18'

@@ -255,6 +255,17 @@ impl Table {
         self.obstacle.as_ref().map_or(Ok(()), refuse)
     }
 
+    /// For a table that is enabled as writable but is not `writable`: what it lacks, and the cure.
+    pub fn why_unstamped(&self) -> String {
+        let name = self.name();
+        let cause = match self.column(CURRENT_VERSION).and(self.column(PREVIOUS_VERSION)) {
+            Some(_) => format!("the trigger zz_pgwake_stamp on \"{name}\" is off or missing"),
+            None => format!("table \"{name}\" lacks its version columns"),
+        };
+        let flags = if self.exposed { "--writable" } else { "--writable --hidden" };
+        format!("{cause}; if no migration is running, run `pgwake enable {name} {flags}`")
+    }
+
     pub fn column(&self, name: &str) -> Option<&Arc<Column>> {
         self.columns.iter().find(|column| column.name == name)
     }

@@ -31,8 +31,8 @@ const ABANDONMENT: &[(&str, &str)] =
     &[("idle_in_transaction_session_timeout", "60s"), ("tcp_user_timeout", "60s")];
 
 const SHARED_CONNECTIONS: &str = "this address is a pooler that shares connections by transaction or by \
-    statement, so the settings that keep values exact would not hold; connect to Postgres directly, \
-    or use the pooler's session mode";
+    statement, so the settings that keep values exact would not hold; connect to Postgres directly \
+    (pgwake-connect, which needs no replication, can also use the pooler's session mode)";
 
 /// One connection. Dropping it closes the socket at once, even in the middle of a result.
 pub struct Session {

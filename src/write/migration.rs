@@ -31,12 +31,13 @@ pub struct Unready {
     pub cause: String,
 }
 
-/// As far as the catalog tells, worded to follow the table's name. It cannot tell a table that has
+/// As far as the catalog tells, in a clause that names the table. It cannot tell a table that has
 /// lost its versions from one that was never writable.
-pub fn hindrance(table: &Table) -> Option<&str> {
-    let unstamped = "lacks its version columns, or their trigger zz_pgwake_stamp is off; \
-                     `pgwake enable --writable` puts them back";
-    table.obstacle.as_deref().or((!table.writable).then_some(unstamped))
+pub fn hindrance(table: &Table) -> Option<String> {
+    match &table.obstacle {
+        Some(obstacle) => Some(format!("table \"{}\" {obstacle}", table.name())),
+        None => (!table.writable).then(|| table.why_unstamped()),
+    }
 }
 
 /// The catalog can be a second old. Call once the write's statements have locked the tables.

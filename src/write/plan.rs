@@ -123,8 +123,7 @@ impl<'a> Planner<'a> {
             let change = request::parse(json).map_err(at_fault)?;
             if !targets.contains_key(&change.table) {
                 let table = self.table(&change.table).map_err(at_fault)?;
-                if let Some(hindrance) = migration::hindrance(table) {
-                    let cause = format!("table \"{}\" {hindrance}", table.name());
+                if let Some(cause) = migration::hindrance(table) {
                     let unready = Unready { table: table.clone(), change: Some(index), cause };
                     return Err(Failure::Unready(Box::new(unready)));
                 }

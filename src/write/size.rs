@@ -7,7 +7,7 @@
 use super::plan::Key;
 use super::statement::Statement;
 use super::target::Target;
-use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION};
+use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION, Table};
 use crate::limits::Limits;
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
@@ -45,8 +45,15 @@ impl Sizes {
         require(bytes, self.growth, "printing a write's numbers and padding may add")
     }
 
-    pub fn check_row(&self, bytes: usize) -> Result<(), Refusal> {
-        require(bytes, self.row, "a row, as JSON, has")
+    pub fn check_row(&self, bytes: usize, table: &Table) -> Result<(), Refusal> {
+        if bytes > self.row {
+            return Err(Code::TooLarge.because(format!(
+                "a row of table \"{}\", as JSON, has at most {} bytes, as set by --max-row-bytes",
+                table.name(),
+                self.row
+            )));
+        }
+        Ok(())
     }
 
     pub fn check_write(&self, bytes: usize) -> Result<(), Refusal> {

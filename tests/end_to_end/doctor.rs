@@ -202,3 +202,39 @@ async fn a_policy_that_reads_a_header_is_a_problem_only_where_it_decides() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_writable_table_without_its_stamp_is_a_problem_until_it_is_enabled_again() {
+    let (db, wake) = owned_by_app(NOTE).await;
+    wake.succeeds(&["init"]).await;
+    wake.succeeds(&["enable", "note", "--writable"]).await;
+    for (migration, cause) in [
+        ("disable trigger user", "PROBLEM  the trigger zz_pgwake_stamp on \"note\" is off"),
+        ("drop \"curTxnId\" cascade", "PROBLEM  table \"note\" lacks its version columns"),
+    ] {
+        db.run(&format!("alter table note {migration}")).await;
+        let report = wake.fails(&["doctor"]).await;
+        assert_mentions(&report, cause);
+        assert_mentions(&report, "run `pgwake enable note --writable`");
+        wake.succeeds(&["enable", "note", "--writable"]).await;
+        wake.succeeds(&["doctor"]).await;
+    }
+    // A read-only table needs no stamp.
+    wake.succeeds(&["enable", "note"]).await;
+    db.run("alter table note disable trigger user").await;
+    wake.succeeds(&["doctor"]).await;
+}
+
+#[tokio::test]
+async fn it_says_how_to_get_updates_back_while_a_virtual_column_makes_them_fail() {
+    let (db, wake) = owned_by_app(NOTE).await;
+    if !db.is_at_least(18).await {
+        return;
+    }
+    wake.succeeds(&["init"]).await;
+    wake.succeeds(&["enable", "note"]).await;
+    db.run("alter table note add next int generated always as (id + 1) virtual").await;
+    assert_mentions(&wake.fails(&["doctor"]).await, "`pgwake disable note`, so that your updates");
+    wake.succeeds(&["disable", "note"]).await;
+    db.run("update note set body = 'works'").await;
+}

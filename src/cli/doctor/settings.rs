@@ -8,7 +8,7 @@ pub async fn check(session: &Session, report: &mut Report) -> Result<()> {
     if session.was_set_late {
         report.warning(
             "a pooler or proxy drops the start-up options, so pgwake sets and verifies them on each \
-             connection; keep it in session mode, or connect to Postgres directly",
+             connection; connect to Postgres directly if you can",
         );
     }
     let sql = "select current_setting('max_slot_wal_keep_size'),

@@ -15,17 +15,30 @@ use postgres_protocol::escape::escape_identifier;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+/// The tables that are enabled as writable, and those whose updates Postgres refuses until they
+/// leave the publication.
+const ENTRIES: &str = "
+    with entries as (
+        select relation::oid as id, writable from pgwake.enabled where relation = pgwake.marked(mark))
+    select array(select id from entries where writable),
+           array(select id from entries where pgwake.is_published(id) and exists (
+               select from pg_attribute where attrelid = id and attgenerated = 'v' and not attisdropped))";
+
 pub async fn check(
     session: Session,
     database: &Arc<Database>,
     mut roles: Vec<String>,
     report: &mut Report,
 ) -> Result<()> {
+    let entries = session.row(ENTRIES, &[]).await?;
+    let (writable, stuck): (Vec<u32>, Vec<u32>) = (entries.try_get(0)?, entries.try_get(1)?);
     let catalog = catalog::read_once(session, &roles).await?;
     roles.retain(|role| catalog.library.roles.contains_key(role));
     let pool = Pool::new(database.clone(), 1, PoolLimits::NONE)?;
     let compiler = Compiler::new(pool.clone());
-    Examiner { catalog, compiler, pool, login: &database.user }.list(&roles, report).await
+    Examiner { catalog, compiler, pool, login: &database.user, writable, stuck }
+        .list(&roles, report)
+        .await
 }
 
 struct Examiner<'a> {
@@ -33,6 +46,9 @@ struct Examiner<'a> {
     compiler: Compiler,
     pool: Pool,
     login: &'a str,
+    /// The two lists of [`ENTRIES`].
+    writable: Vec<u32>,
+    stuck: Vec<u32>,
 }
 
 impl Examiner<'_> {
@@ -48,8 +64,19 @@ impl Examiner<'_> {
         for table in tables {
             say(format_args!("{}{}", table.name(), if table.exposed { "" } else { " (hidden)" }));
             if let Err(refusal) = table.require_followable() {
-                report.problem_after("  ", refusal);
+                let mut finding = refusal.to_string();
+                if self.stuck.contains(&table.oid.0) {
+                    finding += &format!(
+                        "; until then, start `pgwake serve`, or run `pgwake disable {}`, \
+                         so that your updates work",
+                        table.name()
+                    );
+                }
+                report.problem_after("  ", finding);
                 continue;
+            }
+            if !table.writable && self.writable.contains(&table.oid.0) {
+                report.problem_after("  ", table.why_unstamped());
             }
             for role in roles.iter().filter(|_| table.exposed) {
                 let lead = format!("  {role:width$}  ");

@@ -22,6 +22,7 @@ pub struct Size {
     /// Under an unknown key it finds all of the write's new rows in that table.
     total: usize,
     change: Option<usize>,
+    step: usize,
 }
 
 impl Run<'_> {
@@ -75,7 +76,8 @@ impl Run<'_> {
 
     pub(super) fn count(&self, size: Size, total: &mut usize) -> Result<(), Failure> {
         *total += size.total;
-        let checked = self.sizes.check_row(size.largest).and(self.sizes.check_write(*total));
+        let table = &self.steps[size.step].target.table;
+        let checked = self.sizes.check_row(size.largest, table).and(self.sizes.check_write(*total));
         checked.map_err(|refusal| Failure::refused(self.id, size.change, refusal))
     }
 
@@ -110,7 +112,7 @@ impl Run<'_> {
             Err(failure) => return Err(failure),
         };
         let change = if size::is_unknown(key) { None } else { Some(index) };
-        Ok(Size { largest: largest as usize, total: total as usize, change })
+        Ok(Size { largest: largest as usize, total: total as usize, change, step: index })
     }
 }
 

@@ -67,13 +67,13 @@ async fn a_virtual_column_takes_the_table_out_of_the_stream_until_it_is_gone_or_
         (
             "item",
             "alter table item add next int generated always as (n + 1)",
-            "make the column STORED",
+            "add it again with STORED",
             "alter table item drop next, add next int generated always as (n + 1) stored",
         ),
         (
             "event",
             "alter table event add next int generated always as (n + 1)",
-            "make the column STORED",
+            "add it again with STORED",
             "alter table event drop next",
         ),
     ];
@@ -89,7 +89,7 @@ async fn a_publication_that_did_without_a_full_identity_outlasts_generated_colum
         (
             "event",
             "alter table event add next int generated always as (n + 1)",
-            "make the column STORED",
+            "add it again with STORED",
             "alter table event drop next",
         ),
         (

@@ -15,7 +15,7 @@ async fn a_table_that_cannot_be_followed_is_refused_and_its_application_goes_on(
         true => (
             "computed",
             "table computed (n int primary key, next int generated always as (n + 1) virtual)",
-            "make the column STORED",
+            "add it again with STORED",
         ),
         false => (
             "computed",
