@@ -116,6 +116,11 @@ fn state_of(column: &Column) -> (&str, u32, &str) {
 impl View {
     pub fn new(catalog: &Arc<Catalog>, selection: &Selection, role: &str) -> Result<View, Refusal> {
         let mut view = View::of_columns(catalog, selection, role)?;
+        if catalog.library.roles.get(role).is_some_and(|it| !it.is_assumable) {
+            return Err(Code::Forbidden.because(format!(
+                "the role that pgwake logs in as may not act as \"{role}\"; grant it that role"
+            )));
+        }
         let bind = || Rule::bind(catalog, &view.table, role, selection.condition.as_ref());
         if let Some(rule) = aside(selection.text_bytes(), bind)? {
             (view.policy, view.condition) = (rule.policy_digest, rule.condition_digest);

@@ -271,6 +271,13 @@ impl Table {
     }
 }
 
+impl Column {
+    /// Its `attnum`, which a rename leaves alone.
+    pub fn number(&self) -> Option<&str> {
+        Some(self.revision.split_once(':')?.0)
+    }
+}
+
 impl Grant {
     pub fn may_read_any(&self) -> bool {
         !self.readable.as_ref().is_some_and(Vec::is_empty)

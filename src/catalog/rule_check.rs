@@ -8,6 +8,7 @@ use anyhow::Result;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use tokio_postgres::Statement;
+use tokio_postgres::types::ToSql;
 
 pub struct RuleCheck {
     /// Its own, so that it waits behind no reading of the whole catalog.
@@ -27,6 +28,8 @@ struct Scope {
     schemas: Vec<String>,
     tables_with_column_grants: Vec<u32>,
     routines: Vec<String>,
+    /// Those that a policy's subquery may read. DDL can change their rows with no sign in the stream.
+    inner_tables: Vec<u32>,
 }
 
 pub struct Finding {
@@ -58,11 +61,9 @@ impl RuleCheck {
             (self.scope, self.versions) = (Scope::of(latest), None);
         }
         let Scope { roles, tables, schemas, tables_with_column_grants, routines, .. } = &self.scope;
-        let row = self
-            .session
-            .query_one(&self.query, &[roles, tables, schemas, tables_with_column_grants, routines])
-            .await
-            .map_err(explain)?;
+        let parameters: [&(dyn ToSql + Sync); 6] =
+            [roles, tables, schemas, tables_with_column_grants, routines, &self.scope.inner_tables];
+        let row = self.session.query_one(&self.query, &parameters).await.map_err(explain)?;
         let versions: &str = row.try_get(1)?;
         let may_have_changed = self.versions.as_deref() != Some(versions);
         if may_have_changed {
@@ -86,8 +87,21 @@ impl Scope {
             schemas: distinct(catalog.tables().map(|table| &table.schema).chain(routine_schemas)),
             tables_with_column_grants: with_column_grants.map(|table| table.oid.0).collect(),
             routines: distinct(library.routines.iter().map(|routine| &routine.name)),
+            inner_tables: named_by_rules(catalog),
         }
     }
+}
+
+/// Errs towards more.
+fn named_by_rules(catalog: &Catalog) -> Vec<u32> {
+    let grants = catalog.tables().flat_map(|table| table.grants.values());
+    let policies = grants.flat_map(|grant| grant.policies.iter().flatten());
+    let bodies = catalog.library.routines.iter().map(|routine| &routine.body);
+    let texts = distinct(policies.map(|policy| &policy.condition).chain(bodies));
+    let plain = |text: &str| text.to_lowercase().replace('"', "");
+    let all = texts.into_iter().collect::<Option<String>>().map(|text| plain(&text));
+    let is_named = |name: &str| all.as_ref().is_none_or(|text| text.contains(&plain(name)));
+    catalog.tables().filter(|table| is_named(&table.relation)).map(|table| table.oid.0).collect()
 }
 
 fn distinct<'a, T: Ord + Clone + 'a>(items: impl Iterator<Item = &'a T>) -> Vec<T> {

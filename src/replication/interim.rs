@@ -49,7 +49,7 @@ pub fn definition(
 }
 
 /// Takes in what changed from `before` to `now` without the stream describing any table again:
-/// roles, routines, and the access to tables that subqueries read.
+/// roles, routines, and the tables that subqueries read, with the access to them.
 pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
     let is_unchanged = |role: &str| before.library.roles.get(role) == now.library.roles.get(role);
     let narrowed = |held: &Arc<Table>| {
@@ -64,8 +64,11 @@ pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
             let grant = table.grants.get(role)?;
             Some((grant.may_use_schema, grant.readable.clone(), grant.policies.clone()))
         };
-        if let Some((earlier, later)) = before.get(held.oid).zip(later)
-            && earlier.grants.keys().any(|role| reads(earlier, role) != reads(later, role))
+        if let Some(earlier) = before.get(held.oid)
+            && later.is_none_or(|later| {
+                may_have_other_rows(earlier, later)
+                    || earlier.grants.keys().any(|role| reads(earlier, role) != reads(later, role))
+            })
         {
             withhold_from_subqueries(&mut table);
         }
@@ -74,6 +77,21 @@ pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
     let mut library = library(&in_force.library, &now.library);
     note_replacements(&mut library, &now.library);
     Catalog::new(in_force.tables().map(narrowed), Arc::new(library))
+}
+
+/// Whether DDL may have changed what a query of it finds. A new column or default does not.
+fn may_have_other_rows(earlier: &Table, later: &Table) -> bool {
+    let may_be_rewritten = earlier.partitioned || earlier.rules.content != later.rules.content;
+    let has_other_values = |old: &Arc<Column>| {
+        later.column(&old.name).is_none_or(|new| {
+            (new.number(), new.type_oid, new.collation)
+                != (old.number(), old.type_oid, old.collation)
+                || (may_be_rewritten && new.revision != old.revision)
+        })
+    };
+    (earlier.name(), &earlier.enrolment, &earlier.revision, &earlier.obstacle)
+        != (later.name(), &later.enrolment, &later.revision, &later.obstacle)
+        || earlier.columns.iter().any(has_other_values)
 }
 
 /// Subsets whose subqueries read it then reload or end.

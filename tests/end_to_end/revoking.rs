@@ -97,6 +97,66 @@ async fn access_that_is_taken_away_in_any_way_counts_from_its_commit() {
 }
 
 #[tokio::test]
+async fn ddl_that_empties_a_policys_subquery_counts_from_its_commit() {
+    let swap = |what: &str, of: &str, other: &str| {
+        let rename = |from, to| format!("alter table {what} {from} rename to {to};");
+        let rename_column = |from, to| format!("alter table {what} rename {from} to {to};");
+        let steps = [(of, "spare"), (other, of), ("spare", other)];
+        String::from_iter(steps.map(|(from, to)| match what {
+            "" => rename(from, to),
+            _ => rename_column(from, to),
+        }))
+    };
+    let (tables, columns) = (swap("", "seat", "vacant"), swap("seat", "org", "other"));
+    let rewrite = "alter table seat alter org type int using 1 - org";
+    let (db, wake) = read_only(
+        "create table seat (id int primary key, org int, other int); create table vacant (like seat including all);
+         create table part (id int primary key, org int) partition by range (id);
+         create table part_1 partition of part for values from (0) to (9);
+         insert into seat values (1, 1, 0); insert into part values (1, 1);
+         create function orgs() returns setof int language sql stable as 'select org from seat';
+         create function more() returns setof int language sql stable as 'select org from part';
+         create table doc (id serial primary key, org int default 1, body text);
+         alter table doc enable row level security;
+         create policy seated on doc using (org in (select orgs()) and org in (select more()))",
+    )
+    .await;
+    let session = db.session().await;
+    for (take, give) in [
+        (tables.as_str(), tables.as_str()),
+        (&columns, &columns),
+        (rewrite, rewrite),
+        (
+            "alter table part alter org type int using 1 - org",
+            "alter table part alter org type int using 1 - org",
+        ),
+        ("truncate part_1", "insert into part values (1, 1)"),
+        ("alter table part detach partition part_1", ""),
+    ] {
+        let clients = watchers(&db, &wake, "doc").await;
+        session.run(take).await.unwrap();
+        session.run("insert into doc (body) values ('s3cret')").await.unwrap();
+        for (mut client, snapshot) in clients.into_iter().zip([true, false]) {
+            catch_up(&mut client, "doc", snapshot).await;
+            assert!(!client.heard("s3cret"), "{take}: {:?}", client.frames);
+        }
+        db.run(&format!("delete from doc; {give}")).await;
+    }
+}
+
+#[tokio::test]
+async fn a_role_that_pgwake_may_no_longer_act_as_gets_nothing() {
+    let (db, wake) = unprivileged("create table doc (id serial primary key, body text)", &[]).await;
+    let clients = watchers(&db, &wake, "doc").await;
+    db.run("revoke member from app; insert into doc (body) values ('s3cret')").await;
+    for (mut client, snapshot) in clients.into_iter().zip([true, false]) {
+        catch_up(&mut client, "doc", snapshot).await;
+        assert!(!client.heard("s3cret"));
+        assert_mentions(client.error("doc")["message"].as_str().unwrap(), "may not act as");
+    }
+}
+
+#[tokio::test]
 async fn nothing_from_between_a_revoke_and_a_regrant_is_sent() {
     let (db, wake) = read_only(SCHEMA).await;
     for (index, (table, take, give)) in WAYS[..WAYS_WITH_A_SIGN].iter().enumerate() {
@@ -131,6 +191,8 @@ async fn changes_go_on_past_what_took_no_access_away() {
         "grant select on app.doc to web",
         "create role other; grant other to web; revoke other from web",
         "alter table app.doc add more int",
+        "alter table seat add more int",
+        "alter table seat alter org set default 1",
         "create or replace function allowed() returns bool language sql stable as 'select 1 = 1'",
     ]
     .into_iter()
