@@ -67,7 +67,17 @@ impl Turns {
     }
 
     pub fn is_anyone_waiting(&self) -> bool {
-        self.0.requests.load(Ordering::Relaxed) > self.0.count - self.0.all.available_permits()
+        self.waiting() > 0
+    }
+
+    /// How many times over those who wait could fill it.
+    pub fn backlog(&self) -> usize {
+        self.waiting() / self.0.count
+    }
+
+    fn waiting(&self) -> usize {
+        let held = self.0.count - self.0.all.available_permits();
+        self.0.requests.load(Ordering::Relaxed).saturating_sub(held)
     }
 
     fn request(&self, user: User) -> (Request, Arc<Semaphore>) {

@@ -104,7 +104,9 @@ impl Fanout {
         }
         for part in &block.parts {
             part.gaps.iter().for_each(|gap| visit(index.of_table(gap.table)));
-            block.each_change(part).for_each(|change| index.concerned(&change, &mut visit));
+            for change in block.each_change(part) {
+                index.concerned(&change, &mut visit);
+            }
         }
     }
 

@@ -1,8 +1,9 @@
 //! Which transactions of a block concern an interest. It is to those who catch up what the
 //! [`Index`](super::Index) is to those who are live: each block is looked through once for them all.
 
-use super::index::{Interest, each_hash};
+use super::index::{Interest, MAX_PROBED_BYTES, each_hash};
 use super::reach::Probe;
+use super::value::Fuel;
 use crate::catalog::TableOid;
 use crate::log::{Block, Offset};
 use parking_lot::Mutex;
@@ -82,7 +83,8 @@ impl Page {
         let mut page = Page::default();
         for (place, part) in block.parts.iter().enumerate() {
             for change in block.each_change(part).filter(|change| change.table == table) {
-                if each_hash(probe, &change, |hash| page.by_value.push((hash, place))).is_none() {
+                let note = |hash| page.by_value.push((hash, place));
+                if each_hash(probe, &change, &Fuel::new(MAX_PROBED_BYTES), note).is_none() {
                     page.for_anyone.push(place);
                 }
             }

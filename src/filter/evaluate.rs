@@ -1,6 +1,7 @@
 //! Evaluates an [`Expr`] on a row, with SQL's three truth values.
 
 use super::expr::{Expr, Lookup, Op, Test};
+use super::kind::Kind;
 use super::node::{Field, RangeId};
 use super::set::Set;
 use super::value::{Fault, Fuel, Value, json, text};
@@ -17,14 +18,34 @@ pub struct Frame<'a> {
 
 type Truth = Result<Option<bool>, Fault>;
 
+/// An array or a jsonb with more parts would take many times its size once it is parsed.
+const MAX_PARTS: usize = 500_000;
+/// Each mention of a column parses it again, so one evaluation may read only so many large values.
+pub const MAX_LARGE_READS: usize = 64;
+const LARGE_VALUE_BYTES: usize = 256 << 10;
+
 impl Field {
-    pub fn read(&self, row: Row<'_>) -> Result<Value, Fault> {
-        match row.value(&self.label, self.position).ok_or(Fault)? {
-            Some(json) => {
-                Value::from_json(std::str::from_utf8(json).map_err(|_| Fault)?, &self.kind)
-            }
-            None => Ok(Value::Null),
+    /// `burn` hears of the value's size before it is parsed.
+    pub fn read(
+        &self,
+        row: Row<'_>,
+        burn: impl FnOnce(usize) -> Result<(), Fault>,
+    ) -> Result<Value, Fault> {
+        let Some(json) = row.value(&self.label, self.position).ok_or(Fault)? else {
+            return Ok(Value::Null);
+        };
+        burn(json.len())?;
+        if json.len() > MAX_PARTS
+            && self.has_parts()
+            && memchr::memchr_iter(b',', json).count() > MAX_PARTS
+        {
+            return Err(Fault);
         }
+        Value::from_json(std::str::from_utf8(json).map_err(|_| Fault)?, &self.kind)
+    }
+
+    pub fn has_parts(&self) -> bool {
+        matches!(self.kind, Kind::Array(_) | Kind::Jsonb)
     }
 }
 
@@ -32,6 +53,7 @@ impl Field {
 struct Run<'a> {
     sets: &'a [Set],
     fuel: Fuel,
+    large_reads: Fuel,
 }
 
 impl Expr {
@@ -46,7 +68,7 @@ impl Expr {
     ) -> Result<Cow<'_, Value>, Fault> {
         let entries: usize = sets.iter().map(|set| set.size().entries).sum();
         let fuel = Fuel::for_input(entries + frame.map_or(0, |frame| frame.row.json.len()));
-        self.value_in(frame, &Run { sets, fuel })
+        self.value_in(frame, &Run { sets, fuel, large_reads: Fuel::new(MAX_LARGE_READS) })
     }
 
     fn value_in(&self, frame: Option<&Frame<'_>>, run: &Run<'_>) -> Result<Cow<'_, Value>, Fault> {
@@ -55,7 +77,11 @@ impl Expr {
             Op::Column(field) => {
                 let mut frames = std::iter::successors(frame, |frame| frame.outer);
                 let row = frames.find(|it| it.range == field.range).ok_or(Fault)?.row;
-                field.read(row).map(Cow::Owned)
+                // Within a lookup, each row of the set has paid already.
+                let is_counted = frame.is_some_and(|frame| frame.outer.is_none());
+                let burn =
+                    |bytes| run.large_reads.burn((is_counted && bytes > LARGE_VALUE_BYTES).into());
+                field.read(row, burn).map(Cow::Owned)
             }
             _ => super::with_stack(|| self.compute(frame, run)).map(Cow::Owned),
         }

@@ -1,6 +1,7 @@
 //! Finds those whom a change concerns, in time that does not depend on how many others there are.
 
 use super::reach::{Probe, Reach};
+use super::value::Fuel;
 use crate::catalog::TableOid;
 use crate::log::Change;
 use crate::protocol::ChangeKind;
@@ -11,6 +12,9 @@ use std::sync::LazyLock;
 
 /// With more values than this, keeping the index current would cost more than it saves.
 pub const MAX_INDEXED_VALUES: usize = 10_000;
+
+/// Probes run on threads that serve everyone. A change of which they would read more concerns anyone.
+pub(super) const MAX_PROBED_BYTES: usize = 256 << 10;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -114,19 +118,24 @@ impl<T: Copy + PartialEq> Index<T> {
         self.0.get(&table).is_some_and(|entries| entries.all.len() > entries.of_every_change.len())
     }
 
-    /// Calls `visit` with lists that together have everyone whom the change may concern.
-    pub fn concerned<'a>(&'a self, change: &Change<'_>, mut visit: impl FnMut(&'a [T])) {
-        let Some(entries) = self.0.get(&change.table) else { return };
+    /// Calls `visit` with lists that together have everyone whom the change may concern. Returns the
+    /// bytes that it parsed.
+    pub fn concerned<'a>(&'a self, change: &Change<'_>, mut visit: impl FnMut(&'a [T])) -> usize {
+        let Some(entries) = self.0.get(&change.table) else { return 0 };
         if change.kind == ChangeKind::Truncate {
-            return visit(&entries.all);
+            visit(&entries.all);
+            return 0;
         }
         visit(&entries.of_every_change);
+        let bytes = Fuel::new(MAX_PROBED_BYTES);
         for (probe, by_value) in &entries.by_term {
             let visit_value = |hash| by_value.get(&hash).into_iter().for_each(|list| visit(list));
-            if each_hash(probe, change, visit_value).is_none() {
-                return visit(&entries.all);
+            if each_hash(probe, change, &bytes, visit_value).is_none() {
+                visit(&entries.all);
+                break;
             }
         }
+        MAX_PROBED_BYTES - bytes.left()
     }
 }
 
@@ -134,10 +143,16 @@ impl<T: Copy + PartialEq> Index<T> {
 pub(super) fn each_hash(
     probe: &Probe,
     change: &Change<'_>,
+    bytes: &Fuel,
     mut visit: impl FnMut(u64),
 ) -> Option<()> {
     for row in [change.prior, change.post].into_iter().flatten() {
-        probe.read(row).ok()?.elements().iter().for_each(|value| visit(HASHER.hash_one(value)));
+        probe
+            .read(row, bytes)
+            .ok()?
+            .elements()
+            .iter()
+            .for_each(|value| visit(HASHER.hash_one(value)));
     }
     (change.kind != ChangeKind::Truncate).then_some(())
 }

@@ -86,7 +86,8 @@ impl Filter {
     /// Roughly the steps that a row of this size takes.
     pub fn cost(&self, row_bytes: usize) -> usize {
         let scans = if self.program.can_fault { self.size().entries } else { 0 };
-        self.program.size * (1 + row_bytes / 256) + scans
+        let Program { size, reads_of_parts, .. } = *self.program;
+        size * (1 + row_bytes / 256) + reads_of_parts * row_bytes / 8 + scans
     }
 
     /// The names of the tables that its sets are made from.

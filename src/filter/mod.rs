@@ -43,8 +43,8 @@ pub use reach::Reach;
 pub use set::{Delta, Set, Size};
 pub use texts::Texts;
 pub use typing::{Answers, Question};
-pub use value::Fault;
 pub use value::text::CaseMap;
+pub use value::{Fault, Fuel};
 
 /// For each level of a recursion over a tree that a client may have made as deep as it is allowed.
 fn with_stack<T>(work: impl FnOnce() -> T) -> T {

@@ -1,6 +1,7 @@
 //! A [`Rule`] compiled for one user's claims.
 
 use super::bind::Rule;
+use super::evaluate::MAX_LARGE_READS;
 use super::expr::{Expr, Op};
 use super::index::MAX_INDEXED_VALUES;
 use super::node::{Field, Form, Node, RangeId, Source};
@@ -30,6 +31,8 @@ pub struct Program {
     pub can_fault: bool,
     /// Its parts, and the elements of its arrays.
     pub size: usize,
+    /// How often it reads an array or a jsonb.
+    pub reads_of_parts: usize,
     /// Roughly, and only for the client's `where`.
     pub memory_bytes: usize,
     /// Its policies and its `where`, for messages.
@@ -71,10 +74,13 @@ impl Program {
         let bytes = parts().map(memory_bytes).sum::<usize>().saturating_sub(policys_bytes)
             + literals.iter().map(|text| size_of::<Value>() + heap_bytes(text)).sum::<usize>()
             + rule.memory_bytes();
+        let reads = || test.fields(RangeId::MAIN);
+        let reads_of_parts = reads().filter(|field| field.has_parts()).count();
         Ok(Compiled::Done(Arc::new(Program {
             source: rule.source.clone(),
-            can_fault: test.can_fault(),
+            can_fault: test.can_fault() || reads_of_parts > 0 || reads().count() > MAX_LARGE_READS,
             size,
+            reads_of_parts,
             memory_bytes: if rule.condition.is_some() { bytes } else { 0 },
             places: rule.places(),
             test,

@@ -6,7 +6,7 @@ use super::kind::Kind;
 use super::node::{Field, RangeId};
 use super::plan::is_or_false;
 use super::set::{Key, Set};
-use super::value::{Fault, Step, Value};
+use super::value::{Fault, Fuel, Step, Value};
 use crate::log::Row;
 use crate::postgres::Text;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
@@ -58,8 +58,9 @@ impl Probe {
         }
     }
 
-    pub fn read(&self, row: Row<'_>) -> Result<Value, Fault> {
-        self.steps.iter().try_fold(self.field.read(row)?, |value, step| step.apply(&value))
+    pub fn read(&self, row: Row<'_>, bytes: &Fuel) -> Result<Value, Fault> {
+        let value = self.field.read(row, |size| bytes.burn(size))?;
+        self.steps.iter().try_fold(value, |value, step| step.apply(&value))
     }
 
     fn sql(&self, values: &[Value]) -> Option<String> {

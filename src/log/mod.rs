@@ -92,6 +92,10 @@ impl From<bytes::TryGetError> for Damaged {
 #[error("the log no longer reaches back that far")]
 pub struct Expired;
 
+#[derive(Debug, thiserror::Error)]
+#[error("too many large rows stayed in memory to read another")]
+pub struct NoRoom;
+
 /// Either log, for reading.
 #[derive(Clone)]
 pub enum Log {
@@ -127,6 +131,13 @@ impl Log {
         match self {
             Log::Embedded(log) => log.in_use.bytes(),
             Log::Shared(log) => log.in_use.bytes(),
+        }
+    }
+
+    /// Sets how much of those there may be before a read of one more from disk waits.
+    pub fn fit_to_rows_of(&self, max_row_bytes: usize) {
+        if let Log::Embedded(log) = self {
+            log.in_use.fit_to_rows_of(max_row_bytes);
         }
     }
 

@@ -1,12 +1,16 @@
 //! Keeps a session from taking in a message that is too large to hold.
 //!
 //! The driver reads each message whole, and one row can be a gigabyte. So such a message is dropped
-//! as it arrives, and an error takes its place. The session stays usable.
+//! as it arrives, and an error takes its place. The session stays usable. For a large one below the
+//! limit, the session waits for a turn, which it keeps until it closes.
 
 use super::Stream;
+use crate::turns::{Turn, Turns, User};
 use bytes::{Buf, BufMut, BytesMut};
+use parking_lot::Mutex;
 use std::io;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -16,9 +20,21 @@ pub const OVERSIZED_ROW: &str = "54W01";
 const HEADER_BYTES: usize = 5;
 const NOTICE: u8 = b'N';
 
+const LARGE_BYTES: usize = 4 << 20;
+
+/// One session's.
+pub struct Cap {
+    max_bytes: usize,
+    large_turns: Turns,
+    user: Mutex<User>,
+    turn: OnceLock<Turn>,
+}
+
 pub struct Capped {
     stream: Box<dyn Stream>,
     filter: Filter,
+    cap: Arc<Cap>,
+    waiting: Option<Pin<Box<dyn Future<Output = Turn> + Send + Sync>>>,
 }
 
 /// No I/O.
@@ -31,10 +47,41 @@ struct Filter {
     passed: BytesMut,
 }
 
+impl Cap {
+    pub fn new(max_bytes: usize, large_turns: Turns) -> Arc<Cap> {
+        let (user, turn) = (Mutex::new(User::NOBODY), OnceLock::new());
+        Arc::new(Cap { max_bytes, large_turns, user, turn })
+    }
+
+    pub fn none() -> Arc<Cap> {
+        Cap::new(usize::MAX, Turns::new(1))
+    }
+
+    pub fn set_user(&self, user: User) {
+        *self.user.lock() = user;
+    }
+
+    pub fn has_a_turn(&self) -> bool {
+        self.turn.get().is_some()
+    }
+}
+
 impl Capped {
     /// The stream must be at the start of a message.
-    pub fn new(stream: Box<dyn Stream>, max_bytes: usize) -> Capped {
-        Capped { stream, filter: Filter::new(max_bytes) }
+    pub fn new(stream: Box<dyn Stream>, cap: Arc<Cap>) -> Capped {
+        Capped { stream, filter: Filter::new(cap.max_bytes), cap, waiting: None }
+    }
+
+    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let Capped { filter, cap, waiting, .. } = self;
+        if filter.remaining > LARGE_BYTES && !filter.is_dropping && !cap.has_a_turn() {
+            let (turns, user) = (cap.large_turns.clone(), *cap.user.lock());
+            let taking =
+                waiting.get_or_insert_with(|| Box::pin(async move { turns.take(user).await }));
+            let turn = ready!(taking.as_mut().poll(context));
+            cap.turn.get_or_init(|| turn);
+        }
+        Poll::Ready(())
     }
 }
 
@@ -103,7 +150,8 @@ impl AsyncRead for Capped {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let (Capped { stream, filter }, start) = (&mut *self, buffer.filled().len());
+        ready!(self.poll_turn(context));
+        let (Capped { stream, filter, .. }, start) = (&mut *self, buffer.filled().len());
         while filter.passed.is_empty() {
             ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;
             let input = &buffer.filled()[start..];
@@ -156,7 +204,8 @@ mod tests {
         let expected = [&small[..], &error.passed, &empty, &small, &empty].concat();
         for bytes_at_once in 1..=sent.len() {
             let (near, mut far) = tokio::io::duplex(bytes_at_once);
-            let (mut capped, mut received) = (Capped::new(Box::new(near), 20), Vec::new());
+            let (mut capped, mut received) =
+                (Capped::new(Box::new(near), Cap::new(20, Turns::new(1))), Vec::new());
             let sending = async {
                 far.write_all(&sent).await.unwrap();
                 drop(far);
@@ -164,5 +213,20 @@ mod tests {
             tokio::join!(sending, capped.read_to_end(&mut received)).1.unwrap();
             assert_eq!(received, expected, "{bytes_at_once} at once");
         }
+    }
+
+    #[tokio::test]
+    async fn a_large_message_waits_until_the_session_that_had_one_closes() {
+        let (turns, sent) = (Turns::new(1), message(b'd', 2 * LARGE_BYTES));
+        let [mut first, mut second] = [(); 2].map(|()| {
+            let stream = Box::new(io::Cursor::new(sent.clone()));
+            Capped::new(stream, Cap::new(usize::MAX, turns.clone()))
+        });
+        first.read_to_end(&mut Vec::new()).await.unwrap();
+        let mut received = Vec::new();
+        assert!(futures::poll!(Box::pin(second.read_to_end(&mut received))).is_pending());
+        drop(first);
+        second.read_to_end(&mut received).await.unwrap();
+        assert!(received == sent);
     }
 }

@@ -3,16 +3,21 @@
 //! Work that is slow, or waits for a lock, also needs a long turn, of which there are half as many.
 //! So however many users have such work, the rest of the pool keeps turning over.
 
+use super::capped::Cap;
 use super::{Database, Session};
 use crate::turns::{Turn, Turns, User};
 use anyhow::{Result, anyhow};
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 
+/// Work that keeps its lease for longer needs a long turn, or gives way.
+const SHORT_TURN: Duration = Duration::from_secs(1);
 const EXTENSION_RETRY: Duration = Duration::from_millis(100);
+/// Sessions that may hold a large row at once.
+const LARGE_ROW_TURNS: usize = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("every connection to Postgres stayed busy")]
@@ -42,6 +47,7 @@ pub struct Pool {
 struct Opener {
     database: Arc<Database>,
     max_message_bytes: usize,
+    large_row_turns: Turns,
 }
 
 impl managed::Manager for Opener {
@@ -49,7 +55,8 @@ impl managed::Manager for Opener {
     type Error = anyhow::Error;
 
     async fn create(&self) -> Result<Session> {
-        Session::open_capped(&self.database, self.max_message_bytes).await
+        let cap = Cap::new(self.max_message_bytes, self.large_row_turns.clone());
+        Session::open_capped(&self.database, cap).await
     }
 
     async fn recycle(&self, session: &mut Session, _: &Metrics) -> RecycleResult<anyhow::Error> {
@@ -59,7 +66,11 @@ impl managed::Manager for Opener {
 
 impl Pool {
     pub fn new(database: Arc<Database>, size: usize, limits: PoolLimits) -> Result<Pool> {
-        let opener = Opener { database, max_message_bytes: limits.max_message_bytes };
+        let opener = Opener {
+            database,
+            max_message_bytes: limits.max_message_bytes,
+            large_row_turns: Turns::new(LARGE_ROW_TURNS),
+        };
         let sessions = managed::Pool::builder(opener).max_size(size).build()?;
         let (turns, long_turns) = (Turns::new(size), Turns::new(size.div_ceil(2)));
         Ok(Pool { sessions, turns, long_turns, timeout: limits.timeout })
@@ -68,7 +79,10 @@ impl Pool {
     pub async fn lease(&self, user: User) -> Result<Lease> {
         let leasing = async { (self.turns.take(user).await, self.sessions.get().await) };
         match tokio::time::timeout(self.timeout, leasing).await.map_err(|_| Crowded)? {
-            (turn, Ok(session)) => Ok(Lease { session: Some(session), _turn: turn }),
+            (turn, Ok(session)) => {
+                session.cap.set_user(user);
+                Ok(Lease { session: Some(session), _turn: turn })
+            }
             (_, Err(PoolError::Backend(error))) => Err(error),
             (_, Err(other)) => Err(anyhow!("{other}")),
         }
@@ -80,8 +94,12 @@ impl Pool {
         Ok(turn.map_err(|_| Crowded)?)
     }
 
-    /// For work that has a lease and has turned out slow. `None` once it must give way.
-    pub async fn extend_turn(&self, user: User) -> Option<Turn> {
+    /// For work that got its lease at `began`. Returns once it has turned out slow: with `None` if it
+    /// must give way.
+    pub async fn extend_turn(&self, user: User, began: Instant) -> Option<Turn> {
+        while began.elapsed() < self.short_turn() {
+            tokio::time::sleep(EXTENSION_RETRY).await;
+        }
         loop {
             let turn = self.long_turns.try_take(user);
             if turn.is_some() || self.turns.is_anyone_waiting() {
@@ -89,6 +107,12 @@ impl Pool {
             }
             tokio::time::sleep(EXTENSION_RETRY).await;
         }
+    }
+
+    /// Shorter while slow work comes in a crowd, so that quick work gets through the queue.
+    fn short_turn(&self) -> Duration {
+        let crowding = if self.long_turns.is_anyone_waiting() { self.turns.backlog() } else { 1 };
+        SHORT_TURN / crowding.clamp(1, 10) as u32
     }
 
     pub fn close_idle(&self, idle_for: Duration) {
@@ -108,7 +132,10 @@ pub struct Lease {
 impl Lease {
     /// Call only when no transaction is open.
     pub fn release(mut self) {
-        self.session.take();
+        // The driver would keep the buffer of a large row.
+        if let Some(session) = self.session.take().filter(|session| session.cap.has_a_turn()) {
+            tokio::spawn(Object::take(session).close());
+        }
     }
 }
 

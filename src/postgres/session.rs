@@ -1,6 +1,6 @@
 //! Connections for queries.
 
-use super::capped::Capped;
+use super::capped::{Cap, Capped};
 use super::dial::{Database, Link, Standby};
 use super::pinned::{Finding, Settings};
 use super::{explain, sqlstate};
@@ -39,6 +39,7 @@ pub struct Session {
     client: Client,
     driver: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
     prepared: Mutex<HashMap<&'static str, Statement>>,
+    pub(super) cap: Arc<Cap>,
     /// Something on the way dropped the start-up options, so they were set after the login.
     pub was_set_late: bool,
 }
@@ -48,13 +49,12 @@ impl Session {
         "select set_config('request.jwt.claims', $2, true), set_config('role', $1, true)";
 
     pub async fn open(database: &Database) -> Result<Session> {
-        Session::open_capped(database, usize::MAX).await
+        Session::open_capped(database, Cap::none()).await
     }
 
-    /// A row with more bytes than this comes as an error, and takes no memory.
-    pub async fn open_capped(database: &Database, max_bytes: usize) -> Result<Session> {
+    pub(super) async fn open_capped(database: &Database, cap: Arc<Cap>) -> Result<Session> {
         let settings = Settings::new(database, ABANDONMENT);
-        let (mut session, found) = Session::log_in(database, &settings, max_bytes).await?;
+        let (mut session, found) = Session::log_in(database, &settings, &cap).await?;
         if !found.is_complete() {
             let setting = session.set_late(database, &settings, &found);
             tokio::time::timeout(database.timeout, setting)
@@ -68,10 +68,10 @@ impl Session {
     async fn log_in(
         database: &Database,
         settings: &Settings<'_>,
-        max_bytes: usize,
+        cap: &Arc<Cap>,
     ) -> Result<(Session, Finding)> {
         let log_in = |mut link: Link| async move {
-            link.stream = Box::new(Capped::new(link.stream, max_bytes));
+            link.stream = Box::new(Capped::new(link.stream, cap.clone()));
             let mut config = tokio_postgres::Config::new();
             config
                 .user(&database.user)
@@ -86,8 +86,13 @@ impl Session {
                 config.connect_raw(link, AlreadyNegotiated).await.map_err(explain)?;
             ensure!(driver.parameter("in_hot_standby") != Some("on"), Standby);
             let driver = AbortOnDropHandle::new(tokio::spawn(driver));
-            let session =
-                Session { client, driver, prepared: Mutex::default(), was_set_late: false };
+            let session = Session {
+                client,
+                driver,
+                prepared: Mutex::default(),
+                cap: cap.clone(),
+                was_set_late: false,
+            };
             let found = session.check(settings).await?;
             Ok((session, found))
         };
@@ -128,7 +133,7 @@ impl Session {
         settings: &Settings<'_>,
         ours: &Finding,
     ) -> Result<()> {
-        let (other, theirs) = Session::log_in(database, settings, usize::MAX)
+        let (other, theirs) = Session::log_in(database, settings, &Cap::none())
             .await
             .context("cannot open a second connection, to find the pooler's mode")?;
         ensure!(ours.backend != theirs.backend, SHARED_CONNECTIONS);

@@ -61,6 +61,11 @@ impl Deframer {
         self.frame.as_ref().map_or(0, |frame| frame.remaining)
     }
 
+    /// Of the message under way.
+    pub fn received_bytes(&self) -> usize {
+        self.text.as_ref().map_or(0, Vec::len)
+    }
+
     /// Takes what it can from the front of `input`. `None` if it needs more.
     pub fn next(&mut self, input: &mut BytesMut) -> Result<Option<Message>, Violation> {
         loop {

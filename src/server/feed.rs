@@ -38,7 +38,8 @@ enum Pass {
 /// The transaction that is being read.
 struct Open {
     pass: Pass,
-    first_block: Arc<Block>,
+    /// For as long as a further pass may need it.
+    first_block: Option<Arc<Block>>,
     first_part: usize,
 }
 
@@ -54,6 +55,7 @@ pub struct Feed {
     pub position: Lsn,
     /// The `ref` of each `READY` that is due as soon as every filter is known.
     pub owed_readies: Vec<Option<Box<RawValue>>>,
+    pub txn: TxnFrame,
     /// Where reading goes on after `blocks`.
     cursor: Offset,
     blocks: VecDeque<Arc<Block>>,
@@ -72,9 +74,17 @@ pub struct Feed {
     sent: HashSet<u64>,
     /// What filters have cost since other tasks last had a turn.
     effort: usize,
-    txn: TxnFrame,
+    /// It stands at a row that is costly to filter, so the next pump must be off the shared threads.
+    pub is_at_a_costly_row: bool,
+    is_aside: bool,
     amendment: Option<SnapshotFrames>,
     signer: Signer,
+}
+
+impl Open {
+    fn new(pass: Pass, block: &Arc<Block>, first_part: usize) -> Open {
+        Open { pass, first_block: (pass != Pass::Delivering).then(|| block.clone()), first_part }
+    }
 }
 
 impl Feed {
@@ -99,6 +109,8 @@ impl Feed {
             screening: Screening::default(),
             sent: HashSet::new(),
             effort: 0,
+            is_at_a_costly_row: false,
+            is_aside: false,
             txn: TxnFrame::default(),
             amendment: None,
             signer,
@@ -111,7 +123,7 @@ impl Feed {
     }
 
     pub fn holds_a_large_block(&self) -> bool {
-        let first = self.open.iter().map(|open| &open.first_block);
+        let first = self.open.iter().flat_map(|open| &open.first_block);
         self.blocks.iter().chain(first).any(|block| block.is_large())
     }
 
@@ -145,6 +157,7 @@ impl Feed {
     /// Goes on until the blocks are used up, the outbox is full, a subset needs Postgres, or it is
     /// tired.
     pub fn pump(&mut self, directory: &Directory, out: &mut Outbox) -> Pause {
+        self.is_aside = std::mem::take(&mut self.is_at_a_costly_row);
         self.pump_blocks(directory, out);
         self.txn.rest();
         if self.effort <= MAX_EFFORT {
@@ -227,7 +240,7 @@ impl Feed {
             return false;
         }
         self.next_part += 1;
-        let Some(mut open) = self.open.take_if(|_| !part.more) else { return true };
+        let Some(open) = self.open.take_if(|_| !part.more) else { return true };
         self.changes_before = 0;
         let next_pass = match pass {
             Pass::Screening => {
@@ -241,7 +254,7 @@ impl Feed {
                 Some(Pass::Delivering)
             }
             Pass::Delivering => {
-                self.txn.finish(out);
+                self.txn.finish((block, part), out);
                 self.sent.clear();
                 self.sent.shrink_to_fit();
                 self.position = self.position.max(part.commit.lsn);
@@ -249,14 +262,13 @@ impl Feed {
             }
         };
         self.next_part = open.first_part;
-        let is_in_this_block = Arc::ptr_eq(&open.first_block, block);
+        let first_block = open.first_block.expect("only the last pass goes without it");
+        let is_in_this_block = Arc::ptr_eq(&first_block, block);
         if !is_in_this_block {
-            self.accept(vec![open.first_block.clone()]);
+            self.accept(vec![first_block.clone()]);
         }
-        let Some(pass) = next_pass else { return false };
-        open.pass = pass;
-        self.open = Some(open);
-        is_in_this_block
+        self.open = next_pass.map(|pass| Open::new(pass, &first_block, open.first_part));
+        self.open.is_some() && is_in_this_block
     }
 
     /// `None` if the transaction cannot be read yet.
@@ -272,7 +284,7 @@ impl Feed {
             }
             false => self.pass_after_screening(part),
         };
-        self.open = Some(Open { pass, first_block: block.clone(), first_part: self.next_part });
+        self.open = Some(Open::new(pass, block, self.next_part));
         Some(pass)
     }
 
@@ -294,16 +306,24 @@ impl Feed {
         let changes = block.changes(part);
         let mut rest = &changes[self.next_change..];
         while let Ok(change) = Change::read(&mut rest) {
-            self.subscriptions.concerned(&change, &mut self.concerned);
+            if self.effort > MAX_EFFORT {
+                return false;
+            }
+            let probed_bytes = self.subscriptions.concerned(&change, &mut self.concerned);
+            let row_bytes = change.prior.iter().chain(&change.post).map(|row| row.json.len()).max();
             while let Some(&place) = self.concerned.get(self.next_subset) {
                 if out.is_full() || self.effort > MAX_EFFORT {
                     return false;
                 }
-                self.next_subset += 1;
                 let subscription = self.subscriptions.get(place);
-                let row_bytes = change.prior.or(change.post).map_or(0, |row| row.json.len());
-                self.effort +=
-                    subscription.sieve.filter().map_or(0, |filter| filter.cost(row_bytes));
+                let filter = subscription.sieve.filter();
+                let cost = filter.map_or(0, |filter| filter.cost(row_bytes.unwrap_or(0)));
+                if cost > MAX_EFFORT && !self.is_aside {
+                    self.is_at_a_costly_row = true;
+                    return false;
+                }
+                self.next_subset += 1;
+                self.effort += cost;
                 let is_due = match pass {
                     _ if !subscription.lacks(&part.commit, self.position) => false,
                     Pass::Screening => {
@@ -341,6 +361,7 @@ impl Feed {
             }
             (self.next_change, self.next_subset) = (changes.len() - rest.len(), 0);
             self.changes_before += 1;
+            self.effort += probed_bytes / 32;
         }
         self.next_change = 0;
         true

@@ -129,9 +129,14 @@ impl Shape {
     }
 }
 
-/// The `TXN` being written. Empty until it has a change.
+/// The `TXN` being written.
 #[derive(Default)]
-pub struct TxnFrame(Batch);
+pub struct TxnFrame {
+    /// Empty until it has a change.
+    frame: Batch,
+    /// A part has left, so a last one is due even without a change.
+    is_owed: bool,
+}
 
 impl TxnFrame {
     pub fn push(
@@ -142,7 +147,7 @@ impl TxnFrame {
         number: Option<u32>,
         out: &mut Outbox,
     ) {
-        let frame = &mut self.0;
+        let frame = &mut self.frame;
         let room = MAX_FRAME_BYTES.saturating_sub(frame.len() + TXN_PART_END.len());
         if !frame.is_empty() && !shape.fits(change, room) {
             out.push_batch(frame, TXN_PART_END);
@@ -154,17 +159,31 @@ impl TxnFrame {
         shape.push_change(block, change, number, frame);
     }
 
-    pub fn finish(&mut self, out: &mut Outbox) {
-        if !self.0.is_empty() {
-            out.push_batch(&self.0, TXN_END);
-            self.0.clear();
+    pub fn has_shared_rows(&self) -> bool {
+        self.frame.has_shared_rows()
+    }
+
+    /// Sends the changes so far, which must be some, without waiting to see whether more follow.
+    pub fn send_part(&mut self, out: &mut Outbox) {
+        out.push_batch(&self.frame, TXN_PART_END);
+        self.frame.clear();
+        self.is_owed = true;
+    }
+
+    pub fn finish(&mut self, (block, part): (&Block, &Part), out: &mut Outbox) {
+        if std::mem::take(&mut self.is_owed) && self.frame.is_empty() {
+            self.frame.own.extend_from_slice(block.opening(part));
+        }
+        if !self.frame.is_empty() {
+            out.push_batch(&self.frame, TXN_END);
+            self.frame.clear();
         }
     }
 
     /// Gives up its buffer, unless a transaction is under way.
     pub fn rest(&mut self) {
-        if self.0.is_empty() {
-            self.0 = Batch::default();
+        if self.frame.is_empty() {
+            self.frame = Batch::default();
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Reads a connection's frames, keeps track of who is speaking, and passes requests on.
 
 use super::Shared;
-use super::deframer::Violation;
 use super::socket::End;
 use super::wire::Incoming;
 use super::write_queue::{Next, Queued, Room};
@@ -88,15 +87,17 @@ impl Inbound<'_> {
         }
     }
 
+    fn user(&self) -> User {
+        self.identity.borrow().as_ref().map_or(User::NOBODY, |identity| identity.user())
+    }
+
     async fn parse(&self, frame: &str) -> Result<Request, End> {
         let (limits, bytes) = (&self.shared.limits, frame.len() / JSON_BYTES_PER_BYTE);
         let parse = || Request::parse(frame, limits.max_subsets);
         let request = if bytes < SMALL_BYTES {
             parse()
         } else {
-            let user =
-                self.identity.borrow().as_ref().map_or(User::NOBODY, |identity| identity.user());
-            Box::pin(offload(user, bytes, parse)).await
+            Box::pin(offload(self.user(), bytes, parse)).await
         };
         match request? {
             request if frame.len() <= limits.max_message_bytes => Ok(request),
@@ -115,19 +116,9 @@ impl Inbound<'_> {
         place: &mut Option<Arc<Mutex<()>>>,
     ) -> Result<(), End> {
         let limits = &self.shared.limits;
-        let frame = incoming.next().await.map_err(|violation| {
-            let refusal = match violation {
-                Violation::TooLarge => limits.oversized_message(),
-                Violation::Protocol => {
-                    Code::Invalid.because("a frame breaks the rules of RFC 6455")
-                }
-                _ => Code::Invalid.because("every frame must be JSON text, in UTF-8"),
-            };
-            End::Violation(refusal, violation.close_code())
-        })?;
-        let frame = frame.ok_or(End::Gone)?;
+        let (frame, turn) = self.shared.intake.next(incoming, limits, self.user()).await?;
         let (request, bytes) = (self.parse(&frame).await?, frame.len());
-        drop(frame);
+        drop((frame, turn));
         if matches!(request, Request::Auth(_) | Request::Subscribe(_)) {
             rate.count(limits.max_subscribe_rate)?;
         }

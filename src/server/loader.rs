@@ -21,8 +21,6 @@ use tokio_postgres::error::SqlState;
 
 /// A migration can get between reading the catalog and locking the tables.
 const RETRIES: usize = 3;
-/// A snapshot that is open for longer needs one of the pool's long turns, or gives way.
-const SHORT_TURN: Duration = Duration::from_secs(1);
 /// After this long, a snapshot lets go of its locks and its connection, and further subsets queue
 /// for another.
 const TURN: Duration = Duration::from_secs(2);
@@ -85,8 +83,7 @@ fn defer(subscription: &mut Subscription, socket: &mut Socket) {
 /// Returns only if a snapshot that began then has to end, so that others get a connection.
 async fn until_it_must_give_way(means: Means<'_>, began: Instant, long_turn: &mut Option<Turn>) {
     if long_turn.is_none() {
-        tokio::time::sleep_until((began + SHORT_TURN).into()).await;
-        *long_turn = means.shared.snapshots.extend_turn(means.identity.user()).await;
+        *long_turn = means.shared.snapshots.extend_turn(means.identity.user(), began).await;
     }
     if long_turn.is_some() {
         std::future::pending().await

@@ -16,6 +16,7 @@ mod frames;
 mod horizon;
 mod http;
 mod inbound;
+mod intake;
 mod loader;
 mod metrics;
 mod origin;
@@ -52,6 +53,7 @@ use crate::snapshot::Compiler;
 use crate::write::Writer;
 use anyhow::{Result, anyhow};
 use drain::Drain;
+use intake::Intake;
 use metrics::Metrics;
 use seats::Seats;
 use socket::End;
@@ -97,6 +99,7 @@ struct Shared {
     limits: Limits,
     metrics: Arc<Metrics>,
     seats: Seats,
+    intake: Intake,
     spools: Arc<Spools>,
     watcher: Watcher,
     snapshots: Pool,
@@ -145,7 +148,9 @@ impl Shared {
     async fn source(&self) -> Result<Arc<Source>, Refusal> {
         let mut following = self.following.clone();
         let source = tokio::time::timeout(OUTAGE_GRACE, following.wait_for(Option::is_some)).await;
-        source.ok().and_then(|source| source.ok()?.clone()).ok_or_else(not_following)
+        let source = source.ok().and_then(|it| it.ok()?.clone()).ok_or_else(not_following)?;
+        source.log.fit_to_rows_of(self.limits.max_row_bytes);
+        Ok(source)
     }
 
     /// Returns once the stream has been away for longer than requests wait for it.
@@ -233,6 +238,7 @@ pub async fn run(
         site,
         metrics: Arc::new(Metrics::new()),
         seats: Seats::new(limits.max_connections, sizes.iter().sum())?,
+        intake: Intake::new(),
         spools: Spools::new(scratch.clone(), limits.max_spool_bytes),
         watcher: watcher.clone(),
         snapshots,

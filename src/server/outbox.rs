@@ -76,7 +76,10 @@ impl Outbox {
 
     #[inline]
     fn push_frame(&mut self, opcode: OpCode, pieces: &[&[u8]]) {
-        self.push_header(opcode, pieces.iter().map(|piece| piece.len()).sum());
+        let length = pieces.iter().map(|piece| piece.len()).sum();
+        self.push_header(opcode, length);
+        // Or the piece after a large row would double the buffer.
+        self.bytes.own.reserve(length);
         pieces.iter().for_each(|piece| self.bytes.own.extend_from_slice(piece));
     }
 

@@ -4,8 +4,8 @@ use super::Shared;
 use super::outbox::{self, BATCH_BYTES, Outbox};
 use super::spool::{Spool, Spools};
 use super::wire::{self, Incoming, Outgoing};
-use crate::log::Expired;
 use crate::log::shared::Unanswered;
+use crate::log::{Expired, NoRoom};
 use crate::postgres::{Crowded, redacted, sqlstate};
 use crate::protocol::{Code, Refusal, Response};
 use futures::FutureExt;
@@ -51,6 +51,7 @@ impl From<anyhow::Error> for End {
             error if error.is::<Expired>() => "this connection has fallen behind the log",
             error if error.is::<Crowded>() => "the server stayed too busy for its --queue-timeout",
             error if error.is::<Unanswered>() => "the log cannot be read just now",
+            error if error.is::<NoRoom>() => "the server has no room for more large rows just now",
             _ => return End::Failed(error),
         };
         Code::Unavailable.because(format!("{cause}; connect again")).into()
@@ -141,6 +142,8 @@ impl Socket {
     }
 
     pub async fn close(mut self, incoming: Incoming, end: End) {
+        // An unfinished message has lost its turn, so it is freed before any wait.
+        drop(incoming);
         // A flush may have been cut short, and what was to follow it would then leave a gap.
         self.spool = None;
         self.out.take();
@@ -186,7 +189,7 @@ impl Socket {
         self.out.push_close(code);
         let goodbye = async {
             self.flush().await.ok()?;
-            self.outgoing.finish(incoming).await.ok()
+            self.outgoing.finish().await.ok()
         };
         let _ = tokio::time::timeout(GOODBYE_TIMEOUT, goodbye).await;
     }

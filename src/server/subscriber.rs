@@ -14,7 +14,7 @@ use super::{adoption, horizon, restore, shift};
 use crate::access::Identity;
 use crate::catalog::Reading;
 use crate::fanout::{Head, Listener};
-use crate::offload::{JSON_BYTES_PER_BYTE, aside, offload};
+use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, aside, offload};
 use crate::protocol::{Code, Lsn, Refusal, ResetReason, Response, Resume, Subscribe};
 use crate::replication::Source;
 use crate::turns::User;
@@ -291,7 +291,16 @@ impl Subscriber {
             if cursor >= self.target.offset {
                 self.target = self.source.fanout.head();
             }
-            let blocks = self.source.log.read(cursor, self.target.offset).await?;
+            let reading = self.source.log.read(cursor, self.target.offset);
+            let blocks = if !self.feed.txn.has_shared_rows() {
+                reading.await?
+            } else if let Ok(blocks) = Box::pin(tokio::time::timeout(SLOW_SEND, reading)).await {
+                blocks?
+            } else {
+                // The log may be waiting for the room that those rows take.
+                self.feed.txn.send_part(&mut socket.out);
+                return Ok(false);
+            };
             let unbound =
                 blocks.iter().map(|block| self.feed.subscriptions.unbound_bytes(&block.catalog));
             self.unbound_bytes = unbound.max().unwrap_or(0);
@@ -299,6 +308,7 @@ impl Subscriber {
         }
         let bytes = match self.feed.wants_blocks_from() {
             Some(_) => 0,
+            None if self.feed.is_at_a_costly_row => SMALL_BYTES,
             None => self.unbound_bytes.max(self.feed.subscriptions.filter_bytes()),
         };
         let pump = || self.feed.pump(&self.source.directory, &mut socket.out);

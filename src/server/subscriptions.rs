@@ -114,15 +114,16 @@ impl Subscriptions {
         &self.all[place]
     }
 
-    /// Fills `places` with those of the subsets that the change may concern, in order.
-    pub fn concerned(&self, change: &Change<'_>, places: &mut Vec<usize>) {
+    /// Fills `places` with those of the subsets that the change may concern, in order. Returns the
+    /// bytes that it parsed.
+    pub fn concerned(&self, change: &Change<'_>, places: &mut Vec<usize>) -> usize {
         places.clear();
-        if let Some(index) = &self.index {
-            index.concerned(change, |list| places.extend(list));
-            places.sort_unstable();
-        }
+        let index = self.index.as_ref();
+        let bytes = index.map_or(0, |index| index.concerned(change, |list| places.extend(list)));
+        places.sort_unstable();
         places.extend(self.tables.iter().filter(|it| it.0 == change.table).map(|it| it.1));
         places.dedup();
+        bytes
     }
 
     /// The places of the block's parts that may concern a subset, for as long as

@@ -39,6 +39,13 @@ pub struct Incoming {
     deframer: Deframer,
 }
 
+pub enum Arrival {
+    Whole(String),
+    /// More of a message has come than was allowed, and it is not yet whole.
+    Outgrown,
+    Gone,
+}
+
 pub struct Outgoing {
     wire: Arc<Wire>,
     /// Frames, of which `sent` bytes have left.
@@ -80,22 +87,33 @@ impl Wire {
 }
 
 impl Incoming {
-    /// Safe to cancel. It answers pings and closes itself. `None` once the client has gone.
-    pub async fn next(&mut self) -> Result<Option<String>, Violation> {
+    /// Safe to cancel. It answers pings and closes itself.
+    pub async fn next(&mut self, allowed_bytes: usize) -> Result<Arrival, Violation> {
         loop {
             tokio::task::coop::consume_budget().await;
             match self.deframer.next(&mut self.unread)? {
-                Some(Message::Text(text)) => return Ok(Some(text)),
+                Some(Message::Text(text)) => return Ok(Arrival::Whole(text)),
                 Some(Message::Ping(payload)) => self.wire.reply(Control::Pong, &payload),
                 Some(Message::Close(code)) => {
                     let code = code.map(|code| u16::from(code).to_be_bytes());
                     self.wire.reply(Control::Close, code.as_slice().as_flattened());
-                    return Ok(None);
+                    return Ok(Arrival::Gone);
                 }
+                None if self.received_bytes() > allowed_bytes => return Ok(Arrival::Outgrown),
                 None if self.fill().await.is_ok_and(|count| count > 0) => {}
-                None => return Ok(None),
+                None => return Ok(Arrival::Gone),
             }
         }
+    }
+
+    /// Of the message under way.
+    pub fn received_bytes(&self) -> usize {
+        self.deframer.received_bytes()
+    }
+
+    /// The least that the message under way will come to.
+    pub fn announced_bytes(&self) -> usize {
+        self.received_bytes() + self.deframer.expected_bytes()
     }
 
     async fn fill(&mut self) -> io::Result<usize> {
@@ -155,8 +173,8 @@ impl Outgoing {
     }
 
     /// Closing with unread input would reset the connection, and could lose what was sent last.
-    pub async fn finish(self, incoming: Incoming) -> io::Result<()> {
-        drop(incoming);
+    /// Drop the [`Incoming`] first.
+    pub async fn finish(self) -> io::Result<()> {
         let Some(Wire { mut stream, .. }) = Arc::into_inner(self.wire) else { return Ok(()) };
         stream.shutdown().await?;
         tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)

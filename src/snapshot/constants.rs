@@ -5,6 +5,7 @@
 use crate::catalog::{Collation, Library};
 use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule, too_much_memory};
 use crate::offload::offload;
+use crate::postgres::value::exponents;
 use crate::postgres::{Pool, ServerError, Session, Text};
 use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
 use crate::turns::User;
@@ -19,6 +20,8 @@ const MAX_SINGLE_TRIES: usize = 64;
 /// Of answers that are kept for further rules, and what each takes besides its text.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 const ANSWER_BYTES: usize = 200;
+/// Past this, Postgres is spared the printing.
+const MAX_ZEROS: usize = 32 << 20;
 
 pub struct Compiler {
     pool: Pool,
@@ -133,6 +136,12 @@ async fn evaluate(
     if constants.is_empty() {
         return Ok(Ok(Vec::new()));
     }
+    let too_large = || Code::TooLarge.because("its constants are too large");
+    let with_numbers =
+        constants.iter().filter(|sql| sql.contains("json") || sql.contains("numeric"));
+    if with_numbers.map(|sql| exponents(sql.bytes())).sum::<usize>() > MAX_ZEROS {
+        return Ok(Err(too_large()));
+    }
     // `%L` prints a value as the stream does, which `::text` does not, and tells null apart.
     let printed =
         constants.iter().map(|sql| format!("pg_catalog.format('%L', {sql}) collate \"C\""));
@@ -150,7 +159,7 @@ async fn evaluate(
         Ok(Some(row)) => {
             Ok(Ok(row.try_get::<_, Vec<&str>>(0)?.into_iter().map(unquoted).collect()))
         }
-        Ok(None) => Ok(Err(Code::TooLarge.because("its constants are too large"))),
+        Ok(None) => Ok(Err(too_large())),
         Err(error) => match error.downcast::<ServerError>()? {
             ServerError { code: SqlState::QUERY_CANCELED, .. } => {
                 Ok(Err(Code::TooLarge.because("its constants take more than 2 s to work out")))

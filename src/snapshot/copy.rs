@@ -22,6 +22,8 @@ impl CopyDecoder {
 
     pub fn decode(&mut self, line: &[u8]) -> Result<&[u8], RowError> {
         self.json.clear();
+        // With room for names and quotes, or the byte after a large value would double the buffer.
+        self.json.reserve(line.len().min(self.max_bytes) + line.len() / 16);
         let line = line.strip_suffix(b"\n").unwrap_or(line);
         let (mut start, mut column) = (0, 0);
         for end in memchr::memchr_iter(b'\t', line).chain([line.len()]) {

@@ -5,11 +5,9 @@
 //! and is left to [`super::size`].
 
 use crate::catalog::{Column, Library};
-use crate::postgres::value::Encoding;
+use crate::postgres::value::{Encoding, exponents};
 use tokio_postgres::types::{Kind, Type};
 
-/// Postgres refuses a larger one, unless the digits before it are about as long as the result.
-const MAX_EXPONENT: usize = 200_000;
 /// Extensions' types that hold only text, which may look like numbers.
 const TEXT_TYPES: [&str; 3] = ["citext", "hstore", "ltree"];
 
@@ -97,30 +95,6 @@ fn outside_strings(json: &str) -> impl Iterator<Item = u8> {
         is_escaped = *byte == b'\\' && !is_escaped;
         !is_inside
     })
-}
-
-/// Their sum, without signs.
-fn exponents(text: impl Iterator<Item = u8>) -> usize {
-    let (mut sum, mut previous, mut exponent) = (0, b' ', None::<usize>);
-    for byte in text.chain([b',']) {
-        exponent = match (exponent, byte) {
-            (None, b'e' | b'E') if matches!(previous, b'0'..=b'9' | b'.') => Some(0),
-            (None, _) => None,
-            (Some(value), b'0'..=b'9') => {
-                Some(value.saturating_mul(10).saturating_add(usize::from(byte - b'0')))
-            }
-            // Postgres takes white space before the digits, and from version 16 underscores among them.
-            (Some(0), b'+' | b'-' | b' ' | b'\t'..=b'\r') | (Some(_), b'_') => exponent,
-            (Some(value), _) => {
-                if value <= MAX_EXPONENT && !byte.is_ascii_alphabetic() {
-                    sum += value;
-                }
-                None
-            }
-        };
-        previous = byte;
-    }
-    sum
 }
 
 #[cfg(test)]

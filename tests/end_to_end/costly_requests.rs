@@ -53,3 +53,13 @@ async fn a_long_condition_goes_on_through_a_change_of_the_catalog() {
     db.run("insert into item values (2, 'b'), (5000, 'c')").await;
     client.converge_on("0", db.rows("item").await[..2].to_vec()).await;
 }
+
+#[tokio::test]
+async fn constants_that_print_as_a_gigabyte_are_refused_unprinted() {
+    let (_db, wake) = read_only("create table item (id int primary key, data jsonb)").await;
+    // Postgres would find this mistake first.
+    let numbers = format!("[{}]", "1e131071,".repeat(7_000));
+    let subsets = [subset(0, &format!("data @> '{numbers}'"), json!([]))];
+    let client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
+    assert_eq!(client.errors(), json!({"0": "too_large"}));
+}

@@ -137,3 +137,43 @@ async fn stalled_readers_cannot_keep_one_large_row_each_in_memory() {
     eventually("some to be sent away", async || wake.metric("connections").await < Some(13.0))
         .await;
 }
+
+#[tokio::test]
+async fn a_large_row_is_read_from_the_log_only_when_there_is_room() {
+    const ROWS: usize = 16;
+    let (db, wake) = unprivileged(TABLES, &["--max-row-bytes", "8MB"]).await;
+    let only = |id| json!({"subsets": [{"table": "doc", "where": format!("id = {id}")}]});
+    let mut stalled = Vec::new();
+    for id in 1..ROWS {
+        stalled.push(wake.visitor().await.subscribed(only(id)).await);
+    }
+    let mut prompt = wake.visitor().await.subscribed(only(ROWS - 1)).await;
+    db.run(&format!(
+        "insert into doc select g, repeat('x', 7900000) from generate_series(1, {ROWS}) g"
+    ))
+    .await;
+    assert_eq!(prompt.until("TXN").await["changes"][0]["post"]["id"], ROWS - 1);
+    // The stalled ones had to make way for it.
+    assert!(wake.metric("connections").await < Some(ROWS as f64));
+}
+
+#[tokio::test]
+async fn postgres_judges_a_row_that_is_too_costly_to_filter() {
+    let (db, wake) =
+        read_only("create table doc (id int primary key, body text, tags int[])").await;
+    let many = Vec::from_iter((0..100).map(|it| format!("lower(body) > '{it}'"))).join(" and ");
+    for (condition, row) in [
+        ("tags && '{1}'", "1, '', array_fill(1, array[4000000])"),
+        (&many, "2, repeat('x', 300000), null"),
+    ] {
+        let condition = condition.replace("(body)", "(body collate \"C\")");
+        let subset = json!({"table": "doc", "where": condition, "columns": ["id"]});
+        let mut client = wake.visitor().await.subscribed(json!({"subsets": [subset]})).await;
+        db.run(&format!("insert into doc values ({row})")).await;
+        assert_eq!(client.until("TXN RESET").await["reason"], "schema");
+        client.until("READY").await;
+        assert_eq!(client.rows("doc").len(), 1);
+    }
+    #[cfg(target_os = "linux")]
+    assert!(peak_mib(&wake) < 150, "{} MiB", peak_mib(&wake));
+}

@@ -126,3 +126,22 @@ async fn each_ending_has_its_close_code() {
     let socket = connect(wake.url()).await;
     assert_eq!(tokio::join!(close_code(socket), wake.stop()).0, 1001);
 }
+
+#[tokio::test]
+async fn unfinished_large_messages_give_way_to_those_that_wait() {
+    let (_db, wake) = unprivileged(NOTE, &[]).await;
+    let mut stalled = Vec::new();
+    // One more than a user has turns for.
+    for _ in 0..7 {
+        let mut socket = tokio_tungstenite::connect_async(wake.url()).await.unwrap().0;
+        let start = [&[0x81, 0xff][..], &8_000_000_u64.to_be_bytes(), &[0; 4], &[b' '; 70_000]];
+        socket.get_mut().write_all(&start.concat()).await.unwrap();
+        stalled.push(socket);
+    }
+    let mut client = wake.subscriber().await;
+    client.accepted(&[insert("note", json!({"id": 1}))]).await;
+    let mut endings = futures::stream::select_all(stalled);
+    let ending = tokio::time::timeout(PATIENCE, endings.next()).await.unwrap().unwrap().unwrap();
+    assert_mentions(ending.to_text().unwrap(), "sends a large message too slowly");
+    client.accepted(&[insert("note", json!({"id": 2, "body": "x".repeat(2_000_000)}))]).await;
+}

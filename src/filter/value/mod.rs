@@ -25,8 +25,16 @@ pub struct Fault;
 pub struct Fuel(Cell<usize>);
 
 impl Fuel {
+    pub fn new(steps: usize) -> Fuel {
+        Fuel(Cell::new(steps))
+    }
+
     pub fn for_input(size: usize) -> Fuel {
-        Fuel(Cell::new(100_000 + 64 * size))
+        Fuel::new(100_000 + 64 * size)
+    }
+
+    pub fn left(&self) -> usize {
+        self.0.get()
     }
 
     pub fn burn(&self, steps: usize) -> Result<(), Fault> {

@@ -12,19 +12,23 @@ use super::in_use::{InUse, LARGE_BLOCK_BYTES};
 use super::{Block, BlockBuilder, Durable, Expired, Label, Offset, Retention, Span};
 use super::{MIN_RETAINED_BYTES, SEGMENTS, one_read};
 use crate::catalog::Catalog;
+use crate::log::NoRoom;
 use crate::protocol::Lsn;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use index::{Index, Mark};
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{JoinHandle, Thread};
-use std::time::SystemTime;
-use tokio::sync::watch;
+use std::time::{Duration, Instant, SystemTime};
+use tokio::sync::{MutexGuard, watch};
 
 const MAX_SEGMENT_BYTES: u64 = 64 << 20;
 /// Appending waits while the disk is further behind than this.
 const MAX_UNWRITTEN_BYTES: u64 = 16 << 20;
+/// Those who wait for room may hold large blocks themselves, so in the end they have to give up.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
+const ROOM_RETRY: Duration = Duration::from_millis(20);
 
 pub struct EmbeddedLog {
     pub label: Label,
@@ -206,7 +210,7 @@ impl EmbeddedLog {
         };
         let (end, mut _turn) = (end.min(until), None);
         if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 {
-            _turn = Some(Box::pin(self.large_read.lock()).await);
+            _turn = Some(Box::pin(self.turn_to_read(from)).await?);
             if let Some(block) = self.in_use.get(from) {
                 return Ok(vec![block]);
             }
@@ -222,6 +226,20 @@ impl EmbeddedLog {
         })?;
         blocks.iter().for_each(|block| self.in_use.note(block));
         Ok(blocks)
+    }
+
+    /// Comes once there is room for the large block at `offset`, or it needs none.
+    async fn turn_to_read(&self, offset: Offset) -> Result<MutexGuard<'_, ()>> {
+        let began = Instant::now();
+        loop {
+            let turn = self.large_read.lock().await;
+            if self.in_use.get(offset).is_some() || self.in_use.has_room() {
+                return Ok(turn);
+            }
+            drop(turn);
+            ensure!(began.elapsed() < ROOM_TIMEOUT, NoRoom);
+            tokio::time::sleep(ROOM_RETRY).await;
+        }
     }
 
     /// Blocks until all that was appended is durable, or writing has failed.

@@ -3,10 +3,12 @@
 //! The stream, snapshots and conflict answers all encode with [`to_json`], so they cannot differ.
 //! It reads text printed under the pinned settings and builds no tree of values.
 
+mod exponents;
 mod from_json;
 mod row;
 mod to_json;
 
+pub use exponents::exponents;
 pub use from_json::{from_json, quote_element};
 pub use row::{RowEncoder, RowError, off_thread_if_large, require_room_for};
 pub use to_json::{push_json_string, to_json};

@@ -305,7 +305,7 @@ impl Replica {
             )),
             "TXN" => {
                 assert!(message["lsn"].as_u64().unwrap() > self.lsn, "a TXN did not move forward");
-                assert!(!list("changes").is_empty());
+                assert!(!list("changes").is_empty() || !self.parts.is_empty());
                 self.parts.extend(list("changes"));
                 if message["more"] != true {
                     std::mem::take(&mut self.parts)

@@ -15,8 +15,8 @@ mod printed;
 use database::{CATALOG, rows};
 use pgwake::catalog::{Catalog, Table, TableOid};
 use pgwake::filter::{
-    Answers, Compiled, Condition, Delta, Filter, Index, MAX_NESTING, Program, Reach, Room, Rule,
-    Set, Texts,
+    Answers, Compiled, Condition, Delta, Filter, Fuel, Index, MAX_NESTING, Program, Reach, Room,
+    Rule, Set, Texts,
 };
 use pgwake::log::{Change, Row};
 use pgwake::protocol::{ChangeKind, Refusal};
@@ -149,7 +149,9 @@ fn is_within(reach: &Reach, row: Row<'_>) -> bool {
     printed::assert_is_inert(&reach.sql());
     let Reach::Terms(terms) = reach else { return true };
     terms.iter().any(|(probe, values)| {
-        probe.read(row).map_or(true, |it| it.elements().iter().any(|it| values.contains(it)))
+        probe
+            .read(row, &Fuel::new(usize::MAX))
+            .map_or(true, |it| it.elements().iter().any(|it| values.contains(it)))
     })
 }
 
