@@ -5,7 +5,7 @@
 
 use crate::bell::Bell;
 use crate::catalog::Catalog;
-use crate::filter::{Index, Interest};
+use crate::filter::{Index, Interest, MAX_PROBED_BYTES};
 use crate::log::{Block, Offset, Progress};
 use crate::protocol::{Lsn, TxnId};
 use foldhash::{HashMap, HashSet};
@@ -105,7 +105,8 @@ impl Fanout {
         for part in &block.parts {
             part.gaps.iter().for_each(|gap| visit(index.of_table(gap.table)));
             for change in block.each_change(part) {
-                index.concerned(&change, &mut visit);
+                // Once for everyone, so it may read a large row a few times.
+                index.concerned(&change, MAX_PROBED_BYTES + 8 * change.row_bytes(), &mut visit);
             }
         }
     }

@@ -4,9 +4,10 @@ use super::expr::{Expr, Lookup, Op, Test};
 use super::kind::Kind;
 use super::node::{Field, RangeId};
 use super::set::Set;
-use super::value::{Fault, Fuel, Value, json, text};
+use super::value::{Fault, Fuel, Step, Value, each_element, json, text};
 use crate::log::Row;
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::collections::HashSet;
 
 /// The current row of a range, and those of the ranges around it.
@@ -18,34 +19,48 @@ pub struct Frame<'a> {
 
 type Truth = Result<Option<bool>, Fault>;
 
-/// An array or a jsonb with more parts would take many times its size once it is parsed.
-const MAX_PARTS: usize = 500_000;
 /// Each mention of a column parses it again, so one evaluation may read only so many large values.
 pub const MAX_LARGE_READS: usize = 64;
 const LARGE_VALUE_BYTES: usize = 256 << 10;
 
 impl Field {
-    /// `burn` hears of the value's size before it is parsed.
-    pub fn read(
+    /// `None` for SQL's null.
+    pub fn json<'r>(&self, row: Row<'r>) -> Result<Option<&'r str>, Fault> {
+        let json = row.value(&self.label, self.position).ok_or(Fault)?;
+        json.map(|json| std::str::from_utf8(json).map_err(|_| Fault)).transpose()
+    }
+
+    pub fn parse(&self, json: Option<&str>) -> Result<Value, Fault> {
+        json.map_or(Ok(Value::Null), |json| Value::from_json(json, &self.kind))
+    }
+
+    /// Visits the value after `steps`, or each element if it is an array, and keeps none of them.
+    pub fn each_value<'s>(
         &self,
-        row: Row<'_>,
-        burn: impl FnOnce(usize) -> Result<(), Fault>,
-    ) -> Result<Value, Fault> {
-        let Some(json) = row.value(&self.label, self.position).ok_or(Fault)? else {
-            return Ok(Value::Null);
+        json: Option<&str>,
+        steps: impl Iterator<Item = &'s Step> + Clone,
+        mut visit: impl FnMut(Value),
+    ) -> Result<(), Fault> {
+        let mut visit = |value: Value| {
+            steps.clone().try_fold(value, |value, step| step.apply(&value)).map(&mut visit)
         };
-        burn(json.len())?;
-        if json.len() > MAX_PARTS
-            && self.has_parts()
-            && memchr::memchr_iter(b',', json).count() > MAX_PARTS
-        {
-            return Err(Fault);
+        match (json, self.kind.element()) {
+            (Some(array), Some(kind)) if self.kind.is_readable() => {
+                each_element(array, kind, &mut visit)
+            }
+            _ => visit(self.parse(json)?),
         }
-        Value::from_json(std::str::from_utf8(json).map_err(|_| Fault)?, &self.kind)
     }
 
     pub fn has_parts(&self) -> bool {
         matches!(self.kind, Kind::Array(_) | Kind::Jsonb)
+    }
+}
+
+impl<'a> Frame<'a> {
+    fn row_of(&self, field: &Field) -> Option<Row<'a>> {
+        let mut frames = std::iter::successors(Some(self), |frame| frame.outer);
+        Some(frames.find(|frame| frame.range == field.range)?.row)
     }
 }
 
@@ -54,6 +69,18 @@ struct Run<'a> {
     sets: &'a [Set],
     fuel: Fuel,
     large_reads: Fuel,
+}
+
+impl Run<'_> {
+    fn read<'r>(&self, field: &Field, frame: Option<&Frame<'r>>) -> Result<Option<&'r str>, Fault> {
+        let frame = frame.ok_or(Fault)?;
+        let json = field.json(frame.row_of(field).ok_or(Fault)?)?;
+        // Within a lookup, each row of the set has paid already.
+        if frame.outer.is_none() && json.is_some_and(|json| json.len() > LARGE_VALUE_BYTES) {
+            self.large_reads.burn(1)?;
+        }
+        Ok(json)
+    }
 }
 
 impl Expr {
@@ -74,15 +101,7 @@ impl Expr {
     fn value_in(&self, frame: Option<&Frame<'_>>, run: &Run<'_>) -> Result<Cow<'_, Value>, Fault> {
         match &self.op {
             Op::Value(value) => Ok(Cow::Borrowed(value)),
-            Op::Column(field) => {
-                let mut frames = std::iter::successors(frame, |frame| frame.outer);
-                let row = frames.find(|it| it.range == field.range).ok_or(Fault)?.row;
-                // Within a lookup, each row of the set has paid already.
-                let is_counted = frame.is_some_and(|frame| frame.outer.is_none());
-                let burn =
-                    |bytes| run.large_reads.burn((is_counted && bytes > LARGE_VALUE_BYTES).into());
-                field.read(row, burn).map(Cow::Owned)
-            }
+            Op::Column(field) => field.parse(run.read(field, frame)?).map(Cow::Owned),
             _ => super::with_stack(|| self.compute(frame, run)).map(Cow::Owned),
         }
     }
@@ -114,10 +133,10 @@ impl Expr {
             }
             Op::Step(step) => step.apply(&*arg(0)?)?,
             Op::Test(test) => Value::truth(test.apply(&*arg(0)?, &*arg(1)?, &run.fuel)?),
-            Op::Any(test) => match (arg(0)?, &*arg(1)?) {
-                (value, Value::Array(array)) => {
+            Op::Any(test) => match &self.operands(frame, run)?.each_ref().map(Cow::as_ref) {
+                [value, Value::Array(array)] => {
                     run.fuel.burn(array.len() / 8)?;
-                    Value::truth(any(array.iter().map(|it| test.apply(&value, it, &run.fuel)))?)
+                    Value::truth(any(array.iter().map(|it| test.apply(value, it, &run.fuel)))?)
                 }
                 _ => Value::Null,
             },
@@ -145,8 +164,49 @@ impl Expr {
             },
             Op::Failed(_) | Op::Placeholder | Op::Count(_) | Op::Query(_) => return Err(Fault),
             Op::Lookup(lookup) => self.look_up(*lookup, frame, run)?,
-            op => strict(op, &*arg(0)?, &*arg(1)?, &run.fuel)?,
+            op => {
+                let [left, right] = self.operands(frame, run)?;
+                strict(op, &left, &right, &run.fuel)?
+            }
         })
+    }
+
+    /// An operator that only asks which elements are equal gets a long array cut down.
+    fn operands(
+        &self,
+        frame: Option<&Frame<'_>>,
+        run: &Run<'_>,
+    ) -> Result<[Cow<'_, Value>; 2], Fault> {
+        let [left, right] = self.args.as_slice() else { return Err(Fault) };
+        let asks_equality = matches!(
+            self.op,
+            Op::Overlaps | Op::Contains | Op::Any(Test::Compare(Ordering::Equal, _))
+        );
+        if asks_equality && let Some(array) = left.long_array(frame) {
+            let right = right.value_in(frame, run)?;
+            return Ok([Cow::Owned(array.cut_down_to(&right, frame, run)?), right]);
+        }
+        let left = left.value_in(frame, run)?;
+        let right = match right.long_array(frame) {
+            Some(array) if asks_equality => Cow::Owned(array.cut_down_to(&left, frame, run)?),
+            _ => right.value_in(frame, run)?,
+        };
+        Ok([left, right])
+    }
+
+    fn long_array(&self, frame: Option<&Frame<'_>>) -> Option<LongArray<'_>> {
+        match &self.op {
+            Op::Step(step) => {
+                let mut array = self.args[0].long_array(frame)?;
+                array.steps.push(step);
+                Some(array)
+            }
+            Op::Column(field) if field.kind.element().is_some() => {
+                let json = frame?.row_of(field)?.value(&field.label, field.position)??;
+                (json.len() > LARGE_VALUE_BYTES).then(|| LongArray { field, steps: Vec::new() })
+            }
+            _ => None,
+        }
     }
 
     fn look_up(
@@ -171,6 +231,34 @@ impl Expr {
             }
         }
         outcome.map(|none| if lookup.gives_values { Value::Array(values) } else { none })
+    }
+}
+
+/// A column, and the steps that each of its elements takes.
+struct LongArray<'e> {
+    field: &'e Field,
+    steps: Vec<&'e Step>,
+}
+
+impl LongArray<'_> {
+    /// Keeps what `other` has too, a null, and one element to stand for all the rest.
+    fn cut_down_to(
+        &self,
+        other: &Value,
+        frame: Option<&Frame<'_>>,
+        run: &Run<'_>,
+    ) -> Result<Value, Fault> {
+        let mut wanted: HashSet<&Value> = other.elements().iter().chain([&Value::Null]).collect();
+        let (mut kept, mut stand_in) = (HashSet::new(), None);
+        let json = run.read(self.field, frame)?;
+        self.field.each_value(json, self.steps.iter().copied(), |value| {
+            if wanted.remove(&value) {
+                kept.insert(value);
+            } else if stand_in.is_none() && !kept.contains(&value) {
+                stand_in = Some(value);
+            }
+        })?;
+        Ok(Value::Array(kept.into_iter().chain(stand_in).collect()))
     }
 }
 
@@ -203,11 +291,11 @@ fn strict(op: &Op, left: &Value, right: &Value, fuel: &Fuel) -> Result<Value, Fa
         (Op::JsonGet, Value::Json(whole), key) => json::get(whole, key)?,
         (Op::JsonPath, Value::Json(whole), path) => json::at_path(whole, path.elements())?,
         (Op::JsonHas { needs_all }, Value::Json(whole), names) => {
-            let held = json::keys(whole)?;
-            let names = names.elements().iter().filter(|name| !name.is_null());
-            let mut found =
-                names.map(|name| matches!(name, Value::Text(name) if held.contains(name)));
-            Value::Bool(if *needs_all { found.all(|it| it) } else { found.any(|it| it) })
+            let names = names.elements().iter().filter_map(|name| match name {
+                Value::Text(name) => Some(name.as_str()),
+                _ => None,
+            });
+            Value::Bool(json::has(whole, names.collect(), *needs_all)?)
         }
         (Op::JsonContains, Value::Json(whole), Value::Json(part)) => {
             Value::Bool(json::contains(whole, part, fuel)?)

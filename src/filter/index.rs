@@ -13,8 +13,8 @@ use std::sync::LazyLock;
 /// With more values than this, keeping the index current would cost more than it saves.
 pub const MAX_INDEXED_VALUES: usize = 10_000;
 
-/// Probes run on threads that serve everyone. A change of which they would read more concerns anyone.
-pub(super) const MAX_PROBED_BYTES: usize = 256 << 10;
+/// What probes may parse of one change for one connection. Past it, the change concerns anyone.
+pub const MAX_PROBED_BYTES: usize = 256 << 10;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -120,14 +120,19 @@ impl<T: Copy + PartialEq> Index<T> {
 
     /// Calls `visit` with lists that together have everyone whom the change may concern. Returns the
     /// bytes that it parsed.
-    pub fn concerned<'a>(&'a self, change: &Change<'_>, mut visit: impl FnMut(&'a [T])) -> usize {
+    pub fn concerned<'a>(
+        &'a self,
+        change: &Change<'_>,
+        max_bytes: usize,
+        mut visit: impl FnMut(&'a [T]),
+    ) -> usize {
         let Some(entries) = self.0.get(&change.table) else { return 0 };
         if change.kind == ChangeKind::Truncate {
             visit(&entries.all);
             return 0;
         }
         visit(&entries.of_every_change);
-        let bytes = Fuel::new(MAX_PROBED_BYTES);
+        let bytes = Fuel::new(max_bytes);
         for (probe, by_value) in &entries.by_term {
             let visit_value = |hash| by_value.get(&hash).into_iter().for_each(|list| visit(list));
             if each_hash(probe, change, &bytes, visit_value).is_none() {
@@ -135,7 +140,7 @@ impl<T: Copy + PartialEq> Index<T> {
                 break;
             }
         }
-        MAX_PROBED_BYTES - bytes.left()
+        max_bytes - bytes.left()
     }
 }
 
@@ -147,12 +152,7 @@ pub(super) fn each_hash(
     mut visit: impl FnMut(u64),
 ) -> Option<()> {
     for row in [change.prior, change.post].into_iter().flatten() {
-        probe
-            .read(row, bytes)
-            .ok()?
-            .elements()
-            .iter()
-            .for_each(|value| visit(HASHER.hash_one(value)));
+        probe.read(row, bytes, |value| visit(HASHER.hash_one(value))).ok()?;
     }
     (change.kind != ChangeKind::Truncate).then_some(())
 }

@@ -33,7 +33,7 @@ mod value;
 
 pub use bind::{Condition, Rule};
 pub use directory::Directory;
-pub use index::{Index, Interest};
+pub use index::{Index, Interest, MAX_PROBED_BYTES};
 pub use live::{Drift, Filter, Room};
 pub use node::{Field, Form, Node, RangeId, Source};
 pub use parse::MAX_NESTING;

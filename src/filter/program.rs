@@ -78,7 +78,9 @@ impl Program {
         let reads_of_parts = reads().filter(|field| field.has_parts()).count();
         Ok(Compiled::Done(Arc::new(Program {
             source: rule.source.clone(),
-            can_fault: test.can_fault() || reads_of_parts > 0 || reads().count() > MAX_LARGE_READS,
+            can_fault: test.can_fault()
+                || reads().any(|field| field.kind.element().is_some())
+                || reads().count() > MAX_LARGE_READS,
             size,
             reads_of_parts,
             memory_bytes: if rule.condition.is_some() { bytes } else { 0 },

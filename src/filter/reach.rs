@@ -58,9 +58,11 @@ impl Probe {
         }
     }
 
-    pub fn read(&self, row: Row<'_>, bytes: &Fuel) -> Result<Value, Fault> {
-        let value = self.field.read(row, |size| bytes.burn(size))?;
-        self.steps.iter().try_fold(value, |value, step| step.apply(&value))
+    /// Visits its value, or an array's elements.
+    pub fn read(&self, row: Row<'_>, bytes: &Fuel, visit: impl FnMut(Value)) -> Result<(), Fault> {
+        let json = self.field.json(row)?;
+        bytes.burn(json.map_or(0, str::len))?;
+        self.field.each_value(json, self.steps.iter(), visit)
     }
 
     fn sql(&self, values: &[Value]) -> Option<String> {

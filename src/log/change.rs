@@ -32,6 +32,11 @@ pub struct Row<'a> {
 }
 
 impl<'a> Change<'a> {
+    /// Of the larger of its rows.
+    pub fn row_bytes(&self) -> usize {
+        self.prior.iter().chain(&self.post).map(|row| row.json.len()).max().unwrap_or(0)
+    }
+
     /// Follow with [`Row::write`] for the prior and the post row, where the kind has them.
     pub fn write(kind: ChangeKind, table: TableOid, out: &mut Vec<u8>) {
         out.put_u8(kind as u8);

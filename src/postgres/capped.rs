@@ -12,7 +12,10 @@ use std::io;
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::error::Elapsed;
+use tokio::time::timeout;
 
 /// Of the class for Postgres's own limits, which does not use this code.
 pub const OVERSIZED_ROW: &str = "54W01";
@@ -21,6 +24,8 @@ const HEADER_BYTES: usize = 5;
 const NOTICE: u8 = b'N';
 
 const LARGE_BYTES: usize = 4 << 20;
+/// A statement and its locks wait meanwhile, and the turn's holder may be waiting for those.
+const TURN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// One session's.
 pub struct Cap {
@@ -34,8 +39,10 @@ pub struct Capped {
     stream: Box<dyn Stream>,
     filter: Filter,
     cap: Arc<Cap>,
-    waiting: Option<Pin<Box<dyn Future<Output = Turn> + Send + Sync>>>,
+    waiting: Option<Pin<Box<Waiting>>>,
 }
+
+type Waiting = dyn Future<Output = Result<Turn, Elapsed>> + Send + Sync;
 
 /// No I/O.
 struct Filter {
@@ -72,16 +79,19 @@ impl Capped {
         Capped { stream, filter: Filter::new(cap.max_bytes), cap, waiting: None }
     }
 
-    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<()> {
+    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Capped { filter, cap, waiting, .. } = self;
         if filter.remaining > LARGE_BYTES && !filter.is_dropping && !cap.has_a_turn() {
             let (turns, user) = (cap.large_turns.clone(), *cap.user.lock());
-            let taking =
-                waiting.get_or_insert_with(|| Box::pin(async move { turns.take(user).await }));
+            let taking = waiting.get_or_insert_with(|| {
+                Box::pin(timeout(TURN_TIMEOUT, async move { turns.take(user).await }))
+            });
             let turn = ready!(taking.as_mut().poll(context));
+            *waiting = None;
+            let turn = turn.map_err(|_| io::Error::other("no turn came for a large row"))?;
             cap.turn.get_or_init(|| turn);
         }
-        Poll::Ready(())
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -150,7 +160,7 @@ impl AsyncRead for Capped {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(self.poll_turn(context));
+        ready!(self.poll_turn(context))?;
         let (Capped { stream, filter, .. }, start) = (&mut *self, buffer.filled().len());
         while filter.passed.is_empty() {
             ready!(Pin::new(&mut *stream).poll_read(context, buffer))?;

@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow};
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use tokio::runtime::Handle;
 
@@ -96,8 +97,13 @@ impl Pool {
 
     /// For work that got its lease at `began`. Returns once it has turned out slow: with `None` if it
     /// must give way.
-    pub async fn extend_turn(&self, user: User, began: Instant) -> Option<Turn> {
-        while began.elapsed() < self.short_turn() {
+    pub async fn extend_turn(
+        &self,
+        user: User,
+        began: Instant,
+        has_rows: &AtomicBool,
+    ) -> Option<Turn> {
+        while began.elapsed() < self.short_turn(has_rows.load(Ordering::Relaxed)) {
             tokio::time::sleep(EXTENSION_RETRY).await;
         }
         loop {
@@ -109,9 +115,11 @@ impl Pool {
         }
     }
 
-    /// Shorter while slow work comes in a crowd, so that quick work gets through the queue.
-    fn short_turn(&self) -> Duration {
-        let crowding = if self.long_turns.is_anyone_waiting() { self.turns.backlog() } else { 1 };
+    /// While slow work comes in a crowd, work that has found nothing yet gets less, so that quick work
+    /// gets through the queue.
+    fn short_turn(&self, has_rows: bool) -> Duration {
+        let is_cut = !has_rows && self.long_turns.is_anyone_waiting();
+        let crowding = if is_cut { self.turns.backlog() } else { 1 };
         SHORT_TURN / crowding.clamp(1, 10) as u32
     }
 

@@ -124,7 +124,7 @@ impl Feed {
 
     pub fn holds_a_large_block(&self) -> bool {
         let first = self.open.iter().flat_map(|open| &open.first_block);
-        self.blocks.iter().chain(first).any(|block| block.is_large())
+        self.txn.has_shared_rows() || self.blocks.iter().chain(first).any(|block| block.is_large())
     }
 
     /// `None` while there are blocks to work through.
@@ -310,22 +310,22 @@ impl Feed {
                 return false;
             }
             let probed_bytes = self.subscriptions.concerned(&change, &mut self.concerned);
-            let row_bytes = change.prior.iter().chain(&change.post).map(|row| row.json.len()).max();
             while let Some(&place) = self.concerned.get(self.next_subset) {
                 if out.is_full() || self.effort > MAX_EFFORT {
                     return false;
                 }
                 let subscription = self.subscriptions.get(place);
                 let filter = subscription.sieve.filter();
-                let cost = filter.map_or(0, |filter| filter.cost(row_bytes.unwrap_or(0)));
-                if cost > MAX_EFFORT && !self.is_aside {
+                let cost = filter.map_or(0, |filter| filter.cost(change.row_bytes()));
+                let is_lacking = subscription.lacks(&part.commit, self.position);
+                if is_lacking && cost > MAX_EFFORT && !self.is_aside {
                     self.is_at_a_costly_row = true;
                     return false;
                 }
                 self.next_subset += 1;
                 self.effort += cost;
                 let is_due = match pass {
-                    _ if !subscription.lacks(&part.commit, self.position) => false,
+                    _ if !is_lacking => false,
                     Pass::Screening => {
                         self.screening.note(place, subscription, &change, &part.commit);
                         false

@@ -53,21 +53,32 @@ impl Intake {
         limits: &Limits,
         user: User,
     ) -> Result<(String, Option<Turn>), End> {
-        let mut _outgrown = None;
+        let mut outgrown = None;
         loop {
             let (turns, most) = match incoming.announced_bytes() {
                 ..=MEDIUM_BYTES => (&self.medium, MEDIUM_BYTES),
                 _ => (&self.large, usize::MAX),
             };
-            let turn = timeout(limits.queue_timeout, turns.take(user))
-                .await
-                .map_err(|_| anyhow!(Crowded))?;
-            _outgrown = None;
+            let turn = tokio::select! {
+                turn = timeout(limits.queue_timeout, turns.take(user)) => turn.ok(),
+                () = until_wanted(&self.medium), if outgrown.is_some() => None,
+            };
+            drop(outgrown);
+            let turn = turn.ok_or_else(|| anyhow!(Crowded))?;
             match keeping_pace(incoming, most, turns, limits).await? {
                 Arrival::Whole(text) => return Ok((text, Some(turn))),
                 Arrival::Gone => return Err(End::Gone),
-                Arrival::Outgrown => _outgrown = Some(turn),
+                Arrival::Outgrown => outgrown = Some(turn),
             }
+        }
+    }
+}
+
+async fn until_wanted(turns: &Turns) {
+    loop {
+        tokio::time::sleep(PACE_PERIOD).await;
+        if turns.is_anyone_waiting() {
+            return;
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::turns::Turn;
 use anyhow::anyhow;
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
@@ -81,9 +82,15 @@ fn defer(subscription: &mut Subscription, socket: &mut Socket) {
 }
 
 /// Returns only if a snapshot that began then has to end, so that others get a connection.
-async fn until_it_must_give_way(means: Means<'_>, began: Instant, long_turn: &mut Option<Turn>) {
+async fn until_it_must_give_way(
+    means: Means<'_>,
+    began: Instant,
+    has_rows: &AtomicBool,
+    long_turn: &mut Option<Turn>,
+) {
     if long_turn.is_none() {
-        *long_turn = means.shared.snapshots.extend_turn(means.identity.user(), began).await;
+        *long_turn =
+            means.shared.snapshots.extend_turn(means.identity.user(), began, has_rows).await;
     }
     if long_turn.is_some() {
         std::future::pending().await
@@ -114,7 +121,7 @@ async fn attempt(
         }
     }
 
-    let mut outcomes = Outcomes::default();
+    let (mut outcomes, has_rows) = (Outcomes::default(), AtomicBool::new(false));
     for subscription in stale() {
         if !outcomes.is_empty() && snapshot.as_ref().is_some_and(|it| it.began.elapsed() > TURN) {
             break;
@@ -136,14 +143,14 @@ async fn attempt(
                 .into_iter()
                 .for_each(|it| socket.out.push(&subscription.reset(it)));
             match snapshot.as_mut().filter(|_| subscription.selection.with_rows) {
-                Some(snapshot) => send_rows(snapshot, subscription, socket).await,
+                Some(snapshot) => send_rows(snapshot, subscription, &has_rows, socket).await,
                 None => Ok(()),
             }
         };
         let loaded = tokio::select! {
             biased;
             loaded = loading => loaded,
-            () = until_it_must_give_way(means, began, long_turn) => return Err(anyhow!(GaveWay).into()),
+            () = until_it_must_give_way(means, began, &has_rows, long_turn) => return Err(anyhow!(GaveWay).into()),
         };
         let outcome = match (loaded, &mut snapshot) {
             (Err(End::Failed(error)), Some(snapshot)) => {
@@ -253,11 +260,13 @@ pub async fn refusal_of(
 async fn send_rows(
     snapshot: &mut Snapshot,
     subscription: &Subscription,
+    has_rows: &AtomicBool,
     socket: &mut Socket,
 ) -> Result<(), End> {
     let mut frames = SnapshotFrames::new(subscription.id.clone());
     let mut rows = snapshot.rows(subscription.view()).await?;
     while let Some(row) = rows.next().await? {
+        has_rows.store(true, Ordering::Relaxed);
         frames.put(row, &mut socket.out);
         socket.offer().await?;
     }

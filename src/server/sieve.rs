@@ -45,7 +45,7 @@ pub struct Allowance {
 pub fn faulted(filter: &Filter) -> Refusal {
     Code::Unsupported.because(format!(
         "{}: on some row a cast fails, a subquery finds several values where one is wanted, \
-         or matching takes too long",
+         or matching takes too long or too much memory",
         filter.program.places
     ))
 }

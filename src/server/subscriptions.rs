@@ -5,7 +5,7 @@ use super::sieve::{Allowance, cost_bytes};
 use super::subscription::{Phase, Subscription};
 use crate::access::Signer;
 use crate::catalog::{Catalog, TableOid};
-use crate::filter::{Directory, Filter, Index, Interest};
+use crate::filter::{Directory, Filter, Index, Interest, MAX_PROBED_BYTES};
 use crate::log::{Block, Change, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
@@ -119,7 +119,9 @@ impl Subscriptions {
     pub fn concerned(&self, change: &Change<'_>, places: &mut Vec<usize>) -> usize {
         places.clear();
         let index = self.index.as_ref();
-        let bytes = index.map_or(0, |index| index.concerned(change, |list| places.extend(list)));
+        let bytes = index.map_or(0, |index| {
+            index.concerned(change, MAX_PROBED_BYTES, |list| places.extend(list))
+        });
         places.sort_unstable();
         places.extend(self.tables.iter().filter(|it| it.0 == change.table).map(|it| it.1));
         places.dedup();

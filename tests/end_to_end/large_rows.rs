@@ -163,7 +163,7 @@ async fn postgres_judges_a_row_that_is_too_costly_to_filter() {
         read_only("create table doc (id int primary key, body text, tags int[])").await;
     let many = Vec::from_iter((0..100).map(|it| format!("lower(body) > '{it}'"))).join(" and ");
     for (condition, row) in [
-        ("tags && '{1}'", "1, '', array_fill(1, array[4000000])"),
+        ("0 < any(tags)", "1, '', array_fill(1, array[700000])"),
         (&many, "2, repeat('x', 300000), null"),
     ] {
         let condition = condition.replace("(body)", "(body collate \"C\")");
@@ -176,4 +176,36 @@ async fn postgres_judges_a_row_that_is_too_costly_to_filter() {
     }
     #[cfg(target_os = "linux")]
     assert!(peak_mib(&wake) < 150, "{} MiB", peak_mib(&wake));
+}
+
+#[tokio::test]
+async fn long_arrays_and_jsonb_are_filtered_without_a_reload() {
+    let (db, wake) =
+        read_only("create table doc (id int primary key, tags varchar[], data jsonb)").await;
+    let conditions = [
+        "'a' = any(tags)",
+        "'c' <> all(tags)",
+        "'a' <> any(tags)",
+        "tags && '{b,c}'",
+        "tags @> '{a,b}'",
+        "tags <@ '{a,b}'",
+        "data ->> -1 = 'b'",
+    ];
+    let subsets =
+        conditions.map(|sql| json!({"id": sql, "table": "doc", "columns": ["id"], "where": sql}));
+    let mut client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
+    db.run(
+        "insert into doc select id, tags, to_jsonb(tags)
+         from (values (1, 70000, 'b'), (2, 70000, 'a'), (3, 70000, 'c'), (4, 70000, null)) v (id, length, last),
+              array_append(array_fill('a'::text, array[length]), last) tags",
+    )
+    .await;
+    while client.until("TXN").await["more"] == true {}
+    for sql in conditions {
+        assert_eq!(client.rows(sql), db.rows(&format!("(select id from doc where {sql})")).await);
+    }
+    client.subscribe(json!({"subsets": subsets[..1]})).await;
+    db.run("insert into doc values (5, array_fill('a'::text, array[610000]))").await;
+    client.until("TXN").await;
+    assert!(client.resets().iter().all(|reason| *reason == "new"));
 }

@@ -2,27 +2,47 @@
 
 use super::{Fault, Fuel, Value};
 use serde::Deserialize;
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
+use std::fmt;
 
 const MAX_DEPTH: usize = 64;
-
-type Object<'a> = BTreeMap<String, &'a RawValue>;
+/// `@>` keeps the scalars of the shorter of two arrays.
+const MAX_KEPT_BYTES: usize = 1 << 20;
 
 /// `->`. To Postgres, a scalar is also an array of itself.
 pub fn get(json: &str, key: &Value) -> Result<Value, Fault> {
     let found = match key {
-        Value::Text(name) if is_object(json) => {
-            parse::<Object<'_>>(json)?.get(name).map(|it| it.get())
-        }
-        Value::Int(index) if !is_object(json) => {
-            let elements = elements(json)?;
-            let index = if *index < 0 { index + elements.len() as i64 } else { *index };
-            usize::try_from(index).ok().and_then(|index| elements.get(index).copied())
-        }
+        Value::Text(name) if is_object(json) => member(json, name)?,
+        Value::Int(index) if !is_object(json) => element(json, *index)?,
         _ => None,
     };
     Ok(found.map_or(Value::Null, |json| Value::Json(json.into())))
+}
+
+fn member<'a>(object: &'a str, wanted: &str) -> Result<Option<&'a str>, Fault> {
+    let mut found = None;
+    each_part(object, |name, value| {
+        if name == Some(wanted) {
+            found = Some(value);
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+/// A negative index counts from the end.
+fn element(array: &str, index: i64) -> Result<Option<&str>, Fault> {
+    let (mut count, mut found) = (0, None);
+    each_part(array, |_, value| {
+        if count == index {
+            found = Some(value);
+        }
+        count += 1;
+        Ok(())
+    })?;
+    if (-count..0).contains(&index) { element(array, index + count) } else { Ok(found) }
 }
 
 /// What `->>` makes of the result of `->`.
@@ -53,12 +73,18 @@ pub fn at_path(json: &str, path: &[Value]) -> Result<Value, Fault> {
     Ok(found)
 }
 
-/// What `?` looks among: an object's keys, or the strings in an array.
-pub fn keys(json: &str) -> Result<HashSet<String>, Fault> {
-    match is_object(json) {
-        true => Ok(parse::<Object<'_>>(json)?.into_keys().collect()),
-        false => Ok(elements(json)?.into_iter().filter_map(|it| parse(it).ok()).collect()),
-    }
+/// `?|` and `?&`, which look among an object's keys, or the strings in an array.
+pub fn has(json: &str, mut names: HashSet<&str>, needs_all: bool) -> Result<bool, Fault> {
+    let count = names.len();
+    each_part(json, |name, value| {
+        match name {
+            Some(name) => drop(names.remove(name)),
+            None if value.starts_with('"') => drop(names.remove(parse::<String>(value)?.as_str())),
+            None => {}
+        }
+        Ok(())
+    })?;
+    Ok(if needs_all { names.is_empty() } else { names.len() < count })
 }
 
 /// `@>`. Only at the top does an array contain a bare scalar.
@@ -75,32 +101,40 @@ fn contains_within(whole: &str, part: &str, depth: usize, fuel: &Fuel) -> Result
         return Err(Fault);
     }
     if is_object(whole) && is_object(part) {
-        let members: Object<'_> = parse(whole)?;
-        for (name, wanted) in parse::<Object<'_>>(part)? {
-            match members.get(&name) {
-                Some(held) if contains_within(held.get(), wanted.get(), depth + 1, fuel)? => {}
-                _ => return Ok(false),
-            }
-        }
-        return Ok(true);
+        return all_parts(part, |name, wanted| {
+            fuel.burn(whole.len() / 16)?;
+            let held = member(whole, name.unwrap_or_default())?;
+            held.map_or(Ok(false), |held| contains_within(held, wanted, depth + 1, fuel))
+        });
     }
     if !is_array(whole) || !is_array(part) {
         return Ok(is_scalar(whole) && canonical(whole) == canonical(part));
     }
-    let (scalars, nested): (Vec<&str>, Vec<&str>) =
-        elements(whole)?.into_iter().partition(|it| is_scalar(it));
-    let scalars: HashSet<String> = scalars.into_iter().map(canonical).collect();
-    for wanted in elements(part)? {
-        let mut tries = nested.iter().map(|held| contains_within(held, wanted, depth + 1, fuel));
-        let is_held = match is_scalar(wanted) {
-            true => scalars.contains(&canonical(wanted)),
-            false => tries.find(|found| *found != Ok(false)).unwrap_or(Ok(false))?,
-        };
-        if !is_held {
-            return Ok(false);
-        }
+    let shorter = if part.len() < whole.len() { part } else { whole };
+    if shorter.len() > MAX_KEPT_BYTES {
+        return Err(Fault);
     }
-    Ok(true)
+    let candidates = scalars(shorter, |_| true)?;
+    let held = scalars(whole, |scalar| candidates.contains(scalar))?;
+    all_parts(part, |_, wanted| {
+        if is_scalar(wanted) {
+            return Ok(held.contains(&canonical(wanted)));
+        }
+        fuel.burn(whole.len() / 16)?;
+        let is_lacking = all_parts(whole, |_, held| {
+            Ok(is_scalar(held) || !contains_within(held, wanted, depth + 1, fuel)?)
+        });
+        Ok(!is_lacking?)
+    })
+}
+
+fn scalars(array: &str, is_kept: impl Fn(&str) -> bool) -> Result<HashSet<String>, Fault> {
+    let mut kept = HashSet::new();
+    each_part(array, |_, value| {
+        kept.extend(is_scalar(value).then(|| canonical(value)).filter(|scalar| is_kept(scalar)));
+        Ok(())
+    })?;
+    Ok(kept)
 }
 
 /// The same text for equal values, which can differ only in their numbers' trailing zeros.
@@ -120,10 +154,52 @@ pub fn canonical(json: &str) -> String {
     out
 }
 
-fn elements(json: &str) -> Result<Vec<&str>, Fault> {
-    match is_array(json) {
-        true => Ok(parse::<Vec<&RawValue>>(json)?.into_iter().map(RawValue::get).collect()),
-        false => Ok(vec![json]),
+fn all_parts(
+    json: &str,
+    mut test: impl FnMut(Option<&str>, &str) -> Result<bool, Fault>,
+) -> Result<bool, Fault> {
+    let mut holds = true;
+    each_part(json, |name, value| {
+        holds = holds && test(name, value)?;
+        Ok(())
+    })?;
+    Ok(holds)
+}
+
+/// An object's members with their names, an array's elements, or a scalar itself. They come one by
+/// one, since a list of them would take many times the size of the text.
+pub fn each_part<'a>(
+    json: &'a str,
+    mut visit: impl FnMut(Option<&str>, &'a str) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    if is_scalar(json) {
+        return visit(None, json);
+    }
+    let mut parser = serde_json::Deserializer::from_str(json);
+    parser.deserialize_any(Parts(visit)).and_then(|()| parser.end()).map_err(|_| Fault)
+}
+
+struct Parts<F>(F);
+
+impl<'a, F: FnMut(Option<&str>, &'a str) -> Result<(), Fault>> Visitor<'a> for Parts<F> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an array or an object")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(mut self, mut array: A) -> Result<(), A::Error> {
+        while let Some(value) = array.next_element::<&RawValue>()? {
+            self.0(None, value.get()).map_err(|Fault| A::Error::custom("a fault"))?;
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut object: A) -> Result<(), A::Error> {
+        while let Some((name, value)) = object.next_entry::<String, &RawValue>()? {
+            self.0(Some(&name), value.get()).map_err(|Fault| A::Error::custom("a fault"))?;
+        }
+        Ok(())
     }
 }
 

@@ -10,12 +10,12 @@ pub use cast::{Step, casts_between};
 
 use super::kind::Kind;
 use number::{Float, Numeric};
-use serde::de::{Deserializer, Error, SeqAccess, Visitor};
-use serde_json::value::RawValue;
 use std::cell::Cell;
-use std::fmt;
 use time::Moment;
 use uuid::Uuid;
+
+/// A longer array would take many times the size of its row. It is more than `params` can hold.
+pub const MAX_ELEMENTS: usize = 600_000;
 
 /// Postgres would raise an error here, or might give a result that cannot be matched exactly.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,7 +82,10 @@ impl Value {
             Kind::Jsonb => Value::Json(json.into()),
             Kind::Array(element) => {
                 let mut elements = Vec::new();
-                push_elements(json, element, &mut elements)?;
+                each_element(json, element, &mut |value| {
+                    elements.push(value);
+                    if elements.len() > MAX_ELEMENTS { Err(Fault) } else { Ok(()) }
+                })?;
                 Value::Array(elements)
             }
             _ if json.starts_with('"') => {
@@ -133,37 +136,18 @@ impl Value {
     }
 }
 
-fn push_elements(json: &str, kind: &Kind, out: &mut Vec<Value>) -> Result<(), Fault> {
-    let mut parser = serde_json::Deserializer::from_str(json);
-    parser.deserialize_seq(Elements { kind, out }).and_then(|()| parser.end()).map_err(|_| Fault)
-}
-
-/// Reads an array's elements one by one, since it may have very many.
-struct Elements<'a> {
-    kind: &'a Kind,
-    out: &'a mut Vec<Value>,
-}
-
-impl<'de> Visitor<'de> for Elements<'_> {
-    type Value = ();
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("an array")
+/// Of an array with any number of dimensions.
+pub fn each_element(
+    array: &str,
+    kind: &Kind,
+    visit: &mut dyn FnMut(Value) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    if !array.starts_with('[') {
+        return Err(Fault);
     }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<(), A::Error> {
-        let Elements { kind, out } = self;
-        while let Some(element) = array.next_element::<&RawValue>()? {
-            let outcome = match element.get() {
-                nested if nested.starts_with('[') => push_elements(nested, kind, out),
-                "null" => {
-                    out.push(Value::Null);
-                    Ok(())
-                }
-                json => Value::from_json(json, kind).map(|value| out.push(value)),
-            };
-            outcome.map_err(|Fault| A::Error::custom("not a value of its type"))?;
-        }
-        Ok(())
-    }
+    json::each_part(array, |_, element| match element {
+        nested if nested.starts_with('[') => each_element(nested, kind, visit),
+        "null" => visit(Value::Null),
+        json => visit(Value::from_json(json, kind)?),
+    })
 }

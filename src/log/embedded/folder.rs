@@ -124,6 +124,12 @@ impl Folder {
         }
     }
 
+    pub(super) fn is_large_block(&self, segment: Offset, offset: Offset) -> Result<bool> {
+        let mut start = [0; 4];
+        File::open(self.segment_path(segment))?.read_exact_at(&mut start, offset.0 - segment.0)?;
+        Ok(Block::stored_size(&start)? > LARGE_BLOCK_BYTES)
+    }
+
     /// The first block in `from..to` whatever its size, and those after it that are not large.
     pub(super) fn read_blocks(
         &self,

@@ -209,7 +209,9 @@ impl EmbeddedLog {
             index.stretch(from).ok_or(Expired)?
         };
         let (end, mut _turn) = (end.min(until), None);
-        if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 {
+        // A failure here comes again in the read, which knows what it means.
+        let is_large = || self.state.folder.is_large_block(segment, from).unwrap_or(false);
+        if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 && is_large() {
             _turn = Some(Box::pin(self.turn_to_read(from)).await?);
             if let Some(block) = self.in_use.get(from) {
                 return Ok(vec![block]);

@@ -149,9 +149,11 @@ fn is_within(reach: &Reach, row: Row<'_>) -> bool {
     printed::assert_is_inert(&reach.sql());
     let Reach::Terms(terms) = reach else { return true };
     terms.iter().any(|(probe, values)| {
+        let mut is_found = false;
         probe
-            .read(row, &Fuel::new(usize::MAX))
-            .map_or(true, |it| it.elements().iter().any(|it| values.contains(it)))
+            .read(row, &Fuel::new(usize::MAX), |value| is_found |= values.contains(&value))
+            .is_err()
+            || is_found
     })
 }
 
@@ -178,7 +180,7 @@ fn assert_index_misses_nothing(filter: &Filter, items: &[Vec<u8>]) {
     index.insert(interests.last().unwrap(), ());
     for item in items.iter().filter(|item| filter.admits(row(item)) == Ok(true)) {
         let mut is_woken = false;
-        index.concerned(&insert(ITEM, item), |list| is_woken |= !list.is_empty());
+        index.concerned(&insert(ITEM, item), usize::MAX, |list| is_woken |= !list.is_empty());
         assert!(is_woken, "the index misses a row that passes");
     }
 }
