@@ -1,7 +1,7 @@
 //! Keeps what a client's text makes us compute off the threads that serve others.
 
 use crate::turns::{Turns, User};
-use std::sync::{LazyLock, Once};
+use std::sync::LazyLock;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
 /// Work on less SQL than this is over in a millisecond or two at the worst.
@@ -26,29 +26,38 @@ pub async fn offload<T>(user: User, bytes: usize, work: impl FnOnce() -> T) -> T
     // Boxed, so that idle connections do not carry its state.
     let _turn = Box::pin(TURNS.take(user)).await;
     if bytes >= LARGE_BYTES {
-        static ONCE: Once = Once::new();
-        ONCE.call_once(return_large_blocks);
+        return_large_blocks();
     }
     aside(bytes, work)
 }
 
-/// Once glibc has freed a large block, it keeps such blocks for the thread that had them. This work
-/// moves from thread to thread, so a 4 MB `SUBSCRIBE` of lists took three times the memory it used.
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
+/// Encoding a large row would hold up the connections on the same thread.
+#[inline]
+pub fn off_thread_if_large<T>(row_bytes: usize, encode: impl FnOnce() -> T) -> T {
+    if row_bytes <= 1 << 20 {
+        return encode();
+    }
+    return_large_blocks();
+    tokio::task::block_in_place(encode)
+}
+
+/// Once glibc has freed a large block, it keeps such blocks for the thread that had them. Large work
+/// moves from thread to thread, so it would take three times the memory that it uses.
 #[allow(unsafe_code)]
-fn return_large_blocks() {
-    use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
-    // SAFETY: `mallopt` takes no pointers, and sets two numbers that `free` itself changes at any time.
-    unsafe {
-        mallopt(M_MMAP_THRESHOLD, 1 << 20);
-        mallopt(M_TRIM_THRESHOLD, 2 << 20);
+pub fn return_large_blocks() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use nix::libc::{M_MMAP_THRESHOLD, M_TRIM_THRESHOLD, mallopt};
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        // SAFETY: `mallopt` takes no pointers, and sets two numbers that `free` itself changes at any time.
+        ONCE.call_once(|| unsafe {
+            mallopt(M_MMAP_THRESHOLD, 1 << 20);
+            mallopt(M_TRIM_THRESHOLD, 2 << 20);
+        });
     }
 }
 
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-fn return_large_blocks() {}
-
-/// The same without a turn, for callers that cannot wait for one.
+/// Like [`offload`] without a turn, for callers that cannot wait for one.
 pub fn aside<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     let has_threads = |runtime: Handle| runtime.runtime_flavor() == RuntimeFlavor::MultiThread;
     if bytes >= SMALL_BYTES && Handle::try_current().is_ok_and(has_threads) {

@@ -9,8 +9,8 @@ use std::sync::{Arc, Weak};
 /// Only a large row makes a block larger than this.
 pub const LARGE_BLOCK_BYTES: usize = 1 << 20;
 
-/// No fewer than those at which slow connections are sent away, or a reader would wait in vain.
-const HELD_ROWS: usize = 8;
+/// What all connections together may keep in memory, in rows of the largest size.
+const HELD_ROWS: usize = 4;
 /// More than the log keeps by itself.
 const MIN_BUDGET_BYTES: usize = 64 << 20;
 
@@ -25,7 +25,7 @@ impl InUse {
         self.blocks.lock().get(&offset)?.upgrade()
     }
 
-    pub fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.blocks.lock().values().filter_map(Weak::upgrade).map(|block| block.bytes.len()).sum()
     }
 
@@ -41,6 +41,7 @@ impl InUse {
 
     pub fn note(&self, block: &Arc<Block>) {
         if block.is_large() {
+            crate::offload::return_large_blocks();
             let mut blocks = self.blocks.lock();
             blocks.retain(|_, block| block.strong_count() > 0);
             blocks.insert(block.offset, Arc::downgrade(block));

@@ -22,6 +22,7 @@ use crate::catalog::Catalog;
 use crate::protocol::{HistoryId, Lsn};
 use anyhow::Result;
 use embedded::EmbeddedLog;
+use in_use::InUse;
 use serde::{Deserialize, Serialize};
 use shared::SharedLog;
 use std::sync::Arc;
@@ -126,18 +127,10 @@ impl Log {
         }
     }
 
-    /// Of the large blocks in memory, whoever holds them.
-    pub fn large_bytes_in_use(&self) -> usize {
+    pub fn in_use(&self) -> &InUse {
         match self {
-            Log::Embedded(log) => log.in_use.bytes(),
-            Log::Shared(log) => log.in_use.bytes(),
-        }
-    }
-
-    /// Sets how much of those there may be before a read of one more from disk waits.
-    pub fn fit_to_rows_of(&self, max_row_bytes: usize) {
-        if let Log::Embedded(log) = self {
-            log.in_use.fit_to_rows_of(max_row_bytes);
+            Log::Embedded(log) => &log.in_use,
+            Log::Shared(log) => &log.in_use,
         }
     }
 

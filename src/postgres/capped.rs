@@ -7,6 +7,7 @@
 use super::Stream;
 use crate::turns::{Turn, Turns, User};
 use bytes::{Buf, BufMut, BytesMut};
+use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use std::io;
 use std::pin::Pin;
@@ -33,13 +34,21 @@ pub struct Cap {
     large_turns: Turns,
     user: Mutex<User>,
     turn: OnceLock<Turn>,
+    /// While there is a [`Pace`]: whether a large row has yet to be used up.
+    is_ahead: Mutex<Option<bool>>,
+    driver: AtomicWaker,
 }
+
+/// Keeps the driver from reading large rows ahead of their use, as it would four of them.
+pub struct Pace(Arc<Cap>);
 
 pub struct Capped {
     stream: Box<dyn Stream>,
     filter: Filter,
     cap: Arc<Cap>,
     waiting: Option<Pin<Box<Waiting>>>,
+    /// The large message under way has had its wait.
+    is_admitted: bool,
 }
 
 type Waiting = dyn Future<Output = Result<Turn, Elapsed>> + Send + Sync;
@@ -57,7 +66,14 @@ struct Filter {
 impl Cap {
     pub fn new(max_bytes: usize, large_turns: Turns) -> Arc<Cap> {
         let (user, turn) = (Mutex::new(User::NOBODY), OnceLock::new());
-        Arc::new(Cap { max_bytes, large_turns, user, turn })
+        Arc::new(Cap {
+            max_bytes,
+            large_turns,
+            user,
+            turn,
+            is_ahead: Mutex::default(),
+            driver: AtomicWaker::new(),
+        })
     }
 
     pub fn none() -> Arc<Cap> {
@@ -73,15 +89,51 @@ impl Cap {
     }
 }
 
+impl Pace {
+    pub fn new(cap: &Arc<Cap>) -> Pace {
+        *cap.is_ahead.lock() = Some(false);
+        Pace(cap.clone())
+    }
+
+    /// Call for each row, once it is no longer needed.
+    pub fn used(&self, bytes: usize) {
+        if bytes > LARGE_BYTES {
+            *self.0.is_ahead.lock() = Some(false);
+            self.0.driver.wake();
+        }
+    }
+}
+
+impl Drop for Pace {
+    fn drop(&mut self) {
+        *self.0.is_ahead.lock() = None;
+        self.0.driver.wake();
+    }
+}
+
 impl Capped {
     /// The stream must be at the start of a message.
     pub fn new(stream: Box<dyn Stream>, cap: Arc<Cap>) -> Capped {
-        Capped { stream, filter: Filter::new(cap.max_bytes), cap, waiting: None }
+        Capped {
+            stream,
+            filter: Filter::new(cap.max_bytes),
+            cap,
+            waiting: None,
+            is_admitted: false,
+        }
     }
 
     fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Capped { filter, cap, waiting, .. } = self;
-        if filter.remaining > LARGE_BYTES && !filter.is_dropping && !cap.has_a_turn() {
+        let Capped { filter, cap, waiting, is_admitted, .. } = self;
+        let is_large = filter.remaining > LARGE_BYTES && !filter.is_dropping;
+        if is_large && !*is_admitted {
+            cap.driver.register(context.waker());
+            if cap.is_ahead.lock().as_mut().is_some_and(|flag| std::mem::replace(flag, true)) {
+                return Poll::Pending;
+            }
+        }
+        *is_admitted = is_large;
+        if is_large && !cap.has_a_turn() {
             let (turns, user) = (cap.large_turns.clone(), *cap.user.lock());
             let taking = waiting.get_or_insert_with(|| {
                 Box::pin(timeout(TURN_TIMEOUT, async move { turns.take(user).await }))
@@ -101,6 +153,12 @@ impl Filter {
         Filter { max_bytes, header, remaining: 0, is_dropping: false, passed }
     }
 
+    /// No one would use up a large notice.
+    fn passes(&self, header: &[u8]) -> bool {
+        let bytes = body_bytes(header);
+        bytes <= self.max_bytes && (header[0] != NOTICE || bytes <= LARGE_BYTES)
+    }
+
     /// Moves past the start of `input` that can pass as it is, and returns its length.
     fn skip_harmless(&mut self, input: &[u8]) -> usize {
         if self.is_dropping || !self.header.is_empty() {
@@ -108,7 +166,7 @@ impl Filter {
         }
         let mut end = self.remaining;
         while let Some(header) = input.get(end..end + HEADER_BYTES)
-            && body_bytes(header) <= self.max_bytes
+            && self.passes(header)
         {
             end += HEADER_BYTES + body_bytes(header);
         }
@@ -130,7 +188,7 @@ impl Filter {
             self.header.push(input.get_u8());
             if self.header.len() == HEADER_BYTES {
                 self.remaining = body_bytes(&self.header);
-                self.is_dropping = self.remaining > self.max_bytes;
+                self.is_dropping = !self.passes(&self.header);
                 if !self.is_dropping {
                     self.passed.put_slice(&self.header);
                 } else if self.header[0] != NOTICE {

@@ -18,7 +18,7 @@ pub mod value;
 mod visibility;
 
 pub use address::Stream;
-pub use capped::OVERSIZED_ROW;
+pub use capped::{OVERSIZED_ROW, Pace};
 pub use dial::{ChannelBinding, Database, Link, POOLER_HINT, Standby, is_away};
 pub use pool::{Crowded, Lease, Pool, PoolLimits};
 pub use session::{Session, Text};

@@ -1,6 +1,6 @@
 //! Connections for queries.
 
-use super::capped::{Cap, Capped};
+use super::capped::{Cap, Capped, Pace};
 use super::dial::{Database, Link, Standby};
 use super::pinned::{Finding, Settings};
 use super::{explain, sqlstate};
@@ -193,6 +193,11 @@ impl Session {
     pub async fn row(&self, sql: &str, parameters: &[Text]) -> Result<Row> {
         let row = self.optional_row(sql, parameters).await?;
         row.ok_or_else(|| anyhow!("Postgres returned no row for: {sql}"))
+    }
+
+    /// For as long as a `COPY` is read.
+    pub fn pace(&self) -> Pace {
+        Pace::new(&self.cap)
     }
 
     pub async fn major_version(&self) -> Result<i32> {

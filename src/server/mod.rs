@@ -149,7 +149,7 @@ impl Shared {
         let mut following = self.following.clone();
         let source = tokio::time::timeout(OUTAGE_GRACE, following.wait_for(Option::is_some)).await;
         let source = source.ok().and_then(|it| it.ok()?.clone()).ok_or_else(not_following)?;
-        source.log.fit_to_rows_of(self.limits.max_row_bytes);
+        source.log.in_use().fit_to_rows_of(self.limits.max_row_bytes);
         Ok(source)
     }
 

@@ -124,7 +124,7 @@ impl<'a> Session<'a> {
         loop {
             let is_idle = self.work().await?;
             match &self.subscriber {
-                Some(subscriber) => subscriber.flush(self.shared, self.socket).await?,
+                Some(subscriber) => subscriber.flush(self.socket).await?,
                 None => self.socket.flush().await?,
             }
             if self.takes() != took {

@@ -27,8 +27,6 @@ use tokio::time::Instant;
 const LOCK_RETRY: Duration = Duration::from_secs(1);
 /// While subsets wait for a lock, further `SUBSCRIBE`s are taken only up to this many.
 const MAX_UNANSWERED: usize = 4;
-/// What all connections together may keep in memory, in rows of the largest size.
-const HELD_LARGE_ROWS: usize = 8;
 const SLOW_SEND: Duration = Duration::from_secs(1);
 /// Subsets are bound in batches of about this much text, and other users get a turn in between.
 const BATCH_BYTES: usize = 16 << 10;
@@ -400,16 +398,15 @@ impl Subscriber {
 
     /// Slow clients that each stand at another large row would keep all of those in memory. So while
     /// they hold too many, one that stays slow is sent away.
-    pub async fn flush(&self, shared: &Shared, socket: &mut Socket) -> Result<(), End> {
+    pub async fn flush(&self, socket: &mut Socket) -> Result<(), End> {
         if !socket.out.has_shared_rows() && !self.feed.holds_a_large_block() {
             return socket.flush().await;
         }
-        let most = HELD_LARGE_ROWS * shared.limits.max_row_bytes;
         let mut flush = Box::pin(socket.flush());
         loop {
             if let Ok(outcome) = Box::pin(tokio::time::timeout(SLOW_SEND, &mut flush)).await {
                 return outcome;
-            } else if self.source.log.large_bytes_in_use() > most {
+            } else if !self.source.log.in_use().has_room() {
                 let message = "this connection takes large rows too slowly; connect again";
                 return Err(Code::Unavailable.because(message).into());
             }

@@ -15,11 +15,14 @@ use crate::catalog::{self, Column, Table};
 use crate::filter::{RangeId, Reach, Source};
 use crate::limits::Limits;
 use crate::log::Row;
+use crate::offload::off_thread_if_large;
 use crate::postgres::value::RowError;
-use crate::postgres::value::off_thread_if_large;
-use crate::postgres::{Lease, OVERSIZED_ROW, Pool, ServerError, Visibility, explain, sqlstate};
+use crate::postgres::{
+    Lease, OVERSIZED_ROW, Pace, Pool, ServerError, Visibility, explain, sqlstate,
+};
 use crate::protocol::{Code, Refusal};
 use anyhow::Result;
+use bytes::Bytes;
 use futures::TryStreamExt;
 use postgres_protocol::escape::escape_identifier;
 use std::collections::{BTreeMap, HashSet};
@@ -44,6 +47,8 @@ pub struct Snapshot {
 pub struct Rows {
     lines: Pin<Box<CopyOutStream>>,
     decoder: CopyDecoder,
+    pace: Pace,
+    last_bytes: usize,
 }
 
 impl Snapshot {
@@ -182,23 +187,31 @@ impl Snapshot {
         let copy =
             format!("copy (select {names} from {table} {alias} where {condition}) to stdout");
         self.last_query_began = Instant::now();
+        let pace = self.lease.pace();
         let lines = Box::pin(self.lease.copy_out(&copy).await.map_err(explain)?);
         let decoder = CopyDecoder::new(catalog::row_encoder(columns)).within(self.max_row_bytes);
-        Ok(Rows { lines, decoder })
+        Ok(Rows { lines, decoder, pace, last_bytes: 0 })
     }
 }
 
 impl Rows {
+    async fn next_line(&mut self) -> Result<Option<Bytes>> {
+        self.pace.used(std::mem::take(&mut self.last_bytes));
+        let line = self.lines.try_next().await.map_err(explain)?;
+        self.last_bytes = line.as_ref().map_or(0, Bytes::len);
+        Ok(line)
+    }
+
     /// The next row's JSON.
     pub async fn next(&mut self) -> Result<Option<&[u8]>> {
-        let line = self.lines.try_next().await.map_err(explain)?;
+        let line = self.next_line().await?;
         let Some(line) = line else { return Ok(None) };
         let decoder = &mut self.decoder;
         Ok(Some(off_thread_if_large(line.len(), move || decoder.decode(&line))?))
     }
 
     pub async fn next_row(&mut self) -> Result<Option<Row<'_>>> {
-        let line = self.lines.try_next().await.map_err(explain)?;
+        let line = self.next_line().await?;
         line.map(|line| self.decoder.decode_row(&line)).transpose()
     }
 }

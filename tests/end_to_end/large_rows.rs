@@ -209,3 +209,25 @@ async fn long_arrays_and_jsonb_are_filtered_without_a_reload() {
     client.until("TXN").await;
     assert!(client.resets().iter().all(|reason| *reason == "new"));
 }
+
+#[tokio::test]
+async fn snapshots_of_large_rows_take_turns() {
+    const LOADERS: usize = 8;
+    let rows = "insert into doc select g, repeat('x', 9000000) from generate_series(1, 4) g";
+    let (_db, wake) = read_only(&format!("{TABLES}; {rows}")).await;
+    let load = async |user: usize| {
+        let mut reader = wake.member(&user.to_string()).await;
+        reader.send("SUBSCRIBE", json!({"subsets": [{"table": "doc"}]})).await;
+        let mut rows = 0;
+        loop {
+            match reader.client.receive_frame().await.unwrap() {
+                frame if frame.starts_with(r#"{"type":"READY""#) => return rows,
+                frame if frame.starts_with(r#"{"type":"RESET""#) => rows = 0,
+                frame => rows += frame.len() / 9_000_000,
+            }
+        }
+    };
+    assert_eq!(futures::future::join_all((0..LOADERS).map(load)).await, [4; LOADERS]);
+    #[cfg(target_os = "linux")]
+    assert!(peak_mib(&wake) < 200, "{} MiB", peak_mib(&wake));
+}

@@ -10,7 +10,7 @@ mod to_json;
 
 pub use exponents::exponents;
 pub use from_json::{from_json, quote_element};
-pub use row::{RowEncoder, RowError, off_thread_if_large, require_room_for};
+pub use row::{RowEncoder, RowError, require_room_for};
 pub use to_json::{push_json_string, to_json};
 
 use serde::{Deserialize, Serialize};

@@ -21,12 +21,6 @@ pub fn require_room_for(text: &[u8], room: usize) -> Result<(), RowError> {
     if least <= room { Ok(()) } else { Err(RowError::TooLarge) }
 }
 
-/// Encoding a large row would hold up the connections on the same thread.
-#[inline]
-pub fn off_thread_if_large<T>(bytes: usize, encode: impl FnOnce() -> T) -> T {
-    if bytes > 1 << 20 { tokio::task::block_in_place(encode) } else { encode() }
-}
-
 pub struct RowEncoder {
     /// Each column's `"name":`, after the `{` or `,` that precedes it.
     columns: Vec<(Vec<u8>, Encoding)>,
