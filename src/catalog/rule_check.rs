@@ -14,6 +14,7 @@ pub struct RuleCheck {
     /// Its own, so that it waits behind no reading of the whole catalog.
     session: Session,
     query: Statement,
+    snapshot_query: Statement,
     scope: Scope,
     /// Of the rows within `scope`, at the last check.
     versions: Option<String>,
@@ -44,15 +45,23 @@ impl RuleCheck {
         session
             .run(
                 "set plan_cache_mode = force_generic_plan; set search_path = pg_catalog;
+                 set enable_bitmapscan = off;
                  set default_transaction_isolation = 'read committed'",
             )
             .await?;
         let query = session.prepare(include_str!("rule_check.sql")).await.map_err(explain)?;
-        Ok(RuleCheck { session, query, scope: Scope::default(), versions: None })
+        let snapshot_query =
+            session.prepare("select pg_current_snapshot()::text").await.map_err(explain)?;
+        Ok(RuleCheck { session, query, snapshot_query, scope: Scope::default(), versions: None })
     }
 
     pub fn is_closed(&self) -> bool {
         self.session.is_closed()
+    }
+
+    pub async fn visibility(&self) -> Result<Visibility> {
+        let row = self.session.query_one(&self.snapshot_query, &[]).await.map_err(explain)?;
+        row.try_get::<_, &str>(0)?.parse()
     }
 
     /// After a change, the caller must read the catalog before it relies on the next check.

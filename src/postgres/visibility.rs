@@ -19,6 +19,12 @@ impl Visibility {
     pub fn sees(&self, committed: Xid) -> bool {
         committed < self.first_unseen && self.running.binary_search(&committed).is_err()
     }
+
+    /// Whether that transaction, and no other, has ended since `earlier`.
+    pub fn adds_only(&self, xid: Xid, earlier: &Visibility) -> bool {
+        let ended = |snapshot: &Visibility| snapshot.first_unseen.0 - snapshot.running.len() as u64;
+        self.sees(xid) && !earlier.sees(xid) && ended(self) == ended(earlier) + 1
+    }
 }
 
 impl FromStr for Visibility {
@@ -31,5 +37,27 @@ impl FromStr for Visibility {
         let (&[oldest_running, first_unseen], running) =
             xids.split_first_chunk().context("malformed pg_snapshot")?;
         Ok(Visibility { oldest_running, first_unseen, running: running.to_vec() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_other_transaction_that_ends_is_noticed() {
+        let earlier: Visibility = "5:10:5,7".parse().unwrap();
+        for (later, xid, is_alone) in [
+            ("5:11:5,7", 10, true),
+            ("5:13:5,7,10,11", 12, true),
+            ("5:10:5", 7, true),
+            ("5:11:5", 10, false),
+            ("5:12:5,7", 10, false),
+            ("5:12:5,7,10", 10, false),
+            ("5:11:5,7", 9, false),
+        ] {
+            let visibility: Visibility = later.parse().unwrap();
+            assert_eq!(visibility.adds_only(Xid(xid), &earlier), is_alone, "{later}");
+        }
     }
 }

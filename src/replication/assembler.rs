@@ -75,6 +75,19 @@ impl<'a> Assembler<'a> {
         self.overlap.is_none()
     }
 
+    /// For a transaction that is about to begin.
+    pub async fn vouch_if_alone(
+        &mut self,
+        short_xid: u32,
+        commit_bytes: impl FnOnce() -> Option<u64>,
+    ) {
+        let xid = self.definitions.latest.visibility.first_unseen.nearest(short_xid);
+        if self.definitions.vouching.may_be_alone(xid) {
+            self.recorder.publish_pending();
+            self.definitions.vouching.extend_if_alone(xid, commit_bytes).await;
+        }
+    }
+
     pub async fn message(&mut self, message: Message<'_>) -> Result<()> {
         use ChangeKind::{Delete, Insert, Truncate, Update};
         match message {

@@ -43,7 +43,7 @@ pub struct Definitions {
     pub latest: Arc<Reading>,
     /// The last reading's catalog that took effect, from which `in_force` derives.
     adopted: Arc<Catalog>,
-    vouching: Vouching,
+    pub vouching: Vouching,
     /// Readings yet to take effect, whose rules the vouched transactions may have had. Oldest first.
     possible: Vec<Arc<Reading>>,
     /// How many of those `in_force` and `doubts` have taken in.

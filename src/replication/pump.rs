@@ -47,8 +47,11 @@ pub async fn read(
             match event {
                 Event::Data { sent, message } => {
                     let message = pgoutput::decode(&message)?;
-                    if let Message::Begin { time, .. } = message {
+                    if let Message::Begin { time, commit_start, short_xid } = message {
                         pacer.committed = Some(time);
+                        let commit_bytes =
+                            || receiver.next_commit_end()?.0.checked_sub(commit_start.0);
+                        assembler.vouch_if_alone(short_xid, commit_bytes).await;
                     }
                     pacer.sent = Some(sent);
                     assembler.message(message).await?;

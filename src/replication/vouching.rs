@@ -2,6 +2,8 @@
 //!
 //! Either a check that sees its commit finds the rules as they were before that reading, or a new
 //! reading is taken. One check serves all that had committed by then, so a batch costs one query.
+//! If nothing has committed since the last check but this transaction, and it ran no DDL, a bare
+//! snapshot is proof enough.
 
 use crate::catalog::{RuleCheck, Watcher};
 use crate::postgres::{Database, Visibility, redacted};
@@ -14,6 +16,10 @@ use std::time::{Duration, Instant};
 const QUICK_TRIES: usize = 20;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 const REOPEN_PAUSE: Duration = Duration::from_secs(1);
+/// A commit record lists the catalog caches that its transaction made stale. Without that list it
+/// takes 48 bytes of WAL, and with one entry 72.
+const COMMIT_BYTES_WITHOUT_DDL: u64 = 48;
+const MAX_COUNTED_MISSES: u32 = 5;
 
 pub struct Vouching {
     watcher: Watcher,
@@ -21,18 +27,52 @@ pub struct Vouching {
     check: Option<RuleCheck>,
     failed_at: Option<Instant>,
     covered: Option<Visibility>,
+    /// How often in a row a bare snapshot has not been enough, and how many tries to leave out for that.
+    misses: u32,
+    tries_to_skip: u32,
 }
 
 impl Vouching {
     pub fn new(watcher: Watcher, database: Arc<Database>) -> Vouching {
-        Vouching { watcher, database, check: None, failed_at: None, covered: None }
+        Vouching {
+            watcher,
+            database,
+            check: None,
+            failed_at: None,
+            covered: None,
+
+            misses: 0,
+            tries_to_skip: 0,
+        }
     }
 
     pub fn covers(&self, xid: Xid) -> bool {
         self.covered.as_ref().is_some_and(|covered| covered.sees(xid))
     }
 
+    pub fn may_be_alone(&self, xid: Xid) -> bool {
+        self.tries_to_skip == 0 && !self.covers(xid)
+    }
+
+    /// Otherwise it leaves the transaction to [`Vouching::extend_to`].
+    pub async fn extend_if_alone(&mut self, xid: Xid, commit_bytes: impl FnOnce() -> Option<u64>) {
+        let Some(check) = self.check.take() else { return };
+        let Ok(Ok(now)) = tokio::time::timeout(CHECK_TIMEOUT, check.visibility()).await else {
+            return;
+        };
+        self.check = Some(check);
+        // Only now, since the commit has had time to arrive.
+        let lacks_ddl = commit_bytes().is_some_and(|bytes| bytes <= COMMIT_BYTES_WITHOUT_DDL);
+        if lacks_ddl && self.covered.as_ref().is_some_and(|covered| now.adds_only(xid, covered)) {
+            (self.covered, self.misses) = (Some(now), 0);
+        } else {
+            self.misses = MAX_COUNTED_MISSES.min(self.misses + 1);
+            self.tries_to_skip = 1 << self.misses;
+        }
+    }
+
     pub async fn extend_to(&mut self, xid: Xid) -> Result<()> {
+        self.tries_to_skip = self.tries_to_skip.saturating_sub(1);
         if self.failed_at.is_none_or(|moment| moment.elapsed() > REOPEN_PAUSE) {
             let checked = tokio::time::timeout(CHECK_TIMEOUT, self.check_until_seen(xid)).await;
             match checked.context("Postgres did not answer in time").flatten() {

@@ -7,6 +7,7 @@ use crate::protocol::Lsn;
 use anyhow::{Result, bail, ensure};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use fallible_iterator::FallibleIterator;
+use futures::FutureExt;
 use postgres_protocol::message::backend::{ErrorResponseBody, Header, Message};
 use postgres_protocol::message::frontend;
 use std::time::Duration;
@@ -124,6 +125,23 @@ impl Receiver {
                     bail!("Postgres ended the replication stream")
                 }
                 Some(_) => {}
+            }
+        }
+    }
+
+    /// The end of the next commit, if it has arrived.
+    pub fn next_commit_end(&mut self) -> Option<Lsn> {
+        // A failure comes again at the next read.
+        let _ = self.fill().now_or_never();
+        let mut rest = &self.buffer[..];
+        loop {
+            let length = 1 + Header::parse(rest).ok()??.len() as usize;
+            let message = rest.split_off(..length)?;
+            if let (COPY_DATA, Some(data @ [b'C', ..])) =
+                (message[0], message.get(DATA_STARTS_AT..))
+                && let Ok(pgoutput::Message::Commit { end }) = pgoutput::decode(data)
+            {
+                return Some(end);
             }
         }
     }

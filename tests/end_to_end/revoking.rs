@@ -52,16 +52,19 @@ const WAYS: [(&str, &str, &str); 11] = [
 /// Once given back, the last two leave no sign.
 const WAYS_WITH_A_SIGN: usize = 9;
 
-/// One client with the table's rows and one with its changes only. Both have had a change.
+/// One client with the table's rows and one with its changes only. Both have had changes.
 async fn watchers(db: &Postgres, wake: &Sidecar, table: &str) -> [Replica; 2] {
     let request = |snapshot| json!({"subsets": [{"table": table}], "snapshot": snapshot});
     let mut clients = [
         wake.member("ann").await.subscribed(request(true)).await,
         wake.member("ann").await.subscribed(request(false)).await,
     ];
-    db.run(&format!("insert into {table} (body) values ('open')")).await;
-    for client in &mut clients {
-        client.until("TXN").await;
+    // Several, after which pgwake expects a quiet database and tries its quickest check.
+    for _ in 0..3 {
+        db.run(&format!("insert into {table} (body) values ('open')")).await;
+        for client in &mut clients {
+            client.until("TXN").await;
+        }
     }
     clients
 }
