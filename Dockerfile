@@ -4,6 +4,7 @@ COPY Cargo.toml Cargo.lock ./
 # Not built, but Cargo.toml names them.
 COPY benches benches
 COPY connectors connectors
+COPY crates crates
 COPY sql sql
 COPY web-client/demo/generated web-client/demo/generated
 COPY src src

@@ -13,7 +13,7 @@
 //! | [`fanout`] | which connections to wake |
 //! | [`mod@write`] | clients' transactions |
 //! | [`limits`] | what clients may ask for |
-//! | [`turns`], [`offload`] | sharing connections and threads among users |
+//! | [`pool`], [`turns`], [`offload`] | sharing connections and threads among users |
 //! | [`server`] | HTTP, and each connection |
 //! | [`client`] | a Rust client |
 //! | [`cli`] | the commands |
@@ -22,18 +22,17 @@ pub mod access;
 mod bell;
 pub mod catalog;
 pub mod cli;
-pub mod client;
 mod failpoint;
 pub mod fanout;
 pub mod filter;
 pub mod limits;
 pub mod log;
 pub mod offload;
-pub mod postgres;
-pub mod protocol;
+pub mod pool;
 pub mod replication;
 pub mod server;
 pub mod snapshot;
-mod tcp;
 pub mod turns;
 pub mod write;
+
+pub use {pgwake_client as client, pgwake_postgres as postgres, pgwake_protocol as protocol};

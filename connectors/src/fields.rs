@@ -1,6 +1,6 @@
 //! The server's messages that have rows, read without copying those.
 
-use pgwake::protocol::{ChangeKind, Lsn, TableName};
+use pgwake_protocol::{ChangeKind, Lsn, TableName};
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;

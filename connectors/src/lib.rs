@@ -7,7 +7,7 @@
 //! | [`pull`] | a REST API mirrored into a table |
 //! | [`bridge`] | a table and a REST resource kept equal both ways |
 //! | `rest`, `listener` | what those two share, and a small HTTP server |
-//! | [`link`], [`fields`] | a connection to pgwake, and its rows |
+//! | [`link`], [`fields`] | signing in to pgwake, and its rows |
 //! | [`spool`] | frames that wait on disk until what they belong to is whole |
 //! | [`retry`], [`stop`], [`progress`] | the course of a long job |
 //! | [`text_file`] | secrets and configuration that users write |

@@ -5,6 +5,7 @@
 //! for its lock, the application's own queries wait behind it. So they are rationed.
 
 use super::TableOid;
+use crate::client::backoff;
 use crate::postgres::{Session, sqlstate};
 use anyhow::Result;
 use serde::Deserialize;
@@ -45,6 +46,7 @@ enum Hindrance {
 }
 
 struct Failed {
+    count: u32,
     pause: Duration,
     at: Instant,
 }
@@ -112,14 +114,15 @@ impl Chores {
             (Some(table), Some(&SqlState::LOCK_NOT_AVAILABLE)) => Hindrance::Lock(*table),
             _ => Hindrance::Statement(sql.clone()),
         };
-        let pause = self.failed.get(&hindrance).map(|failed| (failed.pause * 2).min(LAST_RETRY));
-        if pause.is_none() {
+        let count = 1 + self.failed.get(&hindrance).map_or(0, |failed| failed.count);
+        if count == 1 {
             let task = damage.as_ref().map_or(format!("`{sql}`"), |it| format!("{it}; mending it"));
             // Chores read no rows, so the message can quote none.
             tracing::warn!("{task} failed, and will be tried again: {error:#}");
         }
         let at = *self.last_failure.insert(Instant::now());
-        self.failed.insert(hindrance, Failed { pause: pause.unwrap_or(FIRST_RETRY), at });
+        let pause = backoff(FIRST_RETRY, count, LAST_RETRY);
+        self.failed.insert(hindrance, Failed { count, pause, at });
         false
     }
 }

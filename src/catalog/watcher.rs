@@ -6,6 +6,7 @@ use super::Catalog;
 use super::chores::Chores;
 use super::read::{Reader, Server};
 use crate::access::short_digest_of;
+use crate::client::backoff;
 use crate::postgres::{Database, Session, Text, Visibility, redacted, sqlstate};
 use crate::protocol::{Lsn, Xid};
 use anyhow::{Context, Result, anyhow};
@@ -106,10 +107,10 @@ impl Watcher {
 
     /// A commit is streamed a little before queries see it, or long before if it awaits a standby.
     pub async fn seeing(&self, xid: Xid) -> Result<()> {
-        let mut pause = Duration::from_millis(1);
+        let (first, most, mut failures) = (Duration::from_millis(1), Duration::from_millis(200), 0);
         while !self.fresh().await?.visibility.sees(xid) {
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(200));
+            failures += 1;
+            tokio::time::sleep(backoff(first, failures, most)).await;
         }
         Ok(())
     }

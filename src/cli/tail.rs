@@ -1,15 +1,10 @@
-use crate::client::{Bookmark, Client};
-use crate::protocol::{
-    Code, ErrorReport, Lsn, Request, Response, Resume, Subscribe, Subset, TableName,
-};
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use crate::client::{ChangeStream, Event, Login};
+use crate::protocol::{Lsn, Response, Resume, Subscribe, Subset, TableName};
+use anyhow::{Result, anyhow, bail, ensure};
+use serde_json::value::to_raw_value;
 use std::io::{self, Seek, Write};
-use std::time::Duration;
 
 pub const DEFAULT_URL: &str = "ws://127.0.0.1:7070/sync";
-/// Several missed `PROGRESS` messages.
-const SILENCE_LIMIT: Duration = Duration::from_secs(45);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const PARTS_IN_MEMORY_BYTES: usize = 8 << 20;
 
 #[derive(clap::Args)]
@@ -29,105 +24,66 @@ pub struct Options {
     token: Option<String>,
 }
 
-pub async fn run(options: Options) -> Result<()> {
-    let url = &options.url;
+pub async fn run(Options { tables, url, from, token }: Options) -> Result<()> {
     ensure!(
         url.starts_with("ws://") || url.starts_with("wss://"),
         "--url must be like {DEFAULT_URL}"
     );
-    let connect = || Client::connect(url, options.token.as_deref());
-    let mut client = connect().await.map_err(|error| match url.ends_with("/sync") {
-        true => anyhow!(
-            "cannot connect to {url}: {error}; start `pgwake dev` or `pgwake serve`, or check --url"
-        ),
-        false => anyhow!("cannot connect to {url}: {error}; --url normally ends in /sync"),
+    let subsets = tables.iter().map(|name| to_raw_value(&Subset::whole(TableName(name.clone()))));
+    let request = Subscribe {
+        subsets: if tables.is_empty() { None } else { Some(subsets.collect::<Result<_, _>>()?) },
+        from: from.map(|lsn| Resume { lsn, ..Resume::default() }),
+        ..Subscribe::default()
+    };
+    let login = Login { url, token, is_renewed: false, token_advice: "give --token" };
+    let stream = ChangeStream::open(login, request).await.map_err(|error| {
+        anyhow!("{error}; start `pgwake dev` or `pgwake serve`, or check --url")
     })?;
-    let mut bookmark = Bookmark::default();
-    loop {
-        match follow(&mut client, &options, &mut bookmark).await {
-            Ok(cause) => eprintln!("reconnecting: {cause}"),
-            // As after `pgwake tail | head`.
-            Err(error)
-                if error
-                    .downcast_ref::<io::Error>()
-                    .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
-            {
-                return Ok(());
-            }
-            Err(error) => return Err(error),
-        }
-        client = loop {
-            tokio::time::sleep(RETRY_PAUSE).await;
-            if let Ok(client) = connect().await {
-                break client;
-            }
-        };
+    match print(stream, tables.is_empty()).await {
+        // As after `pgwake tail | head`.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => Ok(()),
+        outcome => outcome,
     }
 }
 
-/// Returns why the connection was lost. Fails where another connection would not help.
-async fn follow(client: &mut Client, options: &Options, bookmark: &mut Bookmark) -> Result<String> {
-    let subsets = options
-        .tables
-        .iter()
-        .map(|name| serde_json::value::to_raw_value(&Subset::whole(TableName(name.clone()))));
-    let request = Subscribe {
-        subsets: Some(subsets.collect::<Result<Vec<_>, _>>()?)
-            .filter(|subsets| !subsets.is_empty()),
-        from: bookmark.resume().or(options.from.map(|lsn| Resume { lsn, ..Resume::default() })),
-        snapshot: Some(false),
-        ..Subscribe::default()
-    };
-    if let Err(error) = client.send(&Request::Subscribe(request)).await {
-        return Ok(error.to_string());
-    }
+fn is_broken_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}
+
+async fn print(mut stream: ChangeStream, follows_all: bool) -> Result<()> {
     // Held until the last part, since a reconnect brings the whole transaction again.
-    let mut parts = tempfile::spooled_tempfile(PARTS_IN_MEMORY_BYTES);
-    let mut has_announced = false;
+    let no_parts = || tempfile::spooled_tempfile(PARTS_IN_MEMORY_BYTES);
+    let (mut parts, mut is_following, mut last_cause) = (no_parts(), false, String::new());
     loop {
-        let received = tokio::time::timeout(SILENCE_LIMIT, client.receive())
-            .await
-            .context("the server is silent");
-        let (response, frame) = match received.flatten() {
-            Ok(received) => received,
-            Err(error) => return Ok(error.to_string()),
-        };
-        match &response {
-            Response::Txn(txn) => {
+        match stream.next().await? {
+            Event::Message(Response::Txn(txn), frame) => {
                 writeln!(parts, "{frame}")?;
                 if !txn.more {
                     parts.rewind()?;
                     io::copy(&mut parts, &mut io::stdout().lock())?;
-                    parts = tempfile::spooled_tempfile(PARTS_IN_MEMORY_BYTES);
+                    parts = no_parts();
                 }
             }
-            Response::Ready(ready) if !std::mem::replace(&mut has_announced, true) => {
+            Event::Message(Response::Ready(ready), _) if !is_following => {
                 ensure!(
                     !ready.handles.is_empty(),
                     "no table to follow; enable one, and grant SELECT on it to the role"
                 );
-                let tables: Vec<&str> =
-                    ready.handles.keys().map(|subset| subset.0.as_str()).collect();
+                let tables = Vec::from_iter(ready.handles.keys().map(|subset| subset.0.as_str()));
                 eprintln!("following {} at LSN {}", tables.join(", "), ready.lsn);
+                (is_following, last_cause) = (true, String::new());
             }
-            Response::Error(ErrorReport {
-                code: Code::Unavailable, subset: None, message, ..
-            }) => {
-                return Ok(message.clone());
-            }
-            Response::Error(ErrorReport { subset: Some(subset), message, .. })
-                if options.tables.is_empty() && !bookmark.handles.contains_key(subset) =>
-            {
+            Event::Message(..) => {}
+            Event::Ended { subset, was_live: false, message } if follows_all => {
                 eprintln!("skipping {subset}: {message}");
             }
-            Response::Error(ErrorReport { code: Code::Unauthorized, .. })
-                if options.token.is_none() =>
-            {
-                bail!("this server needs a token; give --token")
+            Event::Ended { message, .. } => bail!(message),
+            Event::Interrupted { cause } => {
+                if cause != last_cause {
+                    eprintln!("reconnecting: {cause}");
+                }
+                (parts, is_following, last_cause) = (no_parts(), false, cause);
             }
-            Response::Error(failure) => bail!("{}", failure.message),
-            _ => {}
         }
-        bookmark.note(&response);
     }
 }

@@ -12,6 +12,7 @@ use super::wire::{Connection, SENDER_TIMEOUT};
 use super::{Source, check_settings, pump, settings, standby, transaction};
 use crate::access::Signer;
 use crate::catalog::{Catalog, Watcher};
+use crate::client::backoff;
 use crate::log::shared::{Presence, Unanswered};
 use crate::log::{Label, Scratch};
 use crate::postgres::{Database, Session, Text, redacted, sqlstate};
@@ -90,7 +91,7 @@ impl Follower {
         stop: &CancellationToken,
     ) -> Result<()> {
         let (mut recorder, mut has_started, served) = (None, false, self.following.subscribe());
-        let (mut pause, mut reported) = (FIRST_RETRY, String::new());
+        let (mut failures, mut reported) = (0, String::new());
         // The transaction that Postgres last failed to send.
         let mut failed = None;
         loop {
@@ -103,7 +104,9 @@ impl Follower {
                     presence,
                 ))
                 .await;
-                pause = if began.elapsed() > STEADY { FIRST_RETRY } else { pause };
+                if began.elapsed() > STEADY {
+                    failures = 0;
+                }
                 has_started |= served.has_changed()?;
                 self.watcher.set_retrying_chores(true);
             }
@@ -119,7 +122,7 @@ impl Follower {
             };
             // A stream that fails as soon as it starts is backed off from like any other failure.
             if self.let_go(&mut recorder).await && began.elapsed() > STEADY {
-                (pause, reported) = (FIRST_RETRY, String::new());
+                (failures, reported) = (0, String::new());
             }
             let Err(error) = outcome else { return Ok(()) };
             if !has_started && self.needs_a_person(&error).await {
@@ -140,8 +143,9 @@ impl Follower {
             {
                 tracing::warn!("cannot recover yet: {}", redacted(&error));
             }
+            failures += 1;
+            let pause = backoff(FIRST_RETRY, failures, LAST_RETRY);
             stop.run_until_cancelled(tokio::time::sleep(pause)).await;
-            pause = (pause * 2).min(LAST_RETRY);
         }
     }
 

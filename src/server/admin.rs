@@ -2,7 +2,7 @@
 
 use super::http::{self, text};
 use super::{Shared, metrics};
-use crate::postgres::Pool;
+use crate::pool::Pool;
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};

@@ -44,7 +44,7 @@ pub async fn accept<Answer: Future<Output = Response<Full<Bytes>>> + Send + 'sta
             }
         };
         let _ = stream.set_nodelay(true);
-        let _ = crate::tcp::give_up_after(&stream, limits.stall_timeout);
+        let _ = crate::postgres::tcp::give_up_after(&stream, limits.stall_timeout);
         let route = route.clone();
         let service = hyper::service::service_fn(move |request| {
             route(request, permit.clone()).map(Ok::<_, Infallible>)

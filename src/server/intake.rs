@@ -6,7 +6,7 @@ use super::deframer::Violation;
 use super::socket::End;
 use super::wire::{Arrival, Incoming};
 use crate::limits::Limits;
-use crate::postgres::Crowded;
+use crate::pool::Crowded;
 use crate::protocol::Code;
 use crate::turns::{Turn, Turns, User};
 use anyhow::anyhow;

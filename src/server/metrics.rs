@@ -1,7 +1,8 @@
 //! What `/metrics` reports. `docs/operations.md` lists it, with alerts.
 
 use super::Shared;
-use crate::postgres::{Pool, Text};
+use crate::pool::Pool;
+use crate::postgres::Text;
 use crate::protocol::{Code, Lsn, ResetReason, Response};
 use crate::turns::User;
 use anyhow::Result;

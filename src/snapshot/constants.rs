@@ -5,8 +5,9 @@
 use crate::catalog::{Collation, Library};
 use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule, too_much_memory};
 use crate::offload::offload;
+use crate::pool::Pool;
 use crate::postgres::value::exponents;
-use crate::postgres::{Pool, ServerError, Session, Text};
+use crate::postgres::{ServerError, Session, Text};
 use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
 use crate::turns::User;
 use anyhow::Result;

@@ -16,10 +16,9 @@ use crate::filter::{RangeId, Reach, Source};
 use crate::limits::Limits;
 use crate::log::Row;
 use crate::offload::off_thread_if_large;
+use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
 use crate::postgres::value::RowError;
-use crate::postgres::{
-    Lease, OVERSIZED_ROW, Pace, Pool, ServerError, Visibility, explain, sqlstate,
-};
+use crate::postgres::{ServerError, Visibility, explain, sqlstate};
 use crate::protocol::{Code, Refusal};
 use anyhow::Result;
 use bytes::Bytes;

@@ -6,7 +6,8 @@
 use super::failure::Failure;
 use super::guesses::Trail;
 use crate::catalog::Table;
-use crate::postgres::{Pool, Session, Text, redacted};
+use crate::pool::Pool;
+use crate::postgres::{Session, Text, redacted};
 use crate::protocol::{Lsn, Rejected, TxnId, Xid};
 use crate::turns::User;
 use anyhow::Result;

@@ -4,7 +4,7 @@
 //! one of the pool's long turns. While it queues for one it tries again now and then, since its
 //! own lock may be free much sooner.
 
-use crate::postgres::Pool;
+use crate::pool::Pool;
 use crate::turns::{Turn, User};
 use anyhow::Result;
 use futures::FutureExt;

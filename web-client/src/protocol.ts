@@ -1,4 +1,4 @@
-// Generated from src/protocol by ts-rs. Do not edit; run `PGWAKE_UPDATE=1 cargo test --lib typescript`.
+// Generated from crates/protocol by ts-rs. Do not edit; run `PGWAKE_UPDATE=1 cargo test --lib typescript`.
 
 export type Row = Record<string, unknown>;
 

@@ -4,7 +4,7 @@ use super::ledger::Ledger;
 use super::resource::{GONE, Resource};
 use crate::rest::database::literal;
 use anyhow::{Result, ensure};
-use pgwake::postgres::{Session, Text};
+use pgwake_postgres::{Session, Text};
 
 const FORMAT: i32 = 2;
 /// A dump has a dropped table as a bare number, which a restore gives to some other table. The mark that

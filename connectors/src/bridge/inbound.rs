@@ -17,7 +17,7 @@ use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
-use pgwake::postgres::{Session, Text};
+use pgwake_postgres::{Session, Text};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Mutex;

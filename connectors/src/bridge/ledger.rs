@@ -5,7 +5,7 @@ use super::resource::{GONE, Resource, VERSION};
 use crate::rest::database::{self, is_outage, literal, quoted};
 use crate::retry::interrupted;
 use anyhow::{Context, Result};
-use pgwake::postgres::{Database, Session, Text};
+use pgwake_postgres::{Database, Session, Text};
 use serde::Deserialize;
 use std::collections::BTreeSet;
 

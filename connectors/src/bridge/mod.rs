@@ -18,21 +18,21 @@ mod resource;
 mod stream;
 mod worker;
 
-use crate::link::TokenOptions;
+use crate::link::{TokenOptions, subject};
 use crate::listener;
 use crate::progress::say;
 use crate::rest::config::without_query;
 use crate::rest::cursor::DEFAULT_OVERLAP;
 use crate::rest::database::{self, may_pass};
 use crate::rest::http::Api;
-use crate::retry::{Interrupted, Retries, interrupted};
+use crate::retry::{Retries, interrupted, retry_after};
 use crate::text_file::Toml;
 use anyhow::{Result, ensure};
 use config::Config;
 use futures::future::try_join_all;
 use inbound::Inbound;
 use ledger::Ledger;
-use pgwake::postgres::Database;
+use pgwake_postgres::Database;
 use resource::Resource;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -81,7 +81,7 @@ pub async fn run(options: Options) -> Result<()> {
     };
     token
         .login(&pgwake.url.0)
-        .and_then(|it| it.subject())
+        .and_then(|login| subject(&login))
         .map_err(|error| file.error(span, error))?;
     if let Some(inbound) = &inbound {
         let is_long = inbound.get_ref().secret.0.trim().len() >= MIN_SECRET_BYTES;
@@ -160,7 +160,7 @@ async fn persist<T>(is_endless: bool, work: impl AsyncFn() -> Result<T>) -> Resu
         };
         let passes = may_pass(&error);
         retries
-            .after(if passes && !error.is::<Interrupted>() { interrupted(error) } else { error })
+            .after(if passes && retry_after(&error).is_none() { interrupted(error) } else { error })
             .await?;
     }
 }

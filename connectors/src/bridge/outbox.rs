@@ -5,7 +5,7 @@ use super::record::{DELETED_AT, EXTERNAL_ID, Record, UPDATED_AT};
 use super::resource::GONE;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use pgwake::postgres::{Text, explain};
+use pgwake_postgres::{Text, explain};
 use std::time::Duration;
 
 const ROUND: usize = 100;

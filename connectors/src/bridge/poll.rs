@@ -9,7 +9,7 @@ use crate::rest::cursor::{Cursor, Run};
 use crate::rest::database::{CLOCK, is_outage};
 use crate::rest::pages::Pages;
 use anyhow::{Context, Error, Result};
-use pgwake::postgres::Text;
+use pgwake_postgres::Text;
 use std::collections::HashMap;
 use std::time::Instant;
 

@@ -5,7 +5,7 @@ use super::record::{DELETED_AT, EXTERNAL_ID, Record};
 use super::resource::{Echo, Incoming};
 use crate::rest::database::{is_outage, quoted};
 use anyhow::{Context, Result, ensure};
-use pgwake::postgres::{Text, sqlstate};
+use pgwake_postgres::{Text, sqlstate};
 
 #[derive(Debug, thiserror::Error)]
 #[error("it refers to {resource} {id}, which has not arrived")]

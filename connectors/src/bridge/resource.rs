@@ -8,7 +8,7 @@ use crate::rest::http::{Api, Request};
 use crate::rest::pages::Layout;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, bail, ensure};
-use pgwake::postgres::{Session, Text, explain};
+use pgwake_postgres::{Session, Text, explain};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use toml::Spanned;

@@ -4,13 +4,14 @@
 use super::Bridge;
 use super::ledger::{self, Ledger};
 use crate::fields::{Message, Txn, is_of_type};
-use crate::link::{Link, changes_of};
+use crate::link::changes_of;
 use crate::rest::pages::text;
 use crate::retry::interrupted;
 use anyhow::{Result, bail};
 use futures::FutureExt;
-use pgwake::postgres::{Session, Text};
-use pgwake::protocol::{ChangeKind, Code, Request, Response};
+use pgwake_client::Connection;
+use pgwake_postgres::{Session, Text};
+use pgwake_protocol::{ChangeKind, Code, Request, Response};
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -27,7 +28,7 @@ type Written = Vec<Option<BTreeSet<String>>>;
 pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
     let (session, mut link) = (
         ledger::connect(&bridge.database).await?,
-        Link::open(&bridge.token.login(&bridge.url)?).await?,
+        Connection::open(&bridge.token.login(&bridge.url)?).await?,
     );
     let tables = bridge.resources.iter().map(|it| &it.name);
     link.send(&Request::Subscribe(changes_of(tables)?)).await?;
@@ -85,7 +86,7 @@ async fn unseen_among(session: &Session, xids: &[String]) -> Result<Vec<String>>
 
 fn note(
     bridge: &Bridge,
-    link: &Link,
+    link: &Connection,
     frame: &str,
     written: &mut Written,
     xids: &mut Vec<String>,

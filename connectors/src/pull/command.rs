@@ -3,12 +3,13 @@
 use super::store::{self, Store};
 use super::{Config, Method, Mirror, Run, broadcast};
 use crate::progress::say;
-use crate::rest::http::{Failure, pause};
+use crate::rest::http::Failure;
 use crate::rest::pages;
 use crate::stop;
 use anyhow::{Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
+use pgwake_client::backoff;
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -163,7 +164,7 @@ impl Runner<'_> {
                         let count = failures.entry(method).and_modify(|it| *it += 1).or_insert(1);
                         timers.insert(
                             method,
-                            Instant::now() + pause(FIRST_PAUSE, *count, LAST_PAUSE),
+                            Instant::now() + backoff(FIRST_PAUSE, *count, LAST_PAUSE),
                         );
                         sleep(
                             error

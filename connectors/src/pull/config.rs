@@ -8,7 +8,7 @@ use crate::rest::http::Api;
 use crate::rest::pages::Layout;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, ensure};
-use pgwake::postgres::Database;
+use pgwake_postgres::Database;
 use regex::Regex;
 use reqwest::Url;
 use serde::Deserialize;

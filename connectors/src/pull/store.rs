@@ -7,7 +7,7 @@ use crate::rest::database::{self, CLOCK, Table, literal};
 use anyhow::{Context, Result, ensure};
 use futures::SinkExt;
 use hyper::body::Bytes;
-use pgwake::postgres::{Session, Text, explain};
+use pgwake_postgres::{Session, Text, explain};
 
 const REQUIRED: [&str; 4] = ["href", "key", "modified", "jsondata"];
 const SYNC_TIMES: &str = "(tablename varchar(1024) not null, baseurl varchar(2048) not null, path varchar(2048) not null, synctype varchar(64) not null,

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use pgwake::postgres::Database;
+use pgwake_postgres::Database;
 use regex::Regex;
 use reqwest::Url;
 use reqwest::header::{HeaderName, HeaderValue};

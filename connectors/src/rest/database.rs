@@ -1,10 +1,10 @@
 //! Postgres, for the connectors that write to it directly.
 
 use super::config::Postgres;
-use crate::retry::{Interrupted, interrupted};
+use crate::retry::{interrupted, retry_after};
 use anyhow::{Context, Error, Result};
-use pgwake::postgres::{Database, Session, Text, sqlstate};
-use pgwake::protocol::TableName;
+use pgwake_postgres::{Database, Session, Text, sqlstate};
+use pgwake_protocol::TableName;
 use serde::Deserialize;
 use std::sync::Arc;
 use tokio_postgres::error::SqlState;
@@ -48,7 +48,7 @@ pub fn is_outage(error: &Error) -> bool {
     match sqlstate(error) {
         Some(state) => ["08", "53", "57P"].iter().any(|class| state.code().starts_with(class)),
         None => {
-            error.is::<Interrupted>() || error.downcast_ref::<tokio_postgres::Error>().is_some()
+            retry_after(error).is_some() || error.downcast_ref::<tokio_postgres::Error>().is_some()
         }
     }
 }

@@ -91,12 +91,6 @@ impl Reply {
     }
 }
 
-/// It doubles with each failure. Its last quarter is random, so that those who failed together part.
-pub fn pause(first: Duration, failures: u32, most: Duration) -> Duration {
-    let pause = first.saturating_mul(1 << failures.saturating_sub(1).min(30)).min(most.max(first));
-    pause.mul_f64(0.75 + fastrand::f64() / 4.0)
-}
-
 impl Api {
     pub fn new(http: Http) -> Result<Api> {
         let (origin, mut credentials) =
@@ -145,7 +139,7 @@ impl Api {
     }
 
     pub fn pause_after(&self, failures: u32, most: Duration) -> Duration {
-        pause(self.backoff, failures, most)
+        pgwake_client::backoff(self.backoff, failures, most)
     }
 
     /// For a request that can be repeated. So it is if `parse` finds the JSON cut off.

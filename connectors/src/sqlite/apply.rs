@@ -7,7 +7,7 @@ use super::table::Table;
 use super::value::Row;
 use crate::fields::Fields;
 use anyhow::Result;
-use pgwake::protocol::ChangeKind;
+use pgwake_protocol::ChangeKind;
 use rusqlite::{CachedStatement, Connection, params_from_iter};
 
 pub struct Applier<'a> {

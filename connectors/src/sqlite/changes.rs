@@ -7,7 +7,7 @@ use super::order::Step;
 use super::table::{PREVIOUS_VERSION, Table, VERSION};
 use super::value::{Form, Row, Value};
 use anyhow::Result;
-use pgwake::protocol::{self, ChangeKind, ChangeRequest, TableName};
+use pgwake_protocol::{self as protocol, ChangeKind, ChangeRequest, TableName};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 

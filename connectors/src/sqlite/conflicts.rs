@@ -4,7 +4,7 @@ use super::claims::{ClaimId, Claims, Edit};
 use super::table::Table;
 use super::value::Row;
 use anyhow::Result;
-use pgwake::protocol::Rejected;
+use pgwake_protocol::Rejected;
 use rusqlite::Connection;
 use serde_json::{Map, Value};
 

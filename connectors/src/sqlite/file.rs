@@ -4,7 +4,7 @@ use super::guard::Guard;
 use super::sql::{Names, quoted};
 use super::table::Table;
 use anyhow::{Context, Result, bail, ensure};
-use pgwake::protocol::TableName;
+use pgwake_protocol::TableName;
 use rusqlite::{Connection, OpenFlags, OptionalExtension, Transaction, TransactionBehavior};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -4,7 +4,7 @@
 use super::table::Table;
 use anyhow::{Error, Result, anyhow, ensure};
 use parking_lot::Mutex;
-use pgwake::protocol::TableName;
+use pgwake_protocol::TableName;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::{Connection, ErrorCode, Params};
 use std::collections::HashSet;

@@ -7,7 +7,7 @@ use super::sql::quoted;
 use super::table::Table;
 use super::value::{Row, Value};
 use anyhow::Result;
-use pgwake::protocol::TableName;
+use pgwake_protocol::TableName;
 use rusqlite::{Connection, OptionalExtension};
 use std::collections::{HashMap, HashSet};
 

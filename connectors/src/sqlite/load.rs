@@ -11,7 +11,7 @@ use crate::fields::{Change, Message, Snapshot, Txn};
 use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result, ensure};
-use pgwake::protocol::{Lsn, Ready, Reset, ResetReason, SubsetId, TableName};
+use pgwake_protocol::{Lsn, Ready, Reset, ResetReason, SubsetId, TableName};
 use rusqlite::Connection;
 use std::collections::hash_map::{Entry, HashMap};
 use std::path::Path;

@@ -30,17 +30,18 @@ mod verdict;
 
 pub use options::Options;
 
+use crate::link;
 use crate::progress::say;
 use crate::retry::{Retries, interrupted};
 use anyhow::{Result, ensure};
 use file::File;
 use options::Settings;
-use pgwake::protocol::Code;
+use pgwake_protocol::Code;
 use session::{Session, Tally};
 
 pub async fn run(options: Options) -> Result<()> {
     let settings = options.settings()?;
-    options.token.login(&settings.url)?.subject()?;
+    link::subject(&options.token.login(&settings.url)?)?;
     let (mut file, mut tally) = (File::open(&settings.file)?, Tally::default());
     let mut retries = Retries::new(options.follow);
     while let Err(mut error) = connect(&options, &settings, &mut file, &mut tally).await {

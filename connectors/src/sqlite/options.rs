@@ -3,7 +3,7 @@
 use crate::link::TokenOptions;
 use crate::text_file::Toml;
 use anyhow::{Context, Result, ensure};
-use pgwake::protocol::{Subset, TableName};
+use pgwake_protocol::{Subset, TableName};
 use serde::Deserialize;
 use serde_json::value::to_raw_value;
 use std::collections::BTreeMap;

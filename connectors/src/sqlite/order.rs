@@ -7,7 +7,7 @@ use super::value::{Row, Value};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
-use pgwake::protocol::{Action, ForeignKey, TableName};
+use pgwake_protocol::{Action, ForeignKey, TableName};
 use std::collections::HashMap;
 
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use super::conflicts::{self, Reason};
 use super::file::Tables;
 use super::value::Value;
 use anyhow::{Context, Result};
-use pgwake::protocol::{Accepted, Write};
+use pgwake_protocol::{Accepted, Write};
 use rusqlite::{Connection, OptionalExtension};
 
 pub struct Outbox {

@@ -3,7 +3,7 @@
 use super::claims::ClaimId;
 use super::conflicts::Reason;
 use super::order::Group;
-use pgwake::protocol::TableName;
+use pgwake_protocol::TableName;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 pub const MAX_GROUPS: usize = 1_000;

@@ -3,12 +3,12 @@
 
 use super::load::{self, Load};
 use super::session::Session;
-use crate::link::{Link, subscription};
+use crate::link::subscription;
 use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result};
 use futures::FutureExt;
-use pgwake::protocol::{
+use pgwake_protocol::{
     Cached, Handle, LastTxn, Lsn, Request, Response, Resume, Subscribe, Subset, SubsetId, TableName,
 };
 use rusqlite::Connection;
@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 const BATCH_BYTES: usize = 4 << 20;
 
 pub struct Stream {
-    link: Link,
+    link: pgwake_client::Connection,
     pub loads: BTreeMap<TableName, Load>,
     pub transactions: Option<Spool>,
     is_inside_a_transaction: bool,
@@ -46,8 +46,8 @@ struct Contents {
 }
 
 impl Stream {
-    pub async fn frame(&mut self) -> Result<pgwake::client::Frame> {
-        self.link.frame().await
+    pub async fn frame(&mut self) -> Result<pgwake_client::Frame> {
+        Ok(self.link.frame().await?)
     }
 }
 
@@ -92,7 +92,8 @@ impl Session<'_> {
             Some(stream) => stream,
             None => {
                 from = resume(&self.file.db, &mut subsets)?;
-                let (link, loads) = (Link::open(&self.login).await?, BTreeMap::new());
+                let (link, loads) =
+                    (pgwake_client::Connection::open(&self.login).await?, BTreeMap::new());
                 self.stream.insert(Stream {
                     link,
                     loads,

@@ -12,7 +12,7 @@ use super::session::Session;
 use super::verdict::{Verdict, judge};
 use crate::progress::Progress;
 use anyhow::Result;
-use pgwake::protocol::{Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TxnId, Write};
+use pgwake_protocol::{Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TxnId, Write};
 use serde_json::value::to_raw_value;
 
 const BATCH_BYTES: usize = 1 << 20;

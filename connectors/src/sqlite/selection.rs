@@ -3,9 +3,10 @@
 use super::file::Tables;
 use super::options::Settings;
 use super::table::Table;
-use crate::link::{Link, subscription};
+use crate::link::subscription;
 use anyhow::Result;
-use pgwake::protocol::{
+use pgwake_client::Connection;
+use pgwake_protocol::{
     Code, ForeignKey, Lsn, Refusal, Request, Response, Subscribe, Subset, TableName,
 };
 use serde_json::value::to_raw_value;
@@ -31,7 +32,7 @@ pub enum Fit {
 impl Selection {
     /// `known` are the tables that the file has.
     pub async fn ask<'a>(
-        link: &mut Link,
+        link: &mut Connection,
         settings: &Settings,
         known: impl Iterator<Item = &'a TableName>,
     ) -> Result<Selection> {
@@ -50,7 +51,7 @@ impl Selection {
         Ok(selection)
     }
 
-    async fn describe(link: &mut Link, request: Subscribe) -> Result<Selection> {
+    async fn describe(link: &mut Connection, request: Subscribe) -> Result<Selection> {
         let (mut selection, reference) = (Selection::default(), Some(to_raw_value(&0)?));
         link.send(&Request::Subscribe(Subscribe {
             snapshot: Some(false),
@@ -89,7 +90,7 @@ impl Selection {
         Ok(selection)
     }
 
-    pub async fn fit(&self, link: &mut Link, tables: &Tables) -> Result<Fit> {
+    pub async fn fit(&self, link: &mut Connection, tables: &Tables) -> Result<Fit> {
         let fits = |selection: &Selection, known: &Table| {
             let now = selection.subsets.get(&known.name);
             now.is_some_and(|(_, now)| (&known.columns, &known.key) == (&now.columns, &now.key))

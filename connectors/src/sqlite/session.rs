@@ -9,9 +9,10 @@ use super::load::forget_handle;
 use super::options::{Settings, Winner};
 use super::pull::Stream;
 use super::selection::{Fit, Selection};
-use crate::link::{Link, Login};
+use crate::link::subject;
 use anyhow::{Result, bail};
-use pgwake::protocol::Code;
+use pgwake_client::{Connection, Login};
+use pgwake_protocol::Code;
 use std::convert::Infallible;
 use std::fmt;
 use std::time::Duration;
@@ -35,7 +36,7 @@ pub struct Session<'a> {
     pub tally: &'a mut Tally,
     pub winner: Winner,
     pub login: Login,
-    pub writer: Link,
+    pub writer: Connection,
     pub stream: Option<Stream>,
     pub selection: Selection,
     /// An earlier connection left a write without an answer.
@@ -79,8 +80,8 @@ impl<'a> Session<'a> {
         tally: &'a mut Tally,
     ) -> Result<Session<'a>> {
         file.check_schema()?;
-        file.require_owner(login.subject()?)?;
-        let (writer, selection) = (Link::open(&login).await?, Selection::default());
+        file.require_owner(subject(&login)?)?;
+        let (writer, selection) = (Connection::open(&login).await?, Selection::default());
         let mut session = Session {
             file,
             tally,

@@ -5,7 +5,7 @@
 
 use super::table::{Column, DefaultValue, Table};
 use super::value::Value;
-use pgwake::protocol::{Action, ForeignKey, TableName};
+use pgwake_protocol::{Action, ForeignKey, TableName};
 use std::ops::Range;
 
 const UUID: &str = "(lower(hex(randomblob(4)) || '-' || hex(randomblob(2)) || '-4' || substr(hex(randomblob(2)), 2) || '-' \

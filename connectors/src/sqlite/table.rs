@@ -3,7 +3,7 @@
 use super::value::{Decoded, Form, Row, Value};
 use crate::fields::Fields;
 use anyhow::{Context, Result, ensure};
-use pgwake::protocol::{ColumnDefault, ForeignKey, Reset, TableName};
+use pgwake_protocol::{ColumnDefault, ForeignKey, Reset, TableName};
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use std::ops::Range;

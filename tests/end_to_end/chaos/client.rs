@@ -6,7 +6,7 @@ use super::writes::{Write, Writer};
 use crate::support::*;
 use anyhow::Result;
 use parking_lot::Mutex;
-use pgwake::client::Client;
+use pgwake::client::Socket;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
@@ -57,7 +57,7 @@ impl Actor {
         let url = format!("ws://127.0.0.1:{port}/sync");
         loop {
             let token = self.user.person.map(|person| token(json!({"sub": person})));
-            if let Ok(client) = Client::connect(&url, token.as_deref()).await {
+            if let Ok(client) = Socket::connect(&url, token.as_deref()).await {
                 let _ = self.converse(client).await;
             }
             tokio::time::sleep(RECONNECT_PAUSE).await;
@@ -65,7 +65,7 @@ impl Actor {
     }
 
     /// Returns when the connection has ended.
-    async fn converse(&mut self, mut client: Client) -> Result<()> {
+    async fn converse(&mut self, mut client: Socket) -> Result<()> {
         self.journal.lock().connections += 1;
         if std::mem::take(&mut self.journal.lock().should_forget) {
             self.cache.forget_rows();
@@ -124,6 +124,6 @@ impl Actor {
     }
 }
 
-async fn send(client: &mut Client, kind: &str, payload: Value) -> Result<()> {
+async fn send(client: &mut Socket, kind: &str, payload: Value) -> Result<()> {
     client.send_frame(json!({"type": kind, "payload": payload}).to_string()).await
 }

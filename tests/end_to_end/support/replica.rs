@@ -1,5 +1,5 @@
 use super::{PATIENCE, Postgres, SECRET, Sidecar, in_order};
-use pgwake::client::Client;
+use pgwake::client::Socket;
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, HashMap};
 
@@ -60,7 +60,7 @@ impl Sidecar {
 
 /// Keeps its subsets' rows, and panics on any message that breaks the protocol.
 pub struct Replica {
-    pub client: Client,
+    pub client: Socket,
     pub lsn: u64,
     pub handles: Map<String, Value>,
     pub live: HashMap<String, Rows>,
@@ -80,7 +80,7 @@ pub struct Replica {
 impl Replica {
     pub async fn connect(url: String, token: Option<String>) -> Replica {
         Replica {
-            client: Client::connect(&url, token.as_deref()).await.unwrap(),
+            client: Socket::connect(&url, token.as_deref()).await.unwrap(),
             lsn: 0,
             handles: Map::new(),
             live: HashMap::new(),
@@ -121,7 +121,7 @@ impl Replica {
     }
 
     pub async fn reconnect(&mut self) {
-        self.client = Client::connect(&self.url, self.token.as_deref()).await.unwrap();
+        self.client = Socket::connect(&self.url, self.token.as_deref()).await.unwrap();
         (self.loading, self.parts) = Default::default();
     }
 

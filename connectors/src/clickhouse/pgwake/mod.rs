@@ -7,11 +7,12 @@ use super::dump::Staging;
 use super::source::{self, Gap, Source, Stretch, Table};
 use super::state::{GTID_KEY, State};
 use crate::fields::{Message, Snapshot, is_of_type};
-use crate::link::{self, Link, TokenOptions};
+use crate::link::{self, TokenOptions};
 use crate::retry::interrupted;
 use anyhow::{Context, Result, bail, ensure};
 use jiff::{SignedDuration, Timestamp};
-use pgwake::protocol::{Code, HistoryId, LastTxn, Lsn, Ready, Request, Response, Subscribe};
+use pgwake_client::Connection;
+use pgwake_protocol::{Code, HistoryId, LastTxn, Lsn, Ready, Request, Response, Subscribe};
 use rows::Reader;
 use serde::{Deserialize, Serialize};
 use serde_json::value::to_raw_value;
@@ -55,8 +56,8 @@ impl<'a> Pgwake<'a> {
         Pgwake { url, token }
     }
 
-    async fn ask(&self, request: Subscribe) -> Result<Link> {
-        let mut link = Link::open(&self.token.login(self.url)?).await?;
+    async fn ask(&self, request: Subscribe) -> Result<Connection> {
+        let mut link = Connection::open(&self.token.login(self.url)?).await?;
         link.send(&Request::Subscribe(request)).await?;
         Ok(link)
     }

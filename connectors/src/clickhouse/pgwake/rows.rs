@@ -3,7 +3,7 @@
 use crate::clickhouse::source::{Cell, Column, Decoder, Kind, Shape, Table, Value};
 use crate::fields::Fields;
 use anyhow::{Result, anyhow};
-use pgwake::protocol::{ColumnInfo, Reset};
+use pgwake_protocol::{ColumnInfo, Reset};
 use serde_json::value::RawValue;
 use std::borrow::Cow;
 use std::rc::Rc;

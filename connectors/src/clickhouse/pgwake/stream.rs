@@ -5,14 +5,14 @@ use super::{Pgwake, Position, changes_of};
 use crate::clickhouse::batch::Batch;
 use crate::clickhouse::source::{Action, Change, Gap, Place, Shape, Stream, Stretch};
 use crate::fields::{self, Message, Txn, is_of_type};
-use crate::link::{Ended, Link};
 use anyhow::{Context, Result, bail};
-use pgwake::client::Frame;
-use pgwake::protocol::{ChangeKind, Code, LastTxn, Lsn, Request, Response, Resume, Subscribe};
+use pgwake_client::Frame;
+use pgwake_client::{Connection, Error};
+use pgwake_protocol::{ChangeKind, Code, LastTxn, Lsn, Request, Response, Resume, Subscribe};
 use std::collections::HashMap;
 
 pub struct Replay {
-    link: Link,
+    link: Connection,
     readers: HashMap<String, Reader>,
     position: Position,
     until: Option<Lsn>,
@@ -105,7 +105,7 @@ impl Stream for Replay {
     type Message = Frame;
 
     async fn next(&mut self) -> Result<Frame> {
-        self.link.frame().await
+        Ok(self.link.frame().await?)
     }
 
     async fn read(&mut self, frame: Frame, batch: &mut Batch) -> Result<()> {
@@ -122,11 +122,7 @@ impl Stream for Replay {
             }
             Ok(Some(Response::Progress { lsn })) => self.reach(lsn),
             Ok(Some(Response::Error(report))) => self.meet_gap(report.message)?,
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|it: &Ended| it.code == Code::LsnUnavailable) =>
-            {
+            Err(error @ Error::Refused { code: Code::LsnUnavailable, .. }) => {
                 self.meet_gap(error.to_string())?
             }
             outcome => drop(outcome?),

@@ -4,7 +4,7 @@
 //! as it arrives, and an error takes its place. The session stays usable. For a large one below the
 //! limit, the session waits for a turn, which it keeps until it closes.
 
-use super::Stream;
+use crate::postgres::Stream;
 use crate::turns::{Turn, Turns, User};
 use bytes::{Buf, BufMut, BytesMut};
 use futures::task::AtomicWaker;
@@ -74,10 +74,6 @@ impl Cap {
             is_ahead: Mutex::default(),
             driver: AtomicWaker::new(),
         })
-    }
-
-    pub fn none() -> Arc<Cap> {
-        Cap::new(usize::MAX, Turns::new(1))
     }
 
     pub fn set_user(&self, user: User) {

@@ -1,7 +1,7 @@
 //! What a client of changes only must remember in order to resume. Its handles stay good across a
 //! `RESET`, and to drop them would skip changes.
 
-use crate::protocol::{Handle, LastTxn, Lsn, Response, Resume, SubsetId};
+use pgwake_protocol::{Handle, LastTxn, Lsn, Response, Resume, SubsetId};
 use std::collections::BTreeMap;
 
 #[derive(Debug, Default)]

@@ -1,6 +1,6 @@
 //! The messages on the WebSocket, as `docs/protocol.md` describes them.
 //!
-//! This module knows nothing else in the crate. Row values stay raw JSON text, so that no digit is
+//! Row values stay raw JSON text, so that no digit is
 //! lost on the way.
 
 mod count;
@@ -11,7 +11,7 @@ mod response;
 mod typescript;
 
 pub use ids::{Handle, HistoryId, Lsn, SubsetId, TableName, TxnId, Xid};
-pub(crate) use request::parse_strictly;
+pub use request::parse_strictly;
 pub use request::{
     Auth, Cached, ChangeRequest, Check, LastTxn, Request, Resume, Subscribe, Subset, SubsetRequest,
     Write,

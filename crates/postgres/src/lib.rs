@@ -4,23 +4,20 @@
 //! string means the same for both and both run under the same pinned settings.
 
 mod address;
-mod capped;
 mod conninfo;
 mod dial;
 mod passfile;
 pub mod pinned;
-mod pool;
 mod require_auth;
 mod session;
 mod ssl_mode;
+pub mod tcp;
 mod tls;
 pub mod value;
 mod visibility;
 
 pub use address::Stream;
-pub use capped::{OVERSIZED_ROW, Pace};
 pub use dial::{ChannelBinding, Database, Link, POOLER_HINT, Standby, is_away};
-pub use pool::{Crowded, Lease, Pool, PoolLimits};
 pub use session::{Session, Text};
 pub use visibility::Visibility;
 

@@ -1,13 +1,9 @@
-//! A client for the protocol, for `pgwake tail`, tests, benchmarks and connectors.
+//! A WebSocket that carries the protocol's messages, and judges none of them.
 
-mod bookmark;
-
-pub use bookmark::Bookmark;
-pub use tokio_tungstenite::tungstenite::Utf8Bytes as Frame;
-
-use crate::protocol::{Auth, Request, Response};
+use crate::Frame;
 use anyhow::{Context, Result, bail};
 use futures::{SinkExt, StreamExt};
+use pgwake_protocol::{Auth, Request, Response};
 use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio_tungstenite::tungstenite::Message;
@@ -16,23 +12,23 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Client {
-    socket: WebSocketStream<MaybeTlsStream<TcpStream>>,
+pub struct Socket {
+    stream: WebSocketStream<MaybeTlsStream<TcpStream>>,
 }
 
-impl Client {
+impl Socket {
     /// `url` is like `ws://127.0.0.1:7070/sync`.
-    pub async fn connect(url: &str, token: Option<&str>) -> Result<Client> {
+    pub async fn connect(url: &str, token: Option<&str>) -> Result<Socket> {
         // One row can be as large as Postgres allows.
         let config = WebSocketConfig::default().max_message_size(None).max_frame_size(None);
         let connecting = tokio_tungstenite::connect_async_with_config(url, Some(config), true);
-        let (socket, _) =
+        let (stream, _) =
             tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.context("no answer")??;
-        let mut client = Client { socket };
+        let mut socket = Socket { stream };
         if let Some(token) = token {
-            client.send(&Request::Auth(Auth { token: token.into() })).await?;
+            socket.send(&Request::Auth(Auth { token: token.into() })).await?;
         }
-        Ok(client)
+        Ok(socket)
     }
 
     pub async fn send(&mut self, request: &Request) -> Result<()> {
@@ -40,7 +36,7 @@ impl Client {
     }
 
     pub async fn send_frame(&mut self, frame: String) -> Result<()> {
-        Ok(self.socket.send(Message::text(frame)).await?)
+        Ok(self.stream.send(Message::text(frame)).await?)
     }
 
     /// The next message of a type that this version knows, with its frame. Safe to cancel.
@@ -55,7 +51,7 @@ impl Client {
 
     pub async fn receive_frame(&mut self) -> Result<Frame> {
         loop {
-            match self.socket.next().await.transpose()? {
+            match self.stream.next().await.transpose()? {
                 Some(Message::Text(frame)) => return Ok(frame),
                 Some(Message::Close(_)) | None => bail!("the server closed the connection"),
                 Some(_) => {}

@@ -1,6 +1,6 @@
 //! Connections for queries.
 
-use super::capped::{Cap, Capped, Pace};
+use super::address::Stream;
 use super::dial::{Database, Link, Standby};
 use super::pinned::{Finding, Settings};
 use super::{explain, sqlstate};
@@ -34,12 +34,14 @@ const SHARED_CONNECTIONS: &str = "this address is a pooler that shares connectio
     statement, so the settings that keep values exact would not hold; connect to Postgres directly \
     (pgwake-connect, which needs no replication, can also use the pooler's session mode)";
 
+/// Puts something between the driver and its socket, once TLS is set up.
+type Wrap<'a> = dyn Fn(Box<dyn Stream>) -> Box<dyn Stream> + Sync + 'a;
+
 /// One connection. Dropping it closes the socket at once, even in the middle of a result.
 pub struct Session {
     client: Client,
     driver: AbortOnDropHandle<Result<(), tokio_postgres::Error>>,
     prepared: Mutex<HashMap<&'static str, Statement>>,
-    pub(super) cap: Arc<Cap>,
     /// Something on the way dropped the start-up options, so they were set after the login.
     pub was_set_late: bool,
 }
@@ -49,12 +51,12 @@ impl Session {
         "select set_config('request.jwt.claims', $2, true), set_config('role', $1, true)";
 
     pub async fn open(database: &Database) -> Result<Session> {
-        Session::open_capped(database, Cap::none()).await
+        Session::open_through(database, &|stream| stream).await
     }
 
-    pub(super) async fn open_capped(database: &Database, cap: Arc<Cap>) -> Result<Session> {
+    pub async fn open_through(database: &Database, wrap: &Wrap<'_>) -> Result<Session> {
         let settings = Settings::new(database, ABANDONMENT);
-        let (mut session, found) = Session::log_in(database, &settings, &cap).await?;
+        let (mut session, found) = Session::log_in(database, &settings, wrap).await?;
         if !found.is_complete() {
             let setting = session.set_late(database, &settings, &found);
             tokio::time::timeout(database.timeout, setting)
@@ -68,10 +70,10 @@ impl Session {
     async fn log_in(
         database: &Database,
         settings: &Settings<'_>,
-        cap: &Arc<Cap>,
+        wrap: &Wrap<'_>,
     ) -> Result<(Session, Finding)> {
         let log_in = |mut link: Link| async move {
-            link.stream = Box::new(Capped::new(link.stream, cap.clone()));
+            link.stream = wrap(link.stream);
             let mut config = tokio_postgres::Config::new();
             config
                 .user(&database.user)
@@ -86,13 +88,8 @@ impl Session {
                 config.connect_raw(link, AlreadyNegotiated).await.map_err(explain)?;
             ensure!(driver.parameter("in_hot_standby") != Some("on"), Standby);
             let driver = AbortOnDropHandle::new(tokio::spawn(driver));
-            let session = Session {
-                client,
-                driver,
-                prepared: Mutex::default(),
-                cap: cap.clone(),
-                was_set_late: false,
-            };
+            let session =
+                Session { client, driver, prepared: Mutex::default(), was_set_late: false };
             let found = session.check(settings).await?;
             Ok((session, found))
         };
@@ -133,7 +130,7 @@ impl Session {
         settings: &Settings<'_>,
         ours: &Finding,
     ) -> Result<()> {
-        let (other, theirs) = Session::log_in(database, settings, &Cap::none())
+        let (other, theirs) = Session::log_in(database, settings, &|stream| stream)
             .await
             .context("cannot open a second connection, to find the pooler's mode")?;
         ensure!(ours.backend != theirs.backend, SHARED_CONNECTIONS);
@@ -193,11 +190,6 @@ impl Session {
     pub async fn row(&self, sql: &str, parameters: &[Text]) -> Result<Row> {
         let row = self.optional_row(sql, parameters).await?;
         row.ok_or_else(|| anyhow!("Postgres returned no row for: {sql}"))
-    }
-
-    /// For as long as a `COPY` is read.
-    pub fn pace(&self) -> Pace {
-        Pace::new(&self.cap)
     }
 
     pub async fn major_version(&self) -> Result<i32> {

@@ -1,7 +1,7 @@
 //! Which transactions a query can see.
 
-use crate::protocol::Xid;
 use anyhow::{Context, Result};
+use pgwake_protocol::Xid;
 use std::str::FromStr;
 
 /// The value of `pg_current_snapshot()`.

@@ -289,10 +289,7 @@ fn parse_object<'a, T: Deserialize<'a>>(
     Ok((value.map_err(|error| malformed(error.to_string()))?, unknown))
 }
 
-pub(crate) fn parse_strictly<'a, T: Deserialize<'a>>(
-    json: &'a str,
-    what: &str,
-) -> Result<T, Refusal> {
+pub fn parse_strictly<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T, Refusal> {
     match parse_object(json, what, &[])? {
         (value, None) => Ok(value),
         (_, Some(field)) => Err(unknown_field(what, &field)),

@@ -3,9 +3,9 @@
 use super::*;
 use ts_rs::{Config, TS};
 
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/web-client/src/protocol.ts");
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../web-client/src/protocol.ts");
 const PREAMBLE: &str = "\
-// Generated from src/protocol by ts-rs. Do not edit; run `PGWAKE_UPDATE=1 cargo test --lib typescript`.
+// Generated from crates/protocol by ts-rs. Do not edit; run `PGWAKE_UPDATE=1 cargo test --lib typescript`.
 
 export type Row = Record<string, unknown>;
 ";

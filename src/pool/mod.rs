@@ -3,10 +3,14 @@
 //! Work that is slow, or waits for a lock, also needs a long turn, of which there are half as many.
 //! So however many users have such work, the rest of the pool keeps turning over.
 
-use super::capped::Cap;
-use super::{Database, Session};
+mod capped;
+
+pub use capped::{OVERSIZED_ROW, Pace};
+
+use crate::postgres::{Database, Session};
 use crate::turns::{Turn, Turns, User};
 use anyhow::{Result, anyhow};
+use capped::{Cap, Capped};
 use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
 use std::ops::Deref;
 use std::sync::Arc;
@@ -51,16 +55,27 @@ struct Opener {
     large_row_turns: Turns,
 }
 
+struct Pooled {
+    session: Session,
+    cap: Arc<Cap>,
+}
+
 impl managed::Manager for Opener {
-    type Type = Session;
+    type Type = Pooled;
     type Error = anyhow::Error;
 
-    async fn create(&self) -> Result<Session> {
+    async fn create(&self) -> Result<Pooled> {
         let cap = Cap::new(self.max_message_bytes, self.large_row_turns.clone());
-        Session::open_capped(&self.database, cap).await
+        let wrap = |stream| Box::new(Capped::new(stream, cap.clone())) as _;
+        let session = Session::open_through(&self.database, &wrap).await?;
+        Ok(Pooled { session, cap })
     }
 
-    async fn recycle(&self, session: &mut Session, _: &Metrics) -> RecycleResult<anyhow::Error> {
+    async fn recycle(
+        &self,
+        Pooled { session, .. }: &mut Pooled,
+        _: &Metrics,
+    ) -> RecycleResult<anyhow::Error> {
         if session.is_closed() { Err(RecycleError::message("closed")) } else { Ok(()) }
     }
 }
@@ -124,7 +139,9 @@ impl Pool {
     }
 
     pub fn close_idle(&self, idle_for: Duration) {
-        for session in self.sessions.retain(|_, metrics| metrics.last_used() < idle_for).removed {
+        for Pooled { session, .. } in
+            self.sessions.retain(|_, metrics| metrics.last_used() < idle_for).removed
+        {
             tokio::spawn(session.close());
         }
     }
@@ -138,11 +155,20 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// For as long as a `COPY` is read.
+    pub fn pace(&self) -> Pace {
+        Pace::new(&self.pooled().cap)
+    }
+
+    fn pooled(&self) -> &Pooled {
+        self.session.as_ref().expect("held until the lease ends")
+    }
+
     /// Call only when no transaction is open.
     pub fn release(mut self) {
         // The driver would keep the buffer of a large row.
         if let Some(session) = self.session.take().filter(|session| session.cap.has_a_turn()) {
-            tokio::spawn(Object::take(session).close());
+            tokio::spawn(Object::take(session).session.close());
         }
     }
 }
@@ -151,7 +177,7 @@ impl Deref for Lease {
     type Target = Session;
 
     fn deref(&self) -> &Session {
-        self.session.as_ref().expect("held until the lease ends")
+        &self.pooled().session
     }
 }
 
@@ -159,7 +185,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let Some(object) = self.session.take() else { return };
         let database = Object::pool(&object).map(|pool| pool.manager().database.clone());
-        let session = Object::take(object);
+        let session = Object::take(object).session;
         if let (Some(database), Ok(runtime), false) =
             (database, Handle::try_current(), session.is_closed())
         {
