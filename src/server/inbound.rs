@@ -6,7 +6,7 @@ use super::wire::Incoming;
 use super::write_queue::{Next, Queued, Room};
 use crate::access::Identity;
 use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, offload};
-use crate::protocol::{Code, Request, Subscribe};
+use crate::protocol::{Code, Request, Response, Subscribe};
 use crate::turns::User;
 use futures::SinkExt;
 use futures::channel::mpsc;
@@ -22,7 +22,8 @@ pub enum Command {
     Authenticated(Arc<Identity>),
     /// A large one holds the connection's one place for those until it has been obeyed.
     Subscribe(Box<Subscribe>, Option<OwnedMutexGuard<()>>),
-    Ping,
+    /// It needs nothing but its turn.
+    Reply(Box<Response>),
 }
 
 pub struct Inbound<'a> {
@@ -124,7 +125,10 @@ impl Inbound<'_> {
         }
         let identity = self.identity.borrow().clone();
         let command = match (request, identity) {
-            (Request::Ping {}, _) => Command::Ping,
+            (Request::Ping {}, _) => Command::Reply(Box::new(Response::Pong {})),
+            (Request::Unknown(request), _) => {
+                Command::Reply(Box::new(Response::Unsupported { request }))
+            }
             (Request::Auth(auth), _) => {
                 // Boxed, so that a connection carries the state of this wait only while it waits.
                 let identity = Box::pin(self.shared.gate.verify(&auth.token)).await?;

@@ -172,7 +172,7 @@ impl<'a> Session<'a> {
         let is_settled = subscriber.is_none_or(Subscriber::is_settled);
         let position = subscriber.map_or(Lsn(u64::MAX), Subscriber::position);
         let can_obey = |command: &mut Command| match command {
-            Command::Ping => true,
+            Command::Reply(_) => true,
             Command::Subscribe(..) => {
                 is_settled && subscriber.is_none_or(Subscriber::has_room_for_a_request)
             }
@@ -217,7 +217,7 @@ impl<'a> Session<'a> {
 
     async fn obey(&mut self, command: Command) -> Result<(), End> {
         match command {
-            Command::Ping => self.socket.out.push(&Response::Pong {}),
+            Command::Reply(response) => self.socket.out.push(&response),
             Command::Authenticated(identity) => {
                 self.socket.out.push(&Response::AuthOk { role: identity.role.clone() });
                 self.act_as(identity);

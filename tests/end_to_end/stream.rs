@@ -259,7 +259,7 @@ async fn bad_input_ends_only_what_it_concerns() {
         ("", "invalid"),
         (r#"["PING", {}]"#, "invalid"),
         (&"[".repeat(100_000), "invalid"),
-        (r#"{"type": "NOPE"}"#, "invalid"),
+        (r#"{"type": "NOPE", "payload": 7}"#, "invalid"),
         (r#"{"type": "TXN", "payload": {"id": 1, "changes": []}}"#, "invalid"),
         (r#"{"type": "SUBSCRIBE", "payload": {"from": {"lsn": -1}}}"#, "invalid"),
         (

@@ -145,3 +145,15 @@ async fn unfinished_large_messages_give_way_to_those_that_wait() {
     assert_mentions(ending.to_text().unwrap(), "sends a large message too slowly");
     client.accepted(&[insert("note", json!({"id": 2, "body": "x".repeat(2_000_000)}))]).await;
 }
+
+#[tokio::test]
+async fn a_request_of_an_unknown_type_leaves_the_connection_open() {
+    let (db, wake) = read_only(NOTE).await;
+    let mut client = wake.subscriber().await;
+    client.send("TELEPORT", json!({"to": "tomorrow"})).await;
+    assert_eq!(client.until("UNSUPPORTED").await["request"], "TELEPORT");
+    db.run("insert into note values (1)").await;
+    client.until("TXN").await;
+    client.send("TELEPORT", json!([])).await;
+    assert_eq!(client.until("ERROR").await["code"], "invalid");
+}

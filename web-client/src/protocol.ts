@@ -53,7 +53,8 @@ export type Response =
   | { "type": "TXN_REJECTED", "payload": Rejected }
   | { "type": "TXN_UNKNOWN", "payload": { id: TxnId } }
   | { "type": "ERROR", "payload": ErrorReport }
-  | { "type": "PONG", "payload": Record<symbol, never> };
+  | { "type": "PONG", "payload": Record<symbol, never> }
+  | { "type": "UNSUPPORTED", "payload": { request: string } };
 
 export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<Change>, more?: boolean };
 

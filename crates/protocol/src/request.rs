@@ -24,6 +24,9 @@ pub enum Request {
     Subscribe(Subscribe),
     Txn(Write),
     Ping {},
+    /// Of this type, which a later version may know.
+    #[serde(skip)]
+    Unknown(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -136,14 +139,18 @@ impl Request {
                 let refusal = unknown.map(|field| unknown_field(kind, &field));
                 Ok(Request::Txn(Write { refusal, ..write }))
             }
-            _ => Err(Code::Invalid.because(format!(
-                "unknown message type \"{kind:.40}\"; send AUTH, SUBSCRIBE, TXN or PING"
-            ))),
+            _ => {
+                let (IgnoredAny, _) = parse_object(payload, "payload", &[])?;
+                Ok(Request::Unknown(format!("{kind:.100}")))
+            }
         }
     }
 
     pub fn to_frame(&self) -> String {
-        super::to_json(self)
+        match self {
+            Request::Unknown(kind) => serde_json::json!({ "type": kind }).to_string(),
+            known => super::to_json(known),
+        }
     }
 }
 

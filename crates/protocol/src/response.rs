@@ -23,6 +23,7 @@ pub enum Response {
     TxnUnknown { id: TxnId },
     Error(ErrorReport),
     Pong {},
+    Unsupported { request: String },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -269,6 +270,11 @@ impl Response {
             id: TxnId,
         }
 
+        #[derive(Deserialize)]
+        struct Kind {
+            request: String,
+        }
+
         use serde_json::from_str as parse;
         let envelope: Envelope<'_> = parse(frame)?;
         let payload = envelope.payload();
@@ -284,6 +290,7 @@ impl Response {
             "TXN_UNKNOWN" => Response::TxnUnknown { id: parse::<Id>(payload)?.id },
             "ERROR" => Response::Error(parse(payload)?),
             "PONG" => Response::Pong {},
+            "UNSUPPORTED" => Response::Unsupported { request: parse::<Kind>(payload)?.request },
             _ => return Ok(None),
         }))
     }
