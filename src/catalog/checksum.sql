@@ -3,7 +3,9 @@
 with enabled as (select array(select relation::oid from pgwake.enabled) as oids),
 -- Tables that still have pgwake's replica identity or trigger.
 disabled as (select array(select stxrelid from pg_statistic_ext where stxnamespace = 'pgwake'::regnamespace
-                          except select relation from pgwake.enabled except select inhrelid from pg_inherits) as oids)
+                          except select relation from pgwake.enabled except select inhrelid from pg_inherits) as oids),
+-- What applications make there concerns no one else.
+temporary as (select array(select oid from pg_namespace where nspname ^@ 'pg_temp_' or nspname ^@ 'pg_toast_temp_') as oids)
 select
     pg_current_snapshot()::text,
     pg_current_wal_flush_lsn()::text,
@@ -25,12 +27,13 @@ from (
     union all select concat(oid, ' ', c.xmin) from pg_class c
         where oid = any ((select oids from enabled) || array(select inhrelid from pg_inherits))
     union all select concat(oid, ' ', relnamespace) from pg_class
-        where relname = any (array(select relname from pg_class where oid = any ((select oids from enabled)::oid[])))
+        where relpersistence <> 't' and relname = any (array(select relname from pg_class where oid = any ((select oids from enabled)::oid[])))
     union all select xmin::text from pg_attribute
         where attnum > 0 and attrelid = any (
             (select oids from enabled) || array(select typrelid from pg_type where oid = any ($1::oid[])))
     union all select xmin::text from pg_attrdef where adrelid = any ((select oids from enabled)::oid[])
-    union all select xmin::text from pg_constraint where contype in ('p', 'f')
+    union all select xmin::text from pg_constraint
+        where contype in ('p', 'f') and connamespace <> all ((select oids from temporary)::oid[])
     union all select xmin::text from pg_constraint where contypid >= 16384
     union all select xmin::text from pg_trigger where tgname = 'zz_pgwake_stamp'
     union all select xmin::text from pg_type where oid = any ($1::oid[])
@@ -47,7 +50,7 @@ from (
     union all select xmin::text from pg_publication
     union all select xmin::text from pg_publication_rel
     union all select xmin::text from pg_publication_namespace
-    union all select xmin::text from pg_namespace
+    union all select xmin::text from pg_namespace where oid <> all ((select oids from temporary)::oid[])
     union all select xmin::text from pg_database where datname = current_database()
     union all select xmin::text from pg_auth_members
     union all select concat(oid, rolname, rolsuper, rolinherit, rolbypassrls) from pg_roles

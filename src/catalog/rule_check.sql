@@ -3,7 +3,7 @@
 -- $5: routines' names. $6: tables that policies may read.
 select pg_current_snapshot()::text, array(
   select xmin from pg_auth_members where member = any ($1::oid[])
-  union all select xmin from pg_class where relname = any ($2::name[])
+  union all select xmin from pg_class where relname = any ($2::name[]) and relpersistence <> 't'
   union all select xmin from pg_namespace where nspname = any ($3::name[])
   union all select xmin from pg_attribute where attrelid = any ($4::oid[]) and attacl is not null
   union all select xmin from pg_attribute where attrelid = any ($6::oid[]) and attnum > 0
