@@ -3,6 +3,7 @@
 
 mod folder;
 mod index;
+mod read_cache;
 mod recovery;
 mod writer;
 
@@ -17,6 +18,7 @@ use crate::protocol::Lsn;
 use anyhow::{Result, anyhow, ensure};
 use index::{Index, Mark};
 use parking_lot::Mutex;
+use read_cache::ReadCache;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{JoinHandle, Thread};
@@ -48,6 +50,7 @@ struct State {
     index: Mutex<Index>,
     durable: watch::Sender<Durable>,
     closing: AtomicBool,
+    read_cache: ReadCache,
 }
 
 impl State {
@@ -111,6 +114,7 @@ impl EmbeddedLog {
             index,
             durable,
             closing,
+            read_cache: ReadCache::default(),
         });
         state.measure_disk()?;
         let for_writer = state.clone();
@@ -121,6 +125,7 @@ impl EmbeddedLog {
             label,
             state,
             in_use: InUse::default(),
+
             large_read: Default::default(),
             writer: thread.thread().clone(),
             writer_end: Mutex::new(Some(thread)),
@@ -208,15 +213,30 @@ impl EmbeddedLog {
             }
             index.stretch(from).ok_or(Expired)?
         };
-        let (end, mut _turn) = (end.min(until), None);
+        // Boxed, so that idle connections do not carry its state.
+        let reading = Box::pin(self.read_stored(segment, from, end, catalog));
         // A failure here comes again in the read, which knows what it means.
         let is_large = || self.state.folder.is_large_block(segment, from).unwrap_or(false);
-        if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 && is_large() {
-            _turn = Some(Box::pin(self.turn_to_read(from)).await?);
-            if let Some(block) = self.in_use.get(from) {
-                return Ok(vec![block]);
+        let blocks = if end.0.saturating_sub(from.0) > LARGE_BLOCK_BYTES as u64 && is_large() {
+            let _turn = Box::pin(self.turn_to_read(from)).await?;
+            match self.in_use.get(from) {
+                Some(block) => vec![block],
+                None => reading.await?,
             }
-        }
+        } else {
+            let bytes = end.0.saturating_sub(from.0).min(LARGE_BLOCK_BYTES as u64);
+            Box::pin(self.state.read_cache.get(from, bytes, reading)).await?
+        };
+        Ok(blocks.into_iter().take_while(|block| block.offset < until).collect())
+    }
+
+    async fn read_stored(
+        &self,
+        segment: Offset,
+        from: Offset,
+        end: Offset,
+        catalog: Arc<Catalog>,
+    ) -> Result<Vec<Arc<Block>>> {
         let folder = self.state.folder.clone();
         let read = move || folder.read_blocks(segment, from, end, &catalog);
         let blocks = tokio::task::spawn_blocking(read).await?.map_err(|error| {

@@ -60,6 +60,7 @@ fn write_until_closed(state: &State) -> io::Result<()> {
 }
 
 fn trim(state: &State, has_warned: &mut bool) -> io::Result<()> {
+    state.read_cache.drop_old();
     state.measure_disk()?;
     let retention = state.retention();
     let trim_one = || state.index.lock().trim_one(retention, SystemTime::now());
