@@ -1,16 +1,16 @@
-//! Which transactions of a block concern an interest. It is to those who catch up what the
+//! Which changes of a block concern an interest. It is to those who catch up what the
 //! [`Index`](super::Index) is to those who are live: each block is looked through once for them all.
 
 use super::index::{Interest, MAX_PROBED_BYTES, each_hash};
 use super::reach::Probe;
 use super::value::Fuel;
 use crate::catalog::TableOid;
-use crate::log::{Block, Offset};
+use crate::log::{Block, Change, Offset};
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// 4 MiB, which covers the part of the log that is in memory a few times over.
+/// 4 MiB, which covers the part of the log that is in memory.
 const MAX_ENTRIES: usize = 256 << 10;
 /// What a page counts for, besides its entries.
 const PAGE_WEIGHT: usize = 16;
@@ -25,22 +25,29 @@ struct Pages {
     weight: usize,
 }
 
-/// Places are among a block's parts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    /// Among a block's parts.
+    pub part: u32,
+    /// Where the change starts among that part's bytes.
+    pub start: u32,
+}
+
 #[derive(Default)]
 struct Page {
-    /// Those with a `TRUNCATE`, or a row that the probe cannot read.
-    for_anyone: Vec<usize>,
+    /// Each `TRUNCATE`, and each change that the probe cannot read.
+    for_anyone: Vec<Place>,
     /// Hashes of values with their places, sorted.
-    by_value: Vec<(u64, usize)>,
+    by_value: Vec<(u64, Place)>,
 }
 
 impl Directory {
-    /// The places of the parts that may concern any of these, in order. `None` if all may.
+    /// The places of the changes that may concern any of these, in order. `None` if all may.
     pub fn look_up<'a>(
         &self,
         block: &Block,
         interests: impl Iterator<Item = &'a Interest>,
-    ) -> Option<Vec<usize>> {
+    ) -> Option<Vec<Place>> {
         let mut places = Vec::new();
         for interest in interests.filter(|it| block.tables.contains(&it.table)) {
             // Without a probe there is no page to tell of a `TRUNCATE`.
@@ -81,8 +88,16 @@ impl Directory {
 impl Page {
     fn of(block: &Block, table: TableOid, probe: &Probe) -> Page {
         let mut page = Page::default();
-        for (place, part) in block.parts.iter().enumerate() {
-            for change in block.each_change(part).filter(|change| change.table == table) {
+        for (index, part) in block.parts.iter().enumerate() {
+            let changes = block.changes(part);
+            let mut rest = changes;
+            loop {
+                let place =
+                    Place { part: index as u32, start: (changes.len() - rest.len()) as u32 };
+                let Ok(change) = Change::read(&mut rest) else { break };
+                if change.table != table {
+                    continue;
+                }
                 let note = |hash| page.by_value.push((hash, place));
                 if each_hash(probe, &change, &Fuel::new(MAX_PROBED_BYTES), note).is_none() {
                     page.for_anyone.push(place);

@@ -32,7 +32,7 @@ mod typing;
 mod value;
 
 pub use bind::{Condition, Rule};
-pub use directory::Directory;
+pub use directory::{Directory, Place};
 pub use index::{Index, Interest, MAX_PROBED_BYTES};
 pub use live::{Drift, Filter, Room};
 pub use node::{Field, Form, Node, RangeId, Source};

@@ -6,10 +6,12 @@
 
 use super::bind::located;
 use super::expr::{Expr, Lookup, Mode, Op, Query, Test};
+use super::kind::Kind;
 use super::node::{Field, RangeId, Source};
 use super::reach::Probe;
 use super::value::{Step, Value};
 use crate::protocol::{Code, Refusal};
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 use std::cell::Cell;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -181,6 +183,44 @@ impl Planner {
         test.args[0] = inner.clone();
         Some(test)
     }
+}
+
+impl SetPlan {
+    /// As SQL, those of its conditions that compare a column with a constant and that Postgres is
+    /// sure to judge alike.
+    pub fn comparisons(&self) -> impl Iterator<Item = String> {
+        let is_and = matches!(self.filter.op, Op::And);
+        let tests = if is_and { &self.filter.args[..] } else { std::slice::from_ref(&self.filter) };
+        tests.iter().filter_map(comparison_sql)
+    }
+}
+
+fn comparison_sql(test: &Expr) -> Option<String> {
+    let (Op::Test(Test::Compare(ordering, holds)), [left, right]) = (&test.op, &test.args[..])
+    else {
+        return None;
+    };
+    let (field, ordering, value) = match (&left.op, &right.op) {
+        (Op::Column(field), Op::Value(value)) => (field, *ordering, value),
+        (Op::Value(value), Op::Column(field)) => (field, ordering.reverse(), value),
+        _ => return None,
+    };
+    let (text, kind) = match value {
+        // Its order depends on a collation, or it is an enum's label.
+        Value::Text(_) => return None,
+        Value::Moment(moment) => (moment.timestamptz()?, Kind::Timestamptz),
+        other => other.sql()?,
+    };
+    let operator = match (ordering, holds) {
+        (Ordering::Less, true) => "<",
+        (Ordering::Less, false) => ">=",
+        (Ordering::Equal, true) => "=",
+        (Ordering::Equal, false) => "<>",
+        (Ordering::Greater, true) => ">",
+        (Ordering::Greater, false) => "<=",
+    };
+    let (column, literal) = (escape_identifier(&field.name), escape_literal(&text));
+    field.kind.is_readable().then(|| format!("{column} {operator} {literal}::{}", kind.sql()))
 }
 
 impl Query {

@@ -241,6 +241,10 @@ impl Block {
         &self.bytes[part.changes.clone()]
     }
 
+    pub fn stored_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn is_large(&self) -> bool {
         self.bytes.len() > LARGE_BLOCK_BYTES
     }

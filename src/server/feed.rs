@@ -8,7 +8,7 @@ use super::subscriptions::{Occasion, Subscriptions};
 use crate::access::Signer;
 use crate::catalog::Catalog;
 use crate::fanout::Head;
-use crate::filter::Directory;
+use crate::filter::{Directory, Place};
 use crate::log::{Block, Change, Offset, Part};
 use crate::protocol::{ChangeKind, Lsn, ResetReason};
 use serde_json::value::RawValue;
@@ -43,10 +43,24 @@ struct Open {
     first_part: usize,
 }
 
-/// What [`Subscriptions::look_up`] said of the block at hand.
-struct Listing {
-    edits: u64,
-    places: Option<Vec<usize>>,
+/// Keeps what [`Subscriptions::look_up`] said of the block at hand.
+struct Listing<'a> {
+    directory: &'a Directory,
+    block: &'a Block,
+    /// When `places` was looked up.
+    edits: Option<u64>,
+    places: Option<Vec<Place>>,
+}
+
+impl Listing<'_> {
+    /// Those from `first` on. `None` if every change must be read.
+    fn from(&mut self, first: Place, subscriptions: &Subscriptions) -> Option<&[Place]> {
+        if self.edits.replace(subscriptions.edits) != Some(subscriptions.edits) {
+            self.places = subscriptions.look_up(self.directory, self.block);
+        }
+        let places = self.places.as_ref()?;
+        Some(&places[places.partition_point(|place| *place < first)..])
+    }
 }
 
 pub struct Feed {
@@ -173,9 +187,9 @@ impl Feed {
         }
         self.send_owed_readies(out);
         while let Some(block) = self.blocks.front().cloned() {
-            let mut listing = None;
-            while let Some(part) = self.next_concerning(&block, directory, &mut listing) {
-                if !self.pump_part(&block, part, out) {
+            let mut listing = Listing { directory, block: &block, edits: None, places: None };
+            while let Some(part) = self.next_concerning(&block, &mut listing) {
+                if !self.pump_part(&block, part, &mut listing, out) {
                     return self.flush_amendment(out);
                 }
             }
@@ -190,22 +204,33 @@ impl Feed {
     fn next_concerning<'b>(
         &mut self,
         block: &'b Block,
-        directory: &Directory,
-        listing: &mut Option<Listing>,
+        listing: &mut Listing<'_>,
     ) -> Option<&'b Part> {
-        if self.open.is_none() {
-            let edits = self.subscriptions.edits;
-            listing.take_if(|listing| listing.edits != edits);
-            let look_up =
-                || Listing { edits, places: self.subscriptions.look_up(directory, block) };
-            if let Some(places) = &listing.get_or_insert_with(look_up).places {
-                let next = places.get(places.partition_point(|place| *place < self.next_part));
-                self.next_part = next.copied().unwrap_or(block.parts.len());
-                let passed = block.parts[..self.next_part].last();
-                self.position = passed.map_or(self.position, |it| it.commit.lsn.max(self.position));
-            }
+        if self.open.is_none()
+            && self.subscriptions.may_skip_parts_of(block)
+            && let Some(places) = listing.from(self.place(), &self.subscriptions)
+        {
+            self.next_part = places.first().map_or(block.parts.len(), |place| place.part as usize);
+            let passed = block.parts[..self.next_part].last();
+            self.position = passed.map_or(self.position, |it| it.commit.lsn.max(self.position));
         }
         block.parts.get(self.next_part)
+    }
+
+    fn place(&self) -> Place {
+        Place { part: self.next_part as u32, start: self.next_change as u32 }
+    }
+
+    /// Passes over the part's changes that concern no subset, unless those must be counted.
+    fn skip_changes(&mut self, part_bytes: usize, listing: &mut Listing<'_>) {
+        let here = self.place();
+        if self.next_subset == 0
+            && self.subscriptions.numbered_at.is_none()
+            && let Some(places) = listing.from(here, &self.subscriptions)
+        {
+            let next = places.first().filter(|place| place.part == here.part);
+            self.next_change = next.map_or(part_bytes, |place| place.start as usize);
+        }
     }
 
     /// Call when every block before `head` has been pumped.
@@ -230,13 +255,19 @@ impl Feed {
     }
 
     /// Returns whether to go straight on to the next part.
-    fn pump_part(&mut self, block: &Arc<Block>, part: &Part, out: &mut Outbox) -> bool {
+    fn pump_part(
+        &mut self,
+        block: &Arc<Block>,
+        part: &Part,
+        listing: &mut Listing<'_>,
+        out: &mut Outbox,
+    ) -> bool {
         let Some(pass) =
             self.open.as_ref().map(|open| open.pass).or_else(|| self.begin(block, part, out))
         else {
             return false;
         };
-        if !self.pump_changes(pass, block, part, out) {
+        if !self.pump_changes(pass, block, part, listing, out) {
             return false;
         }
         self.next_part += 1;
@@ -301,11 +332,14 @@ impl Feed {
         pass: Pass,
         block: &Arc<Block>,
         part: &Part,
+        listing: &mut Listing<'_>,
         out: &mut Outbox,
     ) -> bool {
         let changes = block.changes(part);
-        let mut rest = &changes[self.next_change..];
-        while let Ok(change) = Change::read(&mut rest) {
+        loop {
+            self.skip_changes(changes.len(), listing);
+            let mut rest = &changes[self.next_change..];
+            let Ok(change) = Change::read(&mut rest) else { break };
             if self.effort > MAX_EFFORT {
                 return false;
             }

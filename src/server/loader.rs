@@ -2,11 +2,12 @@
 
 use super::feed::Feed;
 use super::frames::SnapshotFrames;
+use super::outbox::Outbox;
 use super::sieve::Sieve;
 use super::socket::{End, Socket};
 use super::subscription::{Lacking, Phase, Subscription};
 use super::window::{Means, Window};
-use crate::catalog::Reading;
+use crate::catalog::{Reading, Table, TableOid};
 use crate::failpoint;
 use crate::filter::{Answers, Filter, Program};
 use crate::postgres::{ServerError, sqlstate};
@@ -14,7 +15,7 @@ use crate::protocol::{Code, Lsn, Refusal, SubsetId};
 use crate::snapshot::{self, Snapshot};
 use crate::turns::Turn;
 use anyhow::anyhow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -45,28 +46,65 @@ impl From<Arc<Reading>> for Loaded {
     }
 }
 
-/// If a table is locked, it leaves them waiting and returns `None`.
+/// Subsets with a locked table are left waiting. `None` if that is all of them.
 pub async fn load(
     means: Means<'_>,
     feed: &mut Feed,
     socket: &mut Socket,
 ) -> Result<Option<Loaded>, End> {
-    let (mut failures, mut long_turn) = (0, None);
+    let (mut failures, mut long_turn, mut locked) = (0, None, Locked::default());
     loop {
-        match attempt(means, feed, &mut long_turn, socket).await {
+        match attempt(means, feed, &locked, &mut long_turn, socket).await {
             Err(End::Failed(error)) if error.is::<GaveWay>() => {
                 long_turn = Some(means.shared.snapshots.long_turn(means.identity.user()).await?);
             }
             Err(end) if is_locked(&end) => {
-                feed.subscriptions.edit(|all| all.iter_mut().for_each(|it| defer(it, socket)));
-                return Ok(None);
+                let due = feed.subscriptions.iter().filter(|it| locked.is_due(it));
+                let tables = Vec::from_iter(due.flat_map(|it| it.view().tables()).cloned());
+                locked.search(means, tables).await?;
             }
             Err(End::Failed(_)) if failures < RETRIES => {
                 failures += 1;
                 means.shared.watcher.fresh().await?;
             }
-            outcome => return outcome.map(Some),
+            outcome => return outcome,
         }
+    }
+}
+
+/// The tables that one load has found locked.
+#[derive(Default)]
+struct Locked(HashSet<TableOid>);
+
+impl Locked {
+    /// Whether it needs loading, and no lock keeps its rows or its policies from being read.
+    fn is_due(&self, subscription: &Subscription) -> bool {
+        let view = subscription.view();
+        subscription.awaits_load().is_some()
+            && !view.rule.as_ref().is_some_and(|rule| rule.is_pending)
+            && !view.tables().any(|table| self.0.contains(&table.oid))
+    }
+
+    /// By halves, among tables that could not be locked together. It always finds one, since a half
+    /// that is free leaves the blame to the other.
+    async fn search(&mut self, means: Means<'_>, mut tables: Vec<Arc<Table>>) -> Result<(), End> {
+        tables.sort_by_key(|table| table.oid);
+        tables.dedup_by_key(|table| table.oid);
+        let (Means { shared, identity, .. }, mut suspects) = (means, &tables[..]);
+        while suspects.len() > 1 {
+            let (first, rest) = suspects.split_at(suspects.len() / 2);
+            let begun = Snapshot::begin(&shared.snapshots, &shared.limits, identity, first).await;
+            suspects = match begun.map_err(End::from) {
+                Ok(snapshot) => {
+                    snapshot.end().await;
+                    rest
+                }
+                Err(end) if is_locked(&end) => first,
+                Err(end) => return Err(end),
+            };
+        }
+        self.0.extend(suspects.iter().map(|table| table.oid));
+        Ok(())
     }
 }
 
@@ -74,9 +112,9 @@ pub fn is_locked(end: &End) -> bool {
     matches!(end, End::Failed(error) if sqlstate(error) == Some(&SqlState::LOCK_NOT_AVAILABLE))
 }
 
-fn defer(subscription: &mut Subscription, socket: &mut Socket) {
+fn defer(subscription: &mut Subscription, out: &mut Outbox) {
     if let Phase::Stale(reason) = subscription.phase {
-        socket.out.push(&subscription.reset(reason));
+        out.push(&subscription.reset(reason));
         subscription.phase = Phase::Waiting(reason);
     }
 }
@@ -100,11 +138,15 @@ async fn until_it_must_give_way(
 async fn attempt(
     means: Means<'_>,
     feed: &mut Feed,
+    locked: &Locked,
     long_turn: &mut Option<Turn>,
     socket: &mut Socket,
-) -> Result<Loaded, End> {
-    let mut programs = compile(means, feed, socket).await?;
-    let stale = || feed.subscriptions.iter().filter(|it| it.awaits_load().is_some());
+) -> Result<Option<Loaded>, End> {
+    let mut programs = compile(means, feed, locked, socket).await?;
+    let stale = || feed.subscriptions.iter().filter(|it| locked.is_due(it));
+    if stale().next().is_none() && feed.subscriptions.any_is_waiting() {
+        return Ok(None);
+    }
     let reads = |it: &&Subscription| it.selection.with_rows || it.view().tables().count() > 1;
     let tables: Vec<_> = stale().filter(reads).flat_map(|it| it.view().tables()).collect();
     let (mut snapshot, window) = match tables.is_empty() {
@@ -172,22 +214,25 @@ async fn attempt(
     feed.subscriptions.retain(&mut socket.out, |subscription, _, _| {
         if let Some(outcome) = outcomes.remove(&subscription.id) {
             (subscription.sieve, subscription.phase) = (outcome?, Phase::Loading(lacking.clone()));
-        } else if let Some(reason) = subscription.awaits_load() {
+        } else if let Some(reason) = subscription.awaits_load()
+            && locked.is_due(subscription)
+        {
             subscription.phase = Phase::Stale(reason);
         }
         Ok(())
     });
-    Ok(reading.into())
+    Ok(Some(reading.into()))
 }
 
-/// Gives each stale subset its view of today, and ends those that are refused.
+/// Gives each stale subset its view of today, ends those that are refused, and defers the locked.
 async fn compile(
     means: Means<'_>,
     feed: &mut Feed,
+    locked: &Locked,
     socket: &mut Socket,
 ) -> Result<Outcomes<Arc<Program>>, End> {
     let catalog = means.shared.watcher.latest().catalog.clone();
-    feed.subscriptions.retain(&mut socket.out, |subscription, role, _| {
+    feed.subscriptions.retain(&mut socket.out, |subscription, role, out| {
         if subscription.awaits_load().is_some() {
             subscription.set_view(subscription.view().under(
                 &catalog,
@@ -195,19 +240,17 @@ async fn compile(
                 role,
             )?);
         }
+        if !locked.is_due(subscription) {
+            defer(subscription, out);
+        }
         Ok(())
     });
     let (mut programs, mut refusals) = (Outcomes::default(), Outcomes::<Refusal>::default());
     let mut answers = Answers::default();
-    for subscription in feed.subscriptions.iter().filter(|it| it.awaits_load().is_some()) {
+    for subscription in feed.subscriptions.iter().filter(|it| locked.is_due(it)) {
         let (Some(rule), id) = (&subscription.view().rule, subscription.id.clone()) else {
             continue;
         };
-        if rule.is_pending {
-            let (code, message) =
-                (SqlState::LOCK_NOT_AVAILABLE, "a policy cannot be read yet".into());
-            return Err(anyhow!(ServerError { code, message, hint: None, is_raised: false }).into());
-        }
         match means
             .shared
             .compiler

@@ -211,7 +211,7 @@ impl Amending<'_> {
         if !reach.is_nothing() {
             let names = view.columns().map(|it| &it.name).chain(fields.iter().map(|it| &it.name));
             let mut rows =
-                snapshot.scan(source, names.map(String::as_str).collect(), &reach).await?;
+                snapshot.scan(source, names.map(String::as_str).collect(), &reach.sql()).await?;
             while let Some(row) = rows.next_row().await? {
                 let (Ok(was_held), Ok(is_held)) = (before.admits(row), after.admits(row)) else {
                     return Ok(None);

@@ -357,7 +357,8 @@ impl Subscriber {
         }
         if self.feed.subscriptions.needs().load || is_retry_due {
             let loaded = loader::load(means, &mut self.feed, socket).await?;
-            self.retry_at = loaded.is_none().then(|| Instant::now() + LOCK_RETRY);
+            self.retry_at =
+                self.feed.subscriptions.any_is_waiting().then(|| Instant::now() + LOCK_RETRY);
             if let Some(loaded) =
                 loaded.or_else(|| self.goal.is_none().then(|| shared.watcher.latest().into()))
             {

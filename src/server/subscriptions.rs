@@ -5,7 +5,7 @@ use super::sieve::{Allowance, cost_bytes};
 use super::subscription::{Phase, Subscription};
 use crate::access::Signer;
 use crate::catalog::{Catalog, TableOid};
-use crate::filter::{Directory, Filter, Index, Interest, MAX_PROBED_BYTES};
+use crate::filter::{Directory, Filter, Index, Interest, MAX_PROBED_BYTES, Place};
 use crate::log::{Block, Change, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
@@ -18,6 +18,8 @@ use std::sync::Arc;
 const FEW_INTERESTS: usize = 4;
 /// With fewer than this, reading a block is as quick as looking it up.
 const FEW_PARTS: usize = 4;
+/// Reading this much of one transaction takes longer than a lookup.
+const BYTES_PER_LOOKUP: usize = 4 << 10;
 
 pub struct Subscriptions {
     /// Counts up.
@@ -128,13 +130,20 @@ impl Subscriptions {
         bytes
     }
 
-    /// The places of the block's parts that may concern a subset, for as long as
-    /// [`Subscriptions::edits`] stays the same. `None` if every part must be read.
-    pub fn look_up(&self, directory: &Directory, block: &Block) -> Option<Vec<usize>> {
-        let is_worth_it = block.parts.len() >= FEW_PARTS.max(self.interests.len());
+    /// The places of the block's changes that may concern a subset, for as long as
+    /// [`Subscriptions::edits`] stays the same. `None` if every change must be read.
+    pub fn look_up(&self, directory: &Directory, block: &Block) -> Option<Vec<Place>> {
+        let about_changes = block.parts.len().max(block.stored_bytes() / BYTES_PER_LOOKUP);
+        if block.is_large() || about_changes < FEW_PARTS.max(self.interests.len()) {
+            return None;
+        }
+        directory.look_up(block, self.interests.iter().map(|(interest, _)| &**interest))
+    }
+
+    /// Whether a transaction of this block means nothing to the subsets but by its changes.
+    pub fn may_skip_parts_of(&self, block: &Block) -> bool {
         let is_plain = !block.has_gaps && !block.ends_inside_a_transaction();
-        (is_worth_it && is_plain && self.is_valid_under(&block.catalog) && !self.needs.any())
-            .then(|| directory.look_up(block, self.interests.iter().map(|(it, _)| &**it)))?
+        is_plain && self.is_valid_under(&block.catalog) && !self.needs.any()
     }
 
     fn is_valid_under(&self, catalog: &Arc<Catalog>) -> bool {
@@ -160,6 +169,10 @@ impl Subscriptions {
     pub fn changed_interests(&mut self) -> Option<Vec<Arc<Interest>>> {
         let all = || self.interests.iter().map(|(interest, _)| interest.clone()).collect();
         std::mem::take(&mut self.have_interests_changed).then(all)
+    }
+
+    pub fn any_is_waiting(&self) -> bool {
+        self.iter().any(|subscription| matches!(subscription.phase, Phase::Waiting(_)))
     }
 
     pub fn any_is_loading(&self) -> bool {

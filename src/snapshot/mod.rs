@@ -12,7 +12,7 @@ pub use copy::CopyDecoder;
 
 use crate::access::{Identity, View};
 use crate::catalog::{self, Column, Table};
-use crate::filter::{RangeId, Reach, Source};
+use crate::filter::{RangeId, Source};
 use crate::limits::Limits;
 use crate::log::Row;
 use crate::offload::off_thread_if_large;
@@ -134,12 +134,12 @@ impl Snapshot {
         self.copy(&role, &view.table, view.columns().collect(), &condition).await
     }
 
-    /// At least the rows within `reach`, with these columns.
+    /// The rows that pass `condition`, with these columns.
     pub async fn scan(
         &mut self,
         source @ Source { table, reader }: &Source,
         mut names: HashSet<&str>,
-        reach: &Reach,
+        condition: &str,
     ) -> Result<Rows> {
         if names.is_empty() {
             let grant = source.reader_grant();
@@ -148,7 +148,7 @@ impl Snapshot {
         }
         let columns = table.columns.iter().filter(|column| names.contains(column.name.as_str()));
         let role = reader.as_deref().unwrap_or("none");
-        self.copy(role, table, columns.map(Arc::as_ref).collect(), &reach.sql()).await
+        self.copy(role, table, columns.map(Arc::as_ref).collect(), condition).await
     }
 
     /// After an error, makes the snapshot usable again.

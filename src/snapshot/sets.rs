@@ -51,8 +51,10 @@ impl Snapshot {
             return Ok(Set::default());
         }
         let names = fields.iter().map(|field| field.name.as_str()).collect();
+        let tests = plan.comparisons().chain([format!("({})", reach.sql())]);
+        let condition = Vec::from_iter(tests).join(" and ");
         let (mut rows, mut delta) =
-            (self.scan(&plan.source, names, &reach).await?, Delta::default());
+            (self.scan(&plan.source, names, &condition).await?, Delta::default());
         while let Some(row) = rows.next_row().await? {
             delta.count(plan, row, 1, &filter.sets).map_err(fails)?;
             if delta.size.is_too_large() {

@@ -14,6 +14,7 @@ mod differential;
 mod doctor;
 mod failover;
 mod faults;
+mod growth;
 mod instances;
 mod large_rows;
 mod limits;

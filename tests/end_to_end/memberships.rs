@@ -24,9 +24,7 @@ async fn changes_that_move_no_membership_of_the_user_take_no_query() {
     let (db, wake) =
         read_only(&format!("{}; alter role postgres set log_statement = 'all'", schema())).await;
     let mut ann = wake.member("ann").await.subscribed(tasks()).await;
-    let snapshots = || {
-        std::fs::read_to_string(db.home().join("log")).unwrap().matches("repeatable read").count()
-    };
+    let snapshots = || db.log().matches("repeatable read").count();
     let before = snapshots();
     for id in 3..40 {
         db.run(&format!(

@@ -75,6 +75,11 @@ impl Moment {
         format!("{year:04}-{month:02}-{day:02}{time}{era}")
     }
 
+    /// `None` near the ends of that type's range, which a date can lie beyond.
+    pub fn timestamptz(self) -> Option<String> {
+        (1..=9999).contains(&self.year).then(|| self.text(&Kind::Timestamptz))
+    }
+
     fn is_finite(self) -> bool {
         self.month != 0
     }

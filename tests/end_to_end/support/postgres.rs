@@ -143,6 +143,10 @@ impl Postgres {
         self.until(&format!("({confirmed}) >= {written}")).await;
     }
 
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.home().join("log")).unwrap()
+    }
+
     pub fn home(&self) -> &Path {
         self.home.path()
     }
