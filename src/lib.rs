@@ -9,6 +9,7 @@
 //! | [`log`] | transactions by LSN |
 //! | [`filter`] | policies and `where`, compiled and evaluated |
 //! | [`access`] | tokens, what a role may see, and handles |
+//! | [`digest`] | the hashes that handles and the ledger hold |
 //! | [`snapshot`] | a subset's rows, sets and constants, from Postgres |
 //! | [`fanout`] | which connections to wake |
 //! | [`mod@write`] | clients' transactions |
@@ -22,6 +23,7 @@ pub mod access;
 mod bell;
 pub mod catalog;
 pub mod cli;
+pub mod digest;
 mod failpoint;
 pub mod fanout;
 pub mod filter;

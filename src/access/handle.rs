@@ -1,6 +1,7 @@
 //! Handles: signed receipts that say what a client was given, and from which position on.
 
-use super::{Fingerprint, Selection, short_digest_of};
+use super::{Fingerprint, Selection};
+use crate::digest::short_digest_of;
 use crate::protocol::{Handle, HistoryId, Lsn, ResetReason};
 use aws_lc_rs::hmac;
 use base64::Engine;

@@ -19,17 +19,3 @@ pub use secret::Secret;
 pub use token::{Gate, Identity};
 pub use verifier::{Parties, Verifier};
 pub use view::{Fingerprint, Selection, View, enabled_table};
-
-use aws_lc_rs::digest;
-
-/// The same on every instance and in every release, since clients and the ledger store it.
-pub fn digest_of(value: &impl serde::Serialize) -> digest::Digest {
-    digest::digest(
-        &digest::SHA256,
-        &serde_json::to_vec(value).expect("only string keys are hashed"),
-    )
-}
-
-pub fn short_digest_of(value: &impl serde::Serialize) -> u64 {
-    bytes::Buf::get_u64(&mut digest_of(value).as_ref())
-}

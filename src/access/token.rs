@@ -20,7 +20,7 @@ pub struct Identity {
 
 impl Identity {
     pub fn user(&self) -> User {
-        User(super::short_digest_of(&(&self.role, &self.subject)))
+        User(crate::digest::short_digest_of(&(&self.role, &self.subject)))
     }
 
     pub fn has_expired(&self) -> bool {

@@ -1,7 +1,7 @@
 //! What one role gets of one table.
 
-use super::short_digest_of;
 use crate::catalog::{CURRENT_VERSION, Catalog, Column, Library, PREVIOUS_VERSION, Table};
+use crate::digest::short_digest_of;
 use crate::filter::{Condition, MAX_NESTING, Rule, Texts};
 use crate::limits::Limits;
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};

@@ -3,11 +3,11 @@
 //! A [`Catalog`] is a plain value. Two are equal unless something changed that a client could
 //! notice, on whichever instance they were read. The log stores them, so this is a stored format.
 
-mod chores;
 mod defaults;
 pub mod install;
 mod library;
 mod read;
+mod repairs;
 mod rule_check;
 mod rule_rows;
 mod sources;

@@ -1,7 +1,7 @@
 //! Reads the catalog from Postgres.
 
-use super::chores::Chore;
 use super::defaults::Defaults;
+use super::repairs::Repair;
 use super::rule_rows::RuleRows;
 use super::sources::Sources;
 use super::{Catalog, Column, Table};
@@ -28,7 +28,7 @@ pub struct Reader {
     used_types: Vec<u32>,
     sources: Sources,
     pub catalog: Arc<Catalog>,
-    pub chores: Vec<Chore>,
+    pub repairs: Vec<Repair>,
 }
 
 /// The catalog has every commit that `visibility` sees, and none after `inserted`.
@@ -70,11 +70,11 @@ impl Reader {
             used_types: Vec::new(),
             sources: Sources::default(),
             catalog,
-            chores: Vec::new(),
+            repairs: Vec::new(),
         })
     }
 
-    /// Brings `catalog` and `chores` up to date. The catalog stays the same `Arc` unless it changed.
+    /// Brings `catalog` and `repairs` up to date. The catalog stays the same `Arc` unless it changed.
     pub async fn refresh(&mut self, roles: &[String]) -> Result<Moment> {
         let (moment, checksum) = self.probe().await?;
         if self.checksum.as_ref() == Some(&checksum) {
@@ -138,7 +138,7 @@ impl Reader {
             #[serde(flatten)]
             table: Table,
             lacks_publication: bool,
-            chores: Vec<Chore>,
+            repairs: Vec<Repair>,
         }
 
         let mut library = self.sources.read(&self.session, roles).await?;
@@ -154,10 +154,10 @@ impl Reader {
         let defaults = Defaults::read(&self.session).await?;
 
         let mut rule_rows = RuleRows::read(&self.session, &library).await?;
-        self.chores = Chore::beyond_tables(&self.session).await?;
+        self.repairs = Repair::beyond_tables(&self.session).await?;
         if entries.iter().any(|entry| entry.lacks_publication) {
             let damage = Some("the publication pgwake was dropped or edited".into());
-            self.chores.push(Chore {
+            self.repairs.push(Repair {
                 sql: super::install::PUBLICATION.into(),
                 locks: None,
                 damage,
@@ -165,7 +165,7 @@ impl Reader {
             });
         }
         let mut tables = Vec::new();
-        for Entry { mut table, chores, .. } in entries {
+        for Entry { mut table, repairs, .. } in entries {
             for column in &mut table.columns {
                 let column = Arc::make_mut(column);
                 column.encoding = types.encoding(column.type_oid);
@@ -180,7 +180,7 @@ impl Reader {
             }
             rule_rows.move_to_table(&mut table);
             tables.push(Arc::new(table));
-            self.chores.extend(chores);
+            self.repairs.extend(repairs);
         }
         rule_rows.move_to_roles(&mut library);
         let catalog = Catalog::new(tables, Arc::new(library));

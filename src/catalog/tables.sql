@@ -117,7 +117,7 @@ from (
                 where lasting.obstacle is null and not pgwake.has_joined(c.oid)
                 union all
                 select pgwake.upkeep(c.oid, e.writable), c.oid::bigint, null, null
-            ) chore (statement, locks, damage, report)) as chores
+            ) repair (statement, locks, damage, report)) as repairs
     from pgwake.enabled e
     -- Of a bare comparison, the planner would expect that few entries pass it.
     join pg_class c on c.oid = e.relation and coalesce(e.relation = pgwake.marked(e.mark), false)

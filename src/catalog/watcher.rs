@@ -3,10 +3,10 @@
 //! A change is announced in the stream, so that whoever reads a slot puts it in force by that position.
 
 use super::Catalog;
-use super::chores::Chores;
 use super::read::{Reader, Server};
-use crate::access::short_digest_of;
+use super::repairs::Repairs;
 use crate::client::backoff;
+use crate::digest::short_digest_of;
 use crate::postgres::{Database, Session, Text, Visibility, redacted, sqlstate};
 use crate::protocol::{Lsn, Xid};
 use anyhow::{Context, Result, anyhow};
@@ -21,7 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const SHUTDOWN_PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// One chore can call for another, and more DDL can come meanwhile.
+/// One repair can call for another, and more DDL can come meanwhile.
 const CHORE_ROUNDS: usize = 3;
 /// Only flushed WAL is streamed, and a commit flushes all that came before it.
 const FLUSH: &str = "select pg_logical_emit_message(true, 'pgwake', '')::text";
@@ -55,7 +55,7 @@ pub struct Watcher {
     requests: mpsc::Sender<Reply>,
     latest: watch::Receiver<Arc<Reading>>,
     failures: Arc<AtomicU32>,
-    retries_chores: Arc<AtomicBool>,
+    retries_repairs: Arc<AtomicBool>,
 }
 
 impl Watcher {
@@ -63,13 +63,13 @@ impl Watcher {
     pub async fn start(database: Arc<Database>, roles: Vec<String>) -> Result<Watcher> {
         let is_shutting_down = Arc::<AtomicBool>::default();
         let probing = tokio::spawn(probe_for_shutdown(database.clone(), is_shutting_down.clone()));
-        let retries_chores = Arc::new(AtomicBool::new(true));
+        let retries_repairs = Arc::new(AtomicBool::new(true));
         let mut poller = Poller {
             database,
             roles,
             reader: None,
-            chores: Chores::default(),
-            retries_chores: retries_chores.clone(),
+            repairs: Repairs::default(),
+            retries_repairs: retries_repairs.clone(),
             is_shutting_down,
             _probing: AbortOnDropHandle::new(probing),
         };
@@ -77,12 +77,12 @@ impl Watcher {
         let (requests, inbox) = mpsc::channel(1024);
         let failures = Arc::<AtomicU32>::default();
         tokio::spawn(poller.run(inbox, publisher, failures.clone()));
-        Ok(Watcher { requests, latest, failures, retries_chores })
+        Ok(Watcher { requests, latest, failures, retries_repairs })
     }
 
     /// Where many instances waited for a lock in turn, the application would never get past them.
-    pub fn set_retrying_chores(&self, retries: bool) {
-        self.retries_chores.store(retries, Ordering::Relaxed);
+    pub fn set_retrying_repairs(&self, retries: bool) {
+        self.retries_repairs.store(retries, Ordering::Relaxed);
     }
 
     pub fn latest(&self) -> Arc<Reading> {
@@ -132,8 +132,8 @@ struct Poller {
     database: Arc<Database>,
     roles: Vec<String>,
     reader: Option<Reader>,
-    chores: Chores,
-    retries_chores: Arc<AtomicBool>,
+    repairs: Repairs,
+    retries_repairs: Arc<AtomicBool>,
     is_shutting_down: Arc<AtomicBool>,
     _probing: AbortOnDropHandle<()>,
 }
@@ -183,9 +183,9 @@ impl Poller {
             None => self.connect(earlier.clone()).await?,
         };
         let mut seen = reader.refresh(&self.roles).await?;
-        let (began, retries) = (Instant::now(), self.retries_chores.load(Ordering::Relaxed));
+        let (began, retries) = (Instant::now(), self.retries_repairs.load(Ordering::Relaxed));
         for _ in 0..CHORE_ROUNDS {
-            if !self.chores.run(&reader.session, &reader.chores, began, retries).await {
+            if !self.repairs.run(&reader.session, &reader.repairs, began, retries).await {
                 break;
             }
             seen = reader.refresh(&self.roles).await?;

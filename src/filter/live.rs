@@ -22,13 +22,13 @@ pub struct Filter {
 }
 
 /// What some transactions did to each of a filter's sets. `None` where only Postgres can tell.
-pub struct Drift(Vec<Option<Delta>>);
+pub struct SetDeltas(Vec<Option<Delta>>);
 
-/// What several filters' drifts or sets may still take together.
+/// What several filters' deltas or sets may still take together.
 pub struct Room(usize);
 
 impl Room {
-    pub fn for_drifts() -> Room {
+    pub fn for_deltas() -> Room {
         Room(MAX_SET_ROWS)
     }
 
@@ -52,7 +52,7 @@ impl Size {
     }
 }
 
-impl Drift {
+impl SetDeltas {
     pub fn is_empty(&self) -> bool {
         self.0.iter().all(|delta| delta.as_ref().is_some_and(Delta::is_empty))
     }
@@ -119,13 +119,13 @@ impl Filter {
         all.map(|(source, reach)| Ok(Arc::new(Interest::new(source.table.oid, reach?)))).collect()
     }
 
-    pub fn no_drift(&self) -> Drift {
-        Drift(self.sets.iter().map(|_| Some(Delta::default())).collect())
+    pub fn no_deltas(&self) -> SetDeltas {
+        SetDeltas(self.sets.iter().map(|_| Some(Delta::default())).collect())
     }
 
     /// Rows are judged by the inner sets as they stood, which is right if those end up the same.
-    pub fn note(&self, drift: &mut Drift, change: &Change<'_>, room: &mut Room) {
-        let concerned = self.program.sets.iter().zip(&mut drift.0);
+    pub fn note(&self, deltas: &mut SetDeltas, change: &Change<'_>, room: &mut Room) {
+        let concerned = self.program.sets.iter().zip(&mut deltas.0);
         for (plan, slot) in concerned.filter(|(plan, _)| plan.source.table.oid == change.table) {
             let rows = [(change.prior, -1), (change.post, 1)];
             slot.take_if(|delta| {
@@ -140,29 +140,29 @@ impl Filter {
         }
     }
 
-    pub fn note_part(&self, drift: &mut Drift, block: &Block, part: &Part, room: &mut Room) {
-        part.gaps.iter().for_each(|gap| self.note_gap(drift, gap.table));
-        block.each_change(part).for_each(|change| self.note(drift, &change, room));
+    pub fn note_part(&self, deltas: &mut SetDeltas, block: &Block, part: &Part, room: &mut Room) {
+        part.gaps.iter().for_each(|gap| self.note_gap(deltas, gap.table));
+        block.each_change(part).for_each(|change| self.note(deltas, &change, room));
     }
 
-    pub fn note_gap(&self, drift: &mut Drift, table: TableOid) {
-        for (plan, slot) in self.program.sets.iter().zip(&mut drift.0) {
+    pub fn note_gap(&self, deltas: &mut SetDeltas, table: TableOid) {
+        for (plan, slot) in self.program.sets.iter().zip(&mut deltas.0) {
             slot.take_if(|_| plan.source.table.oid == table);
         }
     }
 
-    /// The set that follows those in `later`, after the drift, if that can be told without Postgres.
-    pub fn next_set(&self, drift: &Drift, later: &Filter) -> Option<Set> {
+    /// The set that follows those in `later`, after the deltas, if that can be told without Postgres.
+    pub fn next_set(&self, deltas: &SetDeltas, later: &Filter) -> Option<Set> {
         let index = later.sets.len();
         let mut inner = self.program.sets[index].parts().flat_map(Expr::sets);
         let is_sound = inner.all(|set| self.sets[set].looks_like(&later.sets[set]));
-        drift.0[index].as_ref().filter(|_| is_sound).map(|delta| self.sets[index].with(delta))
+        deltas.0[index].as_ref().filter(|_| is_sound).map(|delta| self.sets[index].with(delta))
     }
 
-    pub fn after(&self, drift: &Drift) -> Option<Filter> {
+    pub fn after(&self, deltas: &SetDeltas) -> Option<Filter> {
         let mut later = Filter { program: self.program.clone(), sets: Vec::new() };
         while later.sets.len() < self.sets.len() {
-            later.sets.push(self.next_set(drift, &later)?);
+            later.sets.push(self.next_set(deltas, &later)?);
         }
         Some(later).filter(|later| !later.size().is_too_large())
     }

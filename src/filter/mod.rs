@@ -11,7 +11,6 @@
 
 mod bind;
 mod dialect;
-mod digest;
 mod directory;
 mod evaluate;
 mod expr;
@@ -34,7 +33,7 @@ mod value;
 pub use bind::{Condition, Rule};
 pub use directory::{Directory, Place};
 pub use index::{Index, Interest, MAX_PROBED_BYTES};
-pub use live::{Drift, Filter, Room};
+pub use live::{Filter, Room, SetDeltas};
 pub use node::{Field, Form, Node, RangeId, Source};
 pub use parse::MAX_NESTING;
 pub use plan::SetPlan;

@@ -87,7 +87,7 @@ impl Program {
             places: rule.places(),
             test,
             sets: planner.sets,
-            digest: crate::access::short_digest_of(&typer.constants),
+            digest: crate::digest::short_digest_of(&typer.constants),
             literals,
         })))
     }

@@ -96,7 +96,7 @@ impl Follower {
         let mut failed = None;
         loop {
             if let (Store::Shared(stream), Some(presence)) = (&self.store, &mut presence) {
-                self.watcher.set_retrying_chores(false);
+                self.watcher.set_retrying_repairs(false);
                 let began = Instant::now();
                 stop.run_until_cancelled(standby::until_slot_is_free(
                     stream,
@@ -108,7 +108,7 @@ impl Follower {
                     failures = 0;
                 }
                 has_started |= served.has_changed()?;
-                self.watcher.set_retrying_chores(true);
+                self.watcher.set_retrying_repairs(true);
             }
             let began = Instant::now();
             let mut was_streaming = false;

@@ -125,7 +125,7 @@ pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
         ("lag_seconds", "Since the log last had all that Postgres had", Some(lag_seconds)),
         ("wal_retained_bytes", "WAL that Postgres keeps for the slot", retained),
         ("wal_limit_bytes", "max_slot_wal_keep_size", wal_limit),
-        ("connections", "Open WebSockets", Some(shared.seats.taken() as f64)),
+        ("connections", "Open WebSockets", Some(shared.connection_limit.taken() as f64)),
         ("log_bytes", "The log's size", log_bytes),
         (
             "spool_bytes",

@@ -1,46 +1,18 @@
 //! Starts and stops the parts, serves HTTP, and runs each connection.
 //!
-//! What a connection is sent is decided without I/O, in `admission`, `subscriptions`,
-//! `screening` and `feed`. `subscriber` fetches what those ask for, through `loader`, `adoption` and
-//! `shift`.
+//! Each of these imports only from those after it: `http`, `connection`, `load`, `subset`, `transport`.
 
-mod admin;
-mod admission;
-mod adoption;
-mod batch;
+mod close;
 mod connection;
-mod deframer;
-mod drain;
-mod feed;
-mod frames;
-mod horizon;
 mod http;
-mod inbound;
-mod intake;
-mod loader;
+mod lifecycle;
+mod load;
 mod metrics;
-mod origin;
-mod outbox;
-mod restore;
-mod screening;
-mod seats;
-mod session;
-mod shift;
-mod sieve;
-mod site;
-mod socket;
-mod spool;
-mod stall;
-mod startup;
-mod subscriber;
-mod subscription;
-mod subscriptions;
-mod window;
-mod wire;
-mod write_queue;
+mod subset;
+mod transport;
 
-pub use origin::Origins;
-pub use site::{Resource, Site};
+pub use http::origin::Origins;
+pub use http::site::{Resource, Site};
 
 use crate::access::Gate;
 use crate::catalog::Watcher;
@@ -48,18 +20,18 @@ use crate::limits::Limits;
 use crate::log::Scratch;
 use crate::pool::{Pool, PoolLimits};
 use crate::postgres::Database;
-use crate::protocol::{Code, Lsn, Refusal};
+use crate::protocol::{Lsn, Refusal};
 use crate::replication::{Follower, Source, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
 use anyhow::{Result, anyhow};
-use drain::Drain;
-use intake::Intake;
+use close::{CloseReason, not_following};
+use http::admin;
+use lifecycle::connection_limit::ConnectionLimit;
+use lifecycle::drain::Drain;
+use lifecycle::stall::Stall;
+use lifecycle::startup;
 use metrics::Metrics;
-use seats::Seats;
-use socket::End;
-use spool::Spools;
-use stall::Stall;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -69,6 +41,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use transport::intake::Intake;
+use transport::spool::Spools;
 
 const COMPILER_CONNECTIONS: usize = 2;
 /// After a restart every client comes at once, and one that finds no room waits a second or more.
@@ -99,7 +73,7 @@ struct Shared {
     site: Option<Site>,
     limits: Limits,
     metrics: Arc<Metrics>,
-    seats: Seats,
+    connection_limit: ConnectionLimit,
     intake: Intake,
     spools: Arc<Spools>,
     watcher: Watcher,
@@ -165,7 +139,10 @@ impl Shared {
     }
 
     /// A query to a Postgres that has gone silent would never end by itself.
-    async fn unless_outage<T>(&self, work: impl Future<Output = Result<T, End>>) -> Result<T, End> {
+    async fn unless_outage<T>(
+        &self,
+        work: impl Future<Output = Result<T, CloseReason>>,
+    ) -> Result<T, CloseReason> {
         tokio::select! {
             biased;
             outcome = work => outcome,
@@ -185,10 +162,6 @@ impl Shared {
             pools.iter().for_each(|pool| pool.close_idle(idle_for));
         }
     }
-}
-
-fn not_following() -> Refusal {
-    Code::Unavailable.because("the server is not following Postgres just now; connect again")
 }
 
 pub async fn bind(flag: &str, address: &str) -> Result<TcpListener> {
@@ -238,7 +211,7 @@ pub async fn run(
         origins,
         site,
         metrics: Arc::new(Metrics::new()),
-        seats: Seats::new(limits.max_connections, sizes.iter().sum())?,
+        connection_limit: ConnectionLimit::new(limits.max_connections, sizes.iter().sum())?,
         intake: Intake::new(),
         spools: Spools::new(scratch.clone(), limits.max_spool_bytes),
         watcher: watcher.clone(),
@@ -266,9 +239,9 @@ pub async fn run(
 
     let once_ready = async {
         if status.wait_for(Option::is_some).await.is_ok() {
-            let seats = shared.seats.count;
-            if seats < shared.limits.max_connections {
-                tracing::info!("`ulimit -n` leaves room for {seats} connections");
+            let connection_limit = shared.connection_limit.count;
+            if connection_limit < shared.limits.max_connections {
+                tracing::info!("`ulimit -n` leaves room for {connection_limit} connections");
             }
             on_ready(address);
         }
@@ -277,10 +250,10 @@ pub async fn run(
     let drained = async {
         stop.cancelled().await;
         tracing::info!("stopping");
-        shared.drain.begin(shared.seats.taken());
+        shared.drain.begin(shared.connection_limit.taken());
         shared.connections.close();
-        let patience = drain_time + 2 * connection::FINISHING_TIME;
-        let _ = tokio::time::timeout(patience, shared.connections.wait()).await;
+        let time_left = drain_time + 2 * connection::FINISHING_TIME;
+        let _ = tokio::time::timeout(time_left, shared.connections.wait()).await;
     };
     tokio::select! {
         ended = &mut follower => return ended?,

@@ -1,7 +1,7 @@
 //! Loads the sets of a filter.
 
 use super::Snapshot;
-use crate::filter::{Delta, Drift, Filter, Program, Set, SetPlan};
+use crate::filter::{Delta, Filter, Program, Set, SetDeltas, SetPlan};
 use crate::protocol::{Code, MAX_SET_BYTES, MAX_SET_ROWS, Refusal};
 use anyhow::Result;
 use std::sync::Arc;
@@ -12,10 +12,10 @@ impl Snapshot {
         self.complete(program, |_| None).await
     }
 
-    /// `drift` has all that the snapshot sees and `earlier` lacks. Only sets that it does not settle
+    /// `deltas` has all that the snapshot sees and `earlier` lacks. Only sets that it does not settle
     /// are read.
-    pub async fn filter_after(&mut self, earlier: &Filter, drift: &Drift) -> Result<Filter> {
-        self.complete(&earlier.program, |later| earlier.next_set(drift, later)).await
+    pub async fn filter_after(&mut self, earlier: &Filter, deltas: &SetDeltas) -> Result<Filter> {
+        self.complete(&earlier.program, |later| earlier.next_set(deltas, later)).await
     }
 
     async fn complete(

@@ -1,7 +1,8 @@
 //! Tells a second sending of a write from another write with the same id. The ledger stores it.
 
 use super::canonical::canonical;
-use crate::access::{Identity, digest_of};
+use crate::access::Identity;
+use crate::digest::digest_of;
 use crate::protocol::Write;
 use aws_lc_rs::digest::{SHA256, digest};
 

@@ -1,7 +1,8 @@
 //! Clients keep handles across an upgrade, so the digests in them must never change.
 
 use crate::fuzzed::filter::compiled;
-use pgwake::access::{Selection, short_digest_of};
+use pgwake::access::Selection;
+use pgwake::digest::short_digest_of;
 use pgwake::filter::Condition;
 use pgwake::protocol::TableName;
 use serde_json::value::RawValue;

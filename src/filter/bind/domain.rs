@@ -34,7 +34,7 @@ impl Binder<'_> {
         let sql_name = format!("{schema}.{name}{brackets}");
         self.constraints.extend(layers.iter().map(|layer| {
             let UserType { oid, is_not_null, checks, .. } = layer.domain;
-            crate::access::short_digest_of(&(oid, is_not_null, checks))
+            crate::digest::short_digest_of(&(oid, is_not_null, checks))
         }));
 
         // Postgres checks nothing of a value that has the type already.

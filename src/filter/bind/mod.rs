@@ -17,13 +17,13 @@ mod scope;
 
 pub use call::reads_the_clock;
 
-use super::digest::streamed_digest_of;
 use super::kind::Target;
 use super::node::{Field, Form, NODE_BYTES, Node, RangeId, Source};
 use super::packed::Packed;
 use super::parse;
 use super::texts::Texts;
 use crate::catalog::{Catalog, Policy, Table, TableOid};
+use crate::digest::short_digest_of;
 use crate::protocol::{Code, MAX_PARAMS_BYTES, Refusal};
 use scope::{Arguments, Context, Item, Scope};
 use serde::Serialize;
@@ -129,8 +129,8 @@ impl Rule {
         }
         let source = Source::for_role(table, role);
         Ok(Some(Rule {
-            policy_digest: policy.as_ref().map_or(0, streamed_digest_of),
-            condition_digest: streamed_digest_of(&(&condition, source.reader.is_some())),
+            policy_digest: policy.as_ref().map_or(0, short_digest_of),
+            condition_digest: short_digest_of(&(&condition, source.reader.is_some())),
             places: places(policy.iter().chain(&condition).collect()),
             source,
             policy: policy.as_ref().map(Packed::new),

@@ -188,11 +188,11 @@ fn assert_index_misses_nothing(filter: &Filter, items: &[Vec<u8>]) {
 fn assert_sets_follow_an_insert(later: &Filter, cell: &str, items: &[Vec<u8>]) {
     let with_one_seat = || load(&later.program, cell, |table| if table == SEAT { 1 } else { 4 });
     let Some(earlier) = later.reads(SEAT).then(with_one_seat).flatten() else { return };
-    let (mut drift, mut room) = (earlier.no_drift(), Room::for_drifts());
+    let (mut deltas, mut room) = (earlier.no_deltas(), Room::for_deltas());
     for seat in &rows(CATALOG.get(SEAT).unwrap(), cell)[1..] {
-        earlier.note(&mut drift, &insert(SEAT, seat), &mut room);
+        earlier.note(&mut deltas, &insert(SEAT, seat), &mut room);
     }
-    assert!(earlier.after(&drift).is_none_or(|it| it.looks_like(later)), "the sets have drifted");
+    assert!(earlier.after(&deltas).is_none_or(|it| it.looks_like(later)), "the sets have drifted");
 
     let Ok(difference) = earlier.difference(later) else { return };
     for item in items.iter().map(|item| row(item)) {

@@ -1,0 +1,164 @@
+//! Reads a connection's frames, keeps track of who is speaking, and passes requests on.
+
+use super::write_queue::{Next, Queued, Room};
+use crate::access::Identity;
+use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, offload};
+use crate::protocol::{Code, Request, Response, Subscribe};
+use crate::server::Shared;
+use crate::server::close::CloseReason;
+use crate::server::transport::wire::Incoming;
+use crate::turns::User;
+use futures::SinkExt;
+use futures::channel::mpsc;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+
+const RATE_PERIOD: Duration = Duration::from_secs(60);
+const LARGE_SUBSCRIBE_BYTES: usize = 256 << 10;
+
+pub enum Command {
+    Authenticated(Arc<Identity>),
+    /// A large one holds the connection's one place for those until it has been obeyed.
+    Subscribe(Box<Subscribe>, Option<OwnedMutexGuard<()>>),
+    /// It needs nothing but its turn.
+    Reply(Box<Response>),
+}
+
+pub struct Inbound<'a> {
+    pub shared: &'a Shared,
+    /// The latest that was verified. The session takes it up only in its turn.
+    pub identity: watch::Sender<Option<Arc<Identity>>>,
+    pub commands: mpsc::Sender<Command>,
+    pub writes: mpsc::UnboundedSender<Next<Queued<'a>>>,
+    pub room: &'a Room,
+}
+
+/// Counts the requests that can make Postgres work without a write.
+struct Rate {
+    since: Instant,
+    count: usize,
+}
+
+impl Rate {
+    fn count(&mut self, most: usize) -> Result<(), CloseReason> {
+        if self.since.elapsed() >= RATE_PERIOD {
+            *self = Rate { since: Instant::now(), count: 0 };
+        }
+        self.count += 1;
+        if self.count <= most {
+            return Ok(());
+        }
+        let message = format!("a connection may send {most} SUBSCRIBE and AUTH messages a minute");
+        let wait = RATE_PERIOD.saturating_sub(self.since.elapsed());
+        Err(CloseReason::Throttled(Code::Unavailable.because(message), wait))
+    }
+}
+
+impl Inbound<'_> {
+    pub async fn run(mut self, incoming: &mut Incoming) -> Result<Infallible, CloseReason> {
+        let (opened, allowed) = (Instant::now(), self.shared.limits.auth_timeout);
+        let (mut rate, mut place) = (Rate { since: opened, count: 0 }, None);
+        loop {
+            let expiry = self.identity.borrow().as_ref().map(|identity| identity.expires);
+            let lifetime = match expiry {
+                Some(Some(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
+                Some(None) => Duration::MAX,
+                None => allowed.saturating_sub(opened.elapsed()),
+            };
+            let lapsed = || match expiry {
+                Some(_) => Identity::expiry(),
+                None => Code::Unauthorized.because(format!(
+                    "this server needs a token; send AUTH within {}",
+                    humantime::format_duration(allowed)
+                )),
+            };
+            // Expiry comes first, so that a flood of frames cannot outrun it.
+            let handled = match lifetime.is_zero() {
+                true => None,
+                false => tokio::time::timeout(
+                    lifetime,
+                    self.handle_frame(incoming, &mut rate, &mut place),
+                )
+                .await
+                .ok(),
+            };
+            handled.ok_or_else(lapsed)??;
+        }
+    }
+
+    fn user(&self) -> User {
+        self.identity.borrow().as_ref().map_or(User::NOBODY, |identity| identity.user())
+    }
+
+    async fn parse(&self, frame: &str) -> Result<Request, CloseReason> {
+        let (limits, bytes) = (&self.shared.limits, frame.len() / JSON_BYTES_PER_BYTE);
+        let parse = || Request::parse(frame, limits.max_subsets);
+        let request = if bytes < SMALL_BYTES {
+            parse()
+        } else {
+            Box::pin(offload(self.user(), bytes, parse)).await
+        };
+        match request? {
+            request if frame.len() <= limits.max_message_bytes => Ok(request),
+            Request::Txn(mut write) => {
+                write.refusal = Some(limits.oversized_message());
+                Ok(Request::Txn(write))
+            }
+            _ => Err(limits.oversized_message().into()),
+        }
+    }
+
+    async fn handle_frame(
+        &mut self,
+        incoming: &mut Incoming,
+        rate: &mut Rate,
+        place: &mut Option<Arc<Mutex<()>>>,
+    ) -> Result<(), CloseReason> {
+        let limits = &self.shared.limits;
+        let (frame, turn) = self.shared.intake.next(incoming, limits, self.user()).await?;
+        let (request, bytes) = (self.parse(&frame).await?, frame.len());
+        drop((frame, turn));
+        if matches!(request, Request::Auth(_) | Request::Subscribe(_)) {
+            rate.count(limits.max_subscribe_rate)?;
+        }
+        let identity = self.identity.borrow().clone();
+        let command = match (request, identity) {
+            (Request::Ping {}, _) => Command::Reply(Box::new(Response::Pong {})),
+            (Request::Unknown(request), _) => {
+                Command::Reply(Box::new(Response::Unsupported { request }))
+            }
+            (Request::Auth(auth), _) => {
+                // Boxed, so that a connection carries the state of this wait only while it waits.
+                let identity = Box::pin(self.shared.gate.verify(&auth.token)).await?;
+                self.identity.send_replace(Some(identity.clone()));
+                Command::Authenticated(identity)
+            }
+            (_, None) => {
+                return Err(Code::Unauthorized
+                    .because("this server needs a token; send AUTH first")
+                    .into());
+            }
+            (Request::Subscribe(request), _) if bytes < LARGE_SUBSCRIBE_BYTES => {
+                Command::Subscribe(Box::new(request), None)
+            }
+            (Request::Subscribe(request), _) => {
+                let (request, place) = (Box::new(request), place.get_or_insert_default().clone());
+                Command::Subscribe(request, Some(Box::pin(place.lock_owned()).await))
+            }
+            (Request::Txn(write), Some(identity)) => {
+                let queued = Box::pin(self.room.admit(limits, identity, write)).await;
+                let is_refused = queued.is_err();
+                // If the writer has stopped, the session is about to say why.
+                let _ = self.writes.unbounded_send(Box::new(queued));
+                if is_refused {
+                    // The session says so once the earlier writes are answered.
+                    return std::future::pending().await;
+                }
+                return Ok(());
+            }
+        };
+        self.commands.feed(command).await.map_err(|_| CloseReason::Gone)
+    }
+}

@@ -1,0 +1,77 @@
+//! One WebSocket: three futures in one task, joined by short queues.
+//!
+//! ```text
+//! inbound ──commands──────────────► session ──► socket
+//!    └──writes──► writer ──answers──┘
+//! ```
+
+mod inbound;
+mod session;
+mod subscriber;
+mod write_queue;
+
+use crate::bell::only_when_woken;
+use crate::server::Shared;
+use crate::server::close::CloseReason;
+use crate::server::transport::outbox::Outbox;
+use crate::server::transport::socket::Socket;
+use crate::server::transport::wire;
+use futures::StreamExt;
+use futures::channel::mpsc;
+use inbound::Inbound;
+use session::Session;
+use std::pin::pin;
+use std::time::Duration;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use write_queue::Room;
+
+/// When this queue is full the socket is not read, which holds the client back.
+const QUEUED_COMMANDS: usize = 4;
+const QUEUED_ANSWERS: usize = 64;
+/// How long a connection has to finish its writes once it is its turn to leave.
+pub const FINISHING_TIME: Duration = Duration::from_secs(3);
+
+pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
+    let (outgoing, mut incoming) =
+        wire::split(stream, already_read, shared.limits.readable_bytes());
+    let mut socket =
+        Socket::new(outgoing, Outbox::new(shared.metrics.clone()), shared.spools.clone());
+    let _permit = match shared.connection_limit.take() {
+        Ok(permit) => permit,
+        Err(refusal) => return Box::pin(socket.close(incoming, refusal.into())).await,
+    };
+    let room = &Room::new(&shared.limits);
+    let (commands, command_queue) = mpsc::channel(QUEUED_COMMANDS);
+    let (writes, writes_due) = mpsc::unbounded();
+    let (answers, answer_queue) = mpsc::channel(QUEUED_ANSWERS);
+
+    let conversation = async move {
+        let (identity, newest_identity) = watch::channel(shared.gate.anonymous());
+        let end = {
+            let listen = pin!(async {
+                let inbound = Inbound { shared, identity, commands, writes, room };
+                let reading = inbound.run(&mut incoming);
+                tokio::select! {
+                    biased;
+                    () = shared.drain.turn_to_leave() => {}
+                    Err(end) = reading => return end,
+                }
+                Box::pin(tokio::time::sleep(FINISHING_TIME)).await;
+                CloseReason::SentAway
+            });
+            let answers =
+                answer_queue.then(|applied| Box::pin(write_queue::answer(shared, applied)));
+            let mut session = Session::new(shared, &mut socket, newest_identity);
+            tokio::select! {
+                biased;
+                end = only_when_woken(listen) => end,
+                Err(end) = session.run(command_queue, answers) => end,
+            }
+        };
+        Box::pin(socket.close(incoming, end)).await;
+    };
+    // Writes that were received are applied even if the client has left.
+    let writing = pin!(write_queue::apply_in_order(shared, writes_due, answers));
+    tokio::join!(conversation, only_when_woken(writing));
+}

@@ -1,0 +1,94 @@
+//! Frames that are ready to be sent, in one buffer and as they go on the wire.
+
+use super::batch::Batch;
+use crate::protocol::Response;
+use crate::server::metrics::Metrics;
+use std::cell::Cell;
+use std::sync::Arc;
+use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
+
+/// What is gathered for one write to the socket, and the size of a `SNAPSHOT`.
+pub const BATCH_BYTES: usize = 256 << 10;
+const MAX_SPARE_BYTES: usize = 4 << 20;
+
+thread_local! {
+    /// Connections take turns with one buffer, which stays in the cache, and idle ones hold none.
+    static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+pub fn recycle(batch: Batch) {
+    let mut buffer = batch.own;
+    if (1..=MAX_SPARE_BYTES).contains(&buffer.capacity()) {
+        buffer.clear();
+        SPARE.set(buffer);
+    }
+}
+
+pub struct Outbox {
+    metrics: Arc<Metrics>,
+    bytes: Batch,
+}
+
+impl Outbox {
+    pub fn new(metrics: Arc<Metrics>) -> Outbox {
+        Outbox { metrics, bytes: Batch::default() }
+    }
+
+    pub fn push(&mut self, response: &Response) {
+        self.metrics.count(response);
+        self.push_text(&[response.to_frame().as_bytes()]);
+    }
+
+    /// One frame. Together, the pieces must be UTF-8.
+    #[inline]
+    pub fn push_text(&mut self, pieces: &[&[u8]]) {
+        self.push_frame(OpCode::Data(Data::Text), pieces);
+    }
+
+    /// One frame of text.
+    #[inline]
+    pub fn push_batch(&mut self, start: &Batch, end: &[u8]) {
+        self.push_header(OpCode::Data(Data::Text), start.len() + end.len());
+        self.bytes.append(start);
+        self.bytes.own.extend_from_slice(end);
+    }
+
+    pub fn push_close(&mut self, code: CloseCode) {
+        self.push_frame(OpCode::Control(Control::Close), &[&u16::from(code).to_be_bytes()]);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    pub fn has_shared_rows(&self) -> bool {
+        self.bytes.has_shared_rows()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() >= BATCH_BYTES
+    }
+
+    pub fn take(&mut self) -> Batch {
+        std::mem::take(&mut self.bytes)
+    }
+
+    #[inline]
+    fn push_frame(&mut self, opcode: OpCode, pieces: &[&[u8]]) {
+        let length = pieces.iter().map(|piece| piece.len()).sum();
+        self.push_header(opcode, length);
+        // Or the piece after a large row would double the buffer.
+        self.bytes.own.reserve(length);
+        pieces.iter().for_each(|piece| self.bytes.own.extend_from_slice(piece));
+    }
+
+    #[inline]
+    fn push_header(&mut self, opcode: OpCode, length: usize) {
+        if self.bytes.own.capacity() == 0 {
+            self.bytes.own = SPARE.take();
+        }
+        let header = FrameHeader { opcode, ..FrameHeader::default() };
+        header.format(length as u64, &mut self.bytes.own).expect("it is written to memory");
+    }
+}
