@@ -186,8 +186,9 @@ impl Snapshot {
         let copy =
             format!("copy (select {names} from {table} {alias} where {condition}) to stdout");
         self.last_query_began = Instant::now();
-        let pace = self.lease.pace();
         let lines = Box::pin(self.lease.copy_out(&copy).await.map_err(explain)?);
+        // Only now are the rows of an unfinished earlier `COPY` out of the way.
+        let pace = self.lease.pace();
         let decoder = CopyDecoder::new(catalog::row_encoder(columns)).within(self.max_row_bytes);
         Ok(Rows { lines, decoder, pace, last_bytes: 0 })
     }

@@ -4,11 +4,11 @@ use super::{Fault, Fuel, Value};
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 const MAX_DEPTH: usize = 64;
-/// `@>` keeps the scalars of the shorter of two arrays.
+/// `@>` keeps the names or scalars of the shorter of its two sides.
 const MAX_KEPT_BYTES: usize = 1 << 20;
 
 /// `->`. To Postgres, a scalar is also an array of itself.
@@ -101,20 +101,27 @@ fn contains_within(whole: &str, part: &str, depth: usize, fuel: &Fuel) -> Result
         return Err(Fault);
     }
     if is_object(whole) && is_object(part) {
-        return all_parts(part, |name, wanted| {
-            fuel.burn(whole.len() / 16)?;
-            let held = member(whole, name.unwrap_or_default())?;
-            held.map_or(Ok(false), |held| contains_within(held, wanted, depth + 1, fuel))
+        // Only names that both have are kept, and the shorter one has few.
+        let mut held = HashMap::new();
+        each_part(shorter(whole, part)?, |name, _| {
+            held.insert(name.unwrap_or_default().to_owned(), None);
+            Ok(())
+        })?;
+        each_part(whole, |name, value| {
+            if let Some(slot) = held.get_mut(name.unwrap_or_default()) {
+                *slot = Some(value);
+            }
+            Ok(())
+        })?;
+        return all_parts(part, |name, wanted| match held.get(name.unwrap_or_default()) {
+            Some(Some(value)) => contains_within(value, wanted, depth + 1, fuel),
+            _ => Ok(false),
         });
     }
     if !is_array(whole) || !is_array(part) {
         return Ok(is_scalar(whole) && canonical(whole) == canonical(part));
     }
-    let shorter = if part.len() < whole.len() { part } else { whole };
-    if shorter.len() > MAX_KEPT_BYTES {
-        return Err(Fault);
-    }
-    let candidates = scalars(shorter, |_| true)?;
+    let candidates = scalars(shorter(whole, part)?, |_| true)?;
     let held = scalars(whole, |scalar| candidates.contains(scalar))?;
     all_parts(part, |_, wanted| {
         if is_scalar(wanted) {
@@ -126,6 +133,11 @@ fn contains_within(whole: &str, part: &str, depth: usize, fuel: &Fuel) -> Result
         });
         Ok(!is_lacking?)
     })
+}
+
+fn shorter<'a>(one: &'a str, other: &'a str) -> Result<&'a str, Fault> {
+    let shorter = if one.len() < other.len() { one } else { other };
+    if shorter.len() > MAX_KEPT_BYTES { Err(Fault) } else { Ok(shorter) }
 }
 
 fn scalars(array: &str, is_kept: impl Fn(&str) -> bool) -> Result<HashSet<String>, Fault> {
@@ -217,4 +229,20 @@ fn is_array(json: &str) -> bool {
 
 fn is_scalar(json: &str) -> bool {
     !is_object(json) && !is_array(json)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_object_is_searched_within_the_fuel_of_a_small_row() {
+        let object = |count| {
+            let members = Vec::from_iter((0..count).map(|key| format!("\"key {key}\": {key}")));
+            format!("{{{}}}", members.join(", "))
+        };
+        let (large, small) = (object(10_000), object(20));
+        assert_eq!(contains(&large, &small, &Fuel::for_input(small.len())), Ok(true));
+        assert_eq!(contains(&small, &large, &Fuel::for_input(small.len())), Ok(false));
+    }
 }

@@ -34,6 +34,11 @@ pub type Outcomes<T> = HashMap<SubsetId, T>;
 #[error("a slow snapshot gave way to others")]
 struct GaveWay;
 
+/// After the snapshot had begun, as on an index. It has the subset's tables.
+#[derive(Debug, thiserror::Error)]
+#[error("a subset met a lock")]
+struct MetALock(Vec<TableOid>);
+
 /// Subsets that were left loading are exact once the log has passed this reading.
 pub struct Loaded {
     pub reading: Arc<Reading>,
@@ -59,6 +64,11 @@ pub async fn load(
             Err(CloseReason::Failed(error)) if error.is::<GaveWay>() => {
                 long_turn =
                     Some(context.shared.snapshots.long_turn(context.identity.user()).await?);
+            }
+            Err(CloseReason::Failed(ref error))
+                if let Some(MetALock(tables)) = error.downcast_ref() =>
+            {
+                locked.0.extend(tables);
             }
             Err(end) if is_locked(&end) => {
                 let due = feed.subscriptions.iter().filter(|it| locked.is_due(it));
@@ -202,6 +212,10 @@ async fn attempt(
             () = until_it_must_give_way(context, began, &has_rows, long_turn) => return Err(anyhow!(GaveWay).into()),
         };
         let outcome = match (loaded, &mut snapshot) {
+            (Err(end), _) if is_locked(&end) => {
+                let tables = subscription.view().tables().map(|table| table.oid);
+                return Err(anyhow!(MetALock(tables.collect())).into());
+            }
             (Err(CloseReason::Failed(error)), Some(snapshot)) => {
                 Err(refusal_of(error, snapshot, subscription).await?)
             }

@@ -91,7 +91,8 @@ async fn program_of(
     let view = subscription.view();
     let rule = view.rule.as_ref().filter(|rule| !rule.is_pending);
     let rule = rule.ok_or_else(|| {
-        Code::Unavailable.because("a lock keeps the table's policies from being read")
+        // The log has no other catalog for this position, so another try would end alike.
+        Code::LsnUnavailable.because("at this position, a lock hid the table's policies")
     })?;
     context
         .shared
