@@ -106,6 +106,9 @@ pub struct Rules {
     pub version: i64,
     /// Comes back to the same value if a change is undone.
     pub content: i64,
+    /// At this point of the stream, it is not known what a subquery would find in the table.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_withheld: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -132,7 +132,8 @@ pub struct Source {
 
 /// With the version of its rules, since they may have been others for a while and then been put back.
 fn rows_of<S: Serializer>(table: &Arc<Table>, out: S) -> Result<S::Ok, S::Error> {
-    (table.name(), &table.enrolment, table.whole_revision(), table.rules.version).serialize(out)
+    let version = if table.rules.is_withheld { None } else { Some(table.rules.version) };
+    (table.name(), &table.enrolment, table.whole_revision(), version).serialize(out)
 }
 
 /// Handles hold digests of this, so it must stay the same in every release.

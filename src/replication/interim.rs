@@ -8,9 +8,6 @@ use crate::catalog::{Catalog, Column, Grant, Library, Routine, Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// A version of a table's rules that no reading has.
-const WITHHELD: i64 = 0;
-
 /// `columns` are the stream's, where they are not those of `now`. `was_unwatched` says that no
 /// reading followed the transaction promptly.
 pub fn definition(
@@ -21,13 +18,11 @@ pub fn definition(
 ) -> Table {
     let mut table = now.clone();
     // A grant may have been taken away and given back around the transaction.
+    table.rules.is_withheld = before.is_some_and(|before| before.rules.is_withheld);
     let unknown_rules =
-        before.map(|before| before.rules).filter(|rules| was_unwatched && *rules != now.rules);
+        before.map(|before| before.rules).filter(|rules| was_unwatched && *rules != table.rules);
     if columns.is_some() || unknown_rules.is_some() {
         table.revision = format!("before {}", now.whole_revision());
-    }
-    if before.is_some_and(|before| before.rules.version == WITHHELD) {
-        table.rules.version = WITHHELD;
     }
     if let Some(rules) = unknown_rules {
         table.rules = rules;
@@ -96,7 +91,7 @@ fn may_have_other_rows(earlier: &Table, later: &Table) -> bool {
 
 /// Subsets whose subqueries read it then reload or end.
 pub fn withhold_from_subqueries(table: &mut Arc<Table>) {
-    Arc::make_mut(table).rules.version = WITHHELD;
+    Arc::make_mut(table).rules.is_withheld = true;
 }
 
 /// Subsets whose policies call it then reload or end.
@@ -193,6 +188,13 @@ pub mod tests {
             "rules": {"version": rules_version, "content": 0},
         }))
         .unwrap()
+    }
+
+    #[test]
+    fn a_table_that_is_withheld_from_subqueries_goes_on_for_its_own_subsets() {
+        let mut before = Arc::new(table(1));
+        withhold_from_subqueries(&mut before);
+        assert_eq!(definition(Some(&before), &table(1), None, true), *before);
     }
 
     #[test]
