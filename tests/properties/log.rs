@@ -152,7 +152,9 @@ fn what_has_left_memory_is_read_from_disk_and_checked() {
     let log = create(folder.path(), retention(64 << 20));
     let written = append(&log, &vec![vec![50_000, 10, 50_000]; 200], false);
     log.close();
-    assert!(read_after(&log, Lsn(115)).unwrap() == between(&written, Lsn(115), Lsn(u64::MAX)));
+    // Past the place that is damaged below, which would otherwise stay in the cache.
+    let later = Lsn(written[10].0.0 + 1);
+    assert!(read_after(&log, later).unwrap() == between(&written, later, Lsn(u64::MAX)));
 
     let oldest = &files(folder.path())[0];
     let mut bytes = std::fs::read(oldest).unwrap();
