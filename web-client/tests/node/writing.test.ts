@@ -232,12 +232,14 @@ test("an accepted write stays shown while its subset reloads", async ({
   connect,
 }) => {
   const client = connect();
-  const { tasks, id } = await oneTask(backend, client);
+  await backend.sql("insert into task (title) values ('a')");
+  // A lock on the subquery's table keeps the subset loading, and lets the write through.
+  const subset = { table: "task", where: "not exists (select from todo where id < 0)" } as const;
+  const tasks = client.subscribe(subset);
+  const { id } = (await tasks.live())[0]!;
   const frames = film(client, () => titles(tasks.rows));
-  // Subsets that load together all wait for a lock on any of their tables.
   const locker = await backend.session();
   await locker.query("begin; lock todo");
-  client.subscribe({ table: "todo" });
   await backend.sql("alter table task add extra int");
   await expect.poll(() => tasks.status).toBe("loading");
 
@@ -245,7 +247,7 @@ test("an accepted write stays shown while its subset reloads", async ({
   expect([outcome.status, tasks.status]).toEqual(["accepted", "loading"]);
   expect(wire.types("received")).not.toContain("TXN");
   const listener = vi.fn();
-  client.subscribe({ table: "task" }, listener);
+  client.subscribe(subset, listener);
   client.connect();
   expect(listener).not.toHaveBeenCalled();
   await locker.query("rollback");
