@@ -2,7 +2,9 @@
 //! the ledger hold them.
 
 use aws_lc_rs::digest::{Context, Digest, SHA256};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::io::{self, BufWriter, Write};
+use std::sync::LazyLock;
 
 struct Hashing<'a>(&'a mut Context);
 
@@ -28,4 +30,11 @@ impl Write for Hashing<'_> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Names a value within this process. Its keys are secret, so no one can make two names agree.
+pub fn identity_of(value: &impl Hash) -> u128 {
+    static HASHERS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+    let [high, low] = HASHERS.each_ref().map(|hasher| u128::from(hasher.hash_one(value)));
+    high << 64 | low
 }

@@ -31,6 +31,7 @@ pub mod limits;
 pub mod log;
 pub mod offload;
 pub mod pool;
+pub mod query;
 pub mod replication;
 pub mod server;
 pub mod snapshot;

@@ -53,6 +53,9 @@ pub struct Limits {
     /// Subsets with a filter that no index serves; each is tried on every change to its table
     #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_UNINDEXED", default_value = "10000")]
     pub max_unindexed: u32,
+    /// Rows that a subquery on a primary key keeps in memory; with more, it looks each up when needed
+    #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_HELD_PARENTS", default_value = "1000", value_parser = count)]
+    pub max_held_parents: usize,
     /// Snapshots that are read at once, each on a connection to Postgres
     #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_SNAPSHOTS", default_value = "8", value_parser = count)]
     pub max_snapshots: usize,

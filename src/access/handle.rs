@@ -33,7 +33,7 @@ pub struct Receipt {
     pub fingerprint: Fingerprint,
     /// A digest of what the subset's rule came to for the user's claims.
     pub constants: u64,
-    role: u64,
+    pub role: u64,
 }
 
 impl Receipt {

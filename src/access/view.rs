@@ -216,8 +216,27 @@ impl View {
         })
     }
 
+    /// Whether a client that has the rows of one has those of the other. The fingerprints may still
+    /// differ, after DDL that changed nothing for this subset.
+    pub fn is_equivalent_to(&self, other: &View) -> bool {
+        let described = |column: &Column| Column { revision: String::new(), ..column.clone() };
+        let names = self.columns().map(|column| column.name.as_str());
+        self.fingerprint == other.fingerprint
+            || (self.fingerprint.access ^ self.policy == other.fingerprint.access ^ other.policy
+                && self.table.key == other.table.key
+                && self.columns().map(described).eq(other.columns().map(described))
+                && self.table.has_the_values_of(&other.table, names)
+                && self.has_the_rule_of(other))
+    }
+
     pub fn has_the_rule_of(&self, other: &View) -> bool {
+        let rules = self.rule.as_ref().zip(other.rule.as_ref());
         (self.policy, self.condition) == (other.policy, other.condition)
+            || rules.is_some_and(|(own, theirs)| own.is_equivalent_to(theirs))
+    }
+
+    pub fn role(&self) -> &str {
+        &self.role
     }
 
     /// A filter that was compiled under other constraints of a domain must be compiled again.

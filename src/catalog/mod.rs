@@ -78,6 +78,9 @@ pub struct Table {
     pub enrolment: String,
     /// Changes whenever DDL may have added or removed rows, which the stream does not report.
     pub revision: String,
+    /// Its file, which any rewrite replaces. That of each partition is part of `revision`.
+    #[serde(default)]
+    pub storage: Option<u32>,
     pub rules: Rules,
     /// For each of the library's roles.
     pub grants: BTreeMap<String, Grant>,
@@ -272,12 +275,41 @@ impl Table {
     pub fn column(&self, name: &str) -> Option<&Arc<Column>> {
         self.columns.iter().find(|column| column.name == name)
     }
+
+    /// Whether the DDL between the two definitions has left the rows, and these columns of them, alone.
+    pub fn has_the_values_of<'a>(
+        &self,
+        other: &Table,
+        mut columns: impl Iterator<Item = &'a str>,
+    ) -> bool {
+        let is_same_file = self.storage.is_some() && self.storage == other.storage;
+        let is_same = |own: &Column, theirs: &Column| {
+            (own.type_oid, own.type_modifier, own.collation)
+                == (theirs.type_oid, theirs.type_modifier, theirs.collation)
+                && (own.revision == theirs.revision
+                    || (is_same_file
+                        && (own.number(), own.type_revision())
+                            == (theirs.number(), theirs.type_revision())))
+        };
+        (self.oid, &self.schema, &self.relation) == (other.oid, &other.schema, &other.relation)
+            && (&self.enrolment, &self.revision, &self.obstacle)
+                == (&other.enrolment, &other.revision, &other.obstacle)
+            && columns.all(|name| {
+                let both = self.column(name).zip(other.column(name));
+                both.is_some_and(|(own, theirs)| is_same(own, theirs))
+            })
+    }
 }
 
 impl Column {
     /// Its `attnum`, which a rename leaves alone.
     pub fn number(&self) -> Option<&str> {
         Some(self.revision.split_once(':')?.0)
+    }
+
+    /// What its revision has after the version of its own catalog row.
+    fn type_revision(&self) -> Option<&str> {
+        Some(self.revision.split_once(':')?.1.trim_start_matches(|c: char| c.is_ascii_digit()))
     }
 }
 

@@ -62,6 +62,7 @@ from (
         end) as obstacle,
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
         case c.relkind when 'p' then pgwake.partitions_revision(c.oid) else '' end as revision,
+        c.relfilenode::bigint as storage,
         json_build_object(
             'version', hashtextextended(concat_ws(' ', c.xmin, n.xmin, attributes.grant_versions, memberships.versions,
                 policies.versions), 0),

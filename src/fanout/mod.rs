@@ -2,10 +2,13 @@
 //!
 //! Nothing is queued for a connection: it reads the log itself. While it is parked, the fanout
 //! vouches that nothing concerned it, so it skips what went by.
+//!
+//! Some interests are in rows with certain parents, which only Postgres knows. The stream does not
+//! wait for that: a router follows it, and wakes those listeners a little later.
 
 use crate::bell::Bell;
-use crate::catalog::Catalog;
-use crate::filter::{Index, Interest, MAX_PROBED_BYTES};
+use crate::catalog::{Catalog, TableOid};
+use crate::filter::{Index, Interest, MAX_PROBED_BYTES, Parents, Path};
 use crate::log::{Block, Offset, Progress};
 use crate::protocol::{Lsn, TxnId};
 use foldhash::{HashMap, HashSet};
@@ -44,6 +47,7 @@ enum Attention {
 struct Entry {
     attention: Attention,
     bell: Arc<Bell>,
+    needs_parents: bool,
 }
 
 struct State {
@@ -54,6 +58,12 @@ struct State {
     index: Index<ListenerId>,
     /// Those whom the blocks since the last head concern. `None` if there are no such blocks.
     concerned: Option<HashSet<ListenerId>>,
+    /// The interests that need parents, and how far those have been served.
+    by_parents: Index<ListenerId>,
+    routed: (Offset, Lsn),
+    /// Whether a block since the last head is one for the router.
+    has_unrouted: bool,
+    router: Arc<Bell>,
     /// Those waiting for a position, whom any progress concerns.
     eager: Vec<ListenerId>,
     writes: HashMap<TxnId, Vec<oneshot::Sender<Lsn>>>,
@@ -62,11 +72,53 @@ struct State {
 #[derive(Clone)]
 pub struct Fanout(Arc<Mutex<State>>);
 
+impl State {
+    fn index_for(&mut self, interest: &Interest) -> &mut Index<ListenerId> {
+        if interest.needs_parents() { &mut self.by_parents } else { &mut self.index }
+    }
+}
+
 impl Entry {
-    fn wake(&mut self, unconcerned_until: &Head) {
+    /// How far nothing has concerned it while it is parked.
+    fn unconcerned_until(&self, head: &Head, routed: (Offset, Lsn)) -> (Offset, Lsn) {
+        if self.needs_parents { routed } else { (head.offset, head.lsn()) }
+    }
+
+    fn wake(&mut self, head: &Head, routed: (Offset, Lsn)) {
         if let Attention::Parked = self.attention {
-            self.attention = Attention::Woken(unconcerned_until.offset, unconcerned_until.lsn());
+            let (offset, lsn) = self.unconcerned_until(head, routed);
+            self.attention = Attention::Woken(offset, lsn);
             self.bell.ring();
+        }
+    }
+}
+
+fn note_concerned(
+    index: &Index<ListenerId>,
+    block: &Block,
+    parents: &Parents,
+    concerned: &mut HashSet<ListenerId>,
+) {
+    let mut visited = HashSet::default();
+    // Many changes lead to the same list, which is gone through once.
+    let mut visit = |list: &[ListenerId]| {
+        if !list.is_empty() && visited.insert(list.as_ptr()) {
+            concerned.extend(list);
+        }
+    };
+    if !block.tables.iter().any(|table| index.is_selective(*table)) {
+        return block.tables.iter().for_each(|table| visit(index.of_table(*table)));
+    }
+    for part in &block.parts {
+        part.gaps.iter().for_each(|gap| visit(index.of_table(gap.table)));
+        for change in block.each_change(part) {
+            // Once for everyone, so it may read a large row a few times.
+            index.concerned(
+                &change,
+                parents,
+                MAX_PROBED_BYTES + 8 * change.row_bytes(),
+                &mut visit,
+            );
         }
     }
 }
@@ -74,7 +126,11 @@ impl Entry {
 impl Fanout {
     pub fn new(head: Head) -> Fanout {
         Fanout(Arc::new(Mutex::new(State {
+            routed: (head.offset, head.lsn()),
             head,
+            by_parents: Index::default(),
+            has_unrouted: false,
+            router: Arc::default(),
             closed: false,
             next_id: 0,
             entries: HashMap::default(),
@@ -91,24 +147,53 @@ impl Fanout {
 
     /// Call for each block, before the head that includes it is published.
     pub fn note(&self, block: &Block) {
-        let State { index, concerned, .. } = &mut *self.0.lock();
-        let (concerned, mut visited) = (concerned.get_or_insert_default(), HashSet::default());
-        // Many changes lead to the same list, which is gone through once.
-        let mut visit = |list: &[ListenerId]| {
-            if !list.is_empty() && visited.insert(list.as_ptr()) {
-                concerned.extend(list);
-            }
+        let State { index, concerned, by_parents, has_unrouted, .. } = &mut *self.0.lock();
+        note_concerned(index, block, &Parents::default(), concerned.get_or_insert_default());
+        *has_unrouted |= block.tables.iter().any(|table| !by_parents.of_table(*table).is_empty());
+    }
+
+    /// For the router: waits for blocks, and returns where they start and end. `None` once the log has
+    /// ended.
+    pub async fn unrouted(&self) -> Option<(Offset, Head)> {
+        loop {
+            let router = {
+                let state = self.0.lock();
+                if state.closed {
+                    return None;
+                } else if state.routed != (state.head.offset, state.head.lsn()) {
+                    return Some((state.routed.0, state.head.clone()));
+                }
+                state.router.clone()
+            };
+            router.rung().await;
+        }
+    }
+
+    /// The parents that it takes to route a block.
+    pub fn paths_for(&self, block: &Block) -> Vec<(TableOid, Path)> {
+        let state = self.0.lock();
+        let of_table =
+            |&table| state.by_parents.paths(table).into_iter().map(move |path| (table, path));
+        block.tables.iter().flat_map(of_table).collect()
+    }
+
+    /// Wakes those whom the block concerns by its rows' parents; or, without one, all who need parents.
+    pub fn route(&self, block: Option<(&Block, &Parents)>) {
+        let State { by_parents, entries, head, routed, .. } = &mut *self.0.lock();
+        let Some((block, parents)) = block else {
+            let routed_entries = entries.values_mut().filter(|entry| entry.needs_parents);
+            return routed_entries.for_each(|entry| entry.wake(head, *routed));
         };
-        if !block.tables.iter().any(|table| index.is_selective(*table)) {
-            return block.tables.iter().for_each(|table| visit(index.of_table(*table)));
+        let mut concerned = HashSet::default();
+        note_concerned(by_parents, block, parents, &mut concerned);
+        for id in concerned {
+            entries.get_mut(&id).into_iter().for_each(|entry| entry.wake(head, *routed));
         }
-        for part in &block.parts {
-            part.gaps.iter().for_each(|gap| visit(index.of_table(gap.table)));
-            for change in block.each_change(part) {
-                // Once for everyone, so it may read a large row a few times.
-                index.concerned(&change, MAX_PROBED_BYTES + 8 * change.row_bytes(), &mut visit);
-            }
-        }
+    }
+
+    /// The router has dealt with every block before this place, which is not inside a transaction.
+    pub fn routed_to(&self, offset: Offset, lsn: Lsn) {
+        self.0.lock().routed = (offset, lsn);
     }
 
     /// `last` is the block in which this stretch's transactions end.
@@ -116,12 +201,17 @@ impl Fanout {
         let state = &mut *self.0.lock();
         let before = std::mem::replace(&mut state.head, head);
         if !Arc::ptr_eq(&before.catalog, &state.head.catalog) {
-            state.entries.values_mut().for_each(|entry| entry.wake(&before));
+            state.entries.values_mut().for_each(|entry| entry.wake(&before, state.routed));
         }
         for id in state.concerned.take().into_iter().flatten().chain(state.eager.drain(..)) {
             if let Some(entry) = state.entries.get_mut(&id) {
-                entry.wake(&before);
+                entry.wake(&before, state.routed);
             }
+        }
+        if std::mem::take(&mut state.has_unrouted) {
+            state.router.ring();
+        } else if state.routed == (before.offset, before.lsn()) {
+            state.routed = (state.head.offset, state.head.lsn());
         }
         for part in last.filter(|_| !state.writes.is_empty()).iter().flat_map(|block| &block.parts)
         {
@@ -136,6 +226,7 @@ impl Fanout {
         let mut state = self.0.lock();
         state.closed = true;
         state.writes.clear();
+        state.router.ring();
         state.entries.values().for_each(|entry| entry.bell.ring());
     }
 
@@ -143,7 +234,9 @@ impl Fanout {
         let mut state = self.0.lock();
         state.next_id += 1;
         let (id, bell) = (ListenerId(state.next_id), Arc::new(Bell::default()));
-        state.entries.insert(id, Entry { attention: Attention::Reading, bell: bell.clone() });
+        let entry =
+            Entry { attention: Attention::Reading, bell: bell.clone(), needs_parents: false };
+        state.entries.insert(id, entry);
         Listener { fanout: self.clone(), id, bell, interests: Vec::new() }
     }
 
@@ -188,10 +281,13 @@ impl Listener {
         let (before, now) = (addresses(&self.interests), addresses(interests));
         let state = &mut *self.fanout.0.lock();
         for gone in self.interests.iter().filter(|it| !now.contains(&Arc::as_ptr(it))) {
-            state.index.remove(gone, self.id);
+            state.index_for(gone).remove(gone, self.id);
         }
         for new in interests.iter().filter(|it| !before.contains(&Arc::as_ptr(it))) {
-            state.index.insert(new, self.id);
+            state.index_for(new).insert(new, self.id);
+        }
+        if let Some(entry) = state.entries.get_mut(&self.id) {
+            entry.needs_parents = interests.iter().any(|interest| interest.needs_parents());
         }
         // The first blocks of a large transaction may have been noted already.
         state.concerned.iter_mut().for_each(|concerned| concerned.extend([self.id]));
@@ -213,14 +309,14 @@ impl Listener {
         self.bell.rung().await;
     }
 
-    /// Returns the head, and the place to skip to if the connection was parked. `None` once the
-    /// log has ended.
+    /// Returns the head, and if the connection was parked, a place up to which it need not read. `None`
+    /// once the log has ended.
     pub fn unpark(&self) -> Option<(Head, Option<(Offset, Lsn)>)> {
         let state = &mut *self.fanout.0.lock();
         let entry = state.entries.get_mut(&self.id).filter(|_| !state.closed)?;
         let skip = match std::mem::replace(&mut entry.attention, Attention::Reading) {
             Attention::Reading => None,
-            Attention::Parked => Some((state.head.offset, state.head.lsn())),
+            Attention::Parked => Some(entry.unconcerned_until(&state.head, state.routed)),
             Attention::Woken(offset, lsn) => Some((offset, lsn)),
         };
         Some((state.head.clone(), skip))

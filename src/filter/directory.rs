@@ -2,7 +2,7 @@
 //! [`Index`](super::Index) is to those who are live: each block is looked through once for them all.
 
 use super::index::{Interest, MAX_PROBED_BYTES, each_hash};
-use super::reach::Probe;
+use super::parents::{Parents, Route};
 use super::value::Fuel;
 use crate::catalog::TableOid;
 use crate::log::{Block, Change, Offset};
@@ -21,7 +21,7 @@ pub struct Directory(Mutex<Pages>);
 
 #[derive(Default)]
 struct Pages {
-    by_subject: HashMap<(Offset, TableOid, Probe), Arc<Page>>,
+    by_subject: HashMap<(Offset, TableOid, Route), Arc<Page>>,
     weight: usize,
 }
 
@@ -35,7 +35,7 @@ pub struct Place {
 
 #[derive(Default)]
 struct Page {
-    /// Each `TRUNCATE`, and each change that the probe cannot read.
+    /// Each `TRUNCATE`, and each change that the route cannot read.
     for_anyone: Vec<Place>,
     /// Hashes of values with their places, sorted.
     by_value: Vec<(u64, Place)>,
@@ -46,13 +46,14 @@ impl Directory {
     pub fn look_up<'a>(
         &self,
         block: &Block,
+        parents: &Parents,
         interests: impl Iterator<Item = &'a Interest>,
     ) -> Option<Vec<Place>> {
         let mut places = Vec::new();
         for interest in interests.filter(|it| block.tables.contains(&it.table)) {
-            // Without a probe there is no page to tell of a `TRUNCATE`.
-            for (probe, hashes) in interest.terms.as_ref().filter(|terms| !terms.is_empty())? {
-                let page = self.page(block, interest.table, probe);
+            // Without a route there is no page to tell of a `TRUNCATE`.
+            for (route, hashes) in interest.terms.as_ref().filter(|terms| !terms.is_empty())? {
+                let page = self.page(block, interest.table, route, parents)?;
                 places.extend(&page.for_anyone);
                 if hashes.len() > page.by_value.len() {
                     places.extend(
@@ -70,23 +71,32 @@ impl Directory {
         Some(places)
     }
 
-    fn page(&self, block: &Block, table: TableOid, probe: &Probe) -> Arc<Page> {
-        let subject = (block.offset, table, probe.clone());
+    fn page(
+        &self,
+        block: &Block,
+        table: TableOid,
+        route: &Route,
+        parents: &Parents,
+    ) -> Option<Arc<Page>> {
+        let subject = (block.offset, table, route.clone());
         if let Some(page) = self.0.lock().by_subject.get(&subject) {
-            return page.clone();
+            return Some(page.clone());
         }
-        let (page, pages) = (Arc::new(Page::of(block, table, probe)), &mut *self.0.lock());
+        if !parents.covers(&route.path) {
+            return None;
+        }
+        let (page, pages) = (Arc::new(Page::of(block, table, route, parents)), &mut *self.0.lock());
         if pages.weight > MAX_ENTRIES {
             *pages = Pages::default();
         }
         pages.weight += PAGE_WEIGHT + page.by_value.len() + page.for_anyone.len();
         pages.by_subject.insert(subject, page.clone());
-        page
+        Some(page)
     }
 }
 
 impl Page {
-    fn of(block: &Block, table: TableOid, probe: &Probe) -> Page {
+    fn of(block: &Block, table: TableOid, route: &Route, parents: &Parents) -> Page {
         let mut page = Page::default();
         for (index, part) in block.parts.iter().enumerate() {
             let changes = block.changes(part);
@@ -99,7 +109,8 @@ impl Page {
                     continue;
                 }
                 let note = |hash| page.by_value.push((hash, place));
-                if each_hash(probe, &change, &Fuel::new(MAX_PROBED_BYTES), note).is_none() {
+                if each_hash(route, &change, parents, &Fuel::new(MAX_PROBED_BYTES), note).is_none()
+                {
                     page.for_anyone.push(place);
                 }
             }

@@ -2,7 +2,9 @@
 
 use super::expr::{Expr, Lookup, Op, Test};
 use super::kind::Kind;
+use super::level::Level;
 use super::node::{Field, RangeId};
+use super::parents::ParentsAt;
 use super::set::Set;
 use super::value::{Fault, Fuel, Step, Value, each_element, json, text};
 use crate::log::Row;
@@ -15,6 +17,14 @@ pub struct Frame<'a> {
     pub range: RangeId,
     pub row: Row<'a>,
     pub outer: Option<&'a Frame<'a>>,
+}
+
+/// What lookups find their rows in.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub plans: &'a [Level],
+    pub sets: &'a [Option<Set>],
+    pub parents: ParentsAt<'a>,
 }
 
 type Truth = Result<Option<bool>, Fault>;
@@ -66,12 +76,24 @@ impl<'a> Frame<'a> {
 
 /// One evaluation.
 struct Run<'a> {
-    sets: &'a [Set],
+    scope: Scope<'a>,
     fuel: Fuel,
     large_reads: Fuel,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    /// Those with this key that a set would have, if it were held.
+    fn parents(&self, set: usize, key: &[Value]) -> Result<Vec<Row<'a>>, Fault> {
+        let (plan, mut rows) = (&self.scope.plans[set], Vec::new());
+        for row in self.scope.parents.rows(plan.join.as_ref().ok_or(Fault)?, key)? {
+            let frame = Frame { range: plan.range, row, outer: None };
+            if plan.filter.value_in(Some(&frame), self)?.is_true() {
+                rows.push(row);
+            }
+        }
+        Ok(rows)
+    }
+
     fn read<'r>(&self, field: &Field, frame: Option<&Frame<'r>>) -> Result<Option<&'r str>, Fault> {
         let frame = frame.ok_or(Fault)?;
         let json = field.json(frame.row_of(field).ok_or(Fault)?)?;
@@ -84,18 +106,22 @@ impl Run<'_> {
 }
 
 impl Expr {
-    pub fn holds(&self, frame: Option<&Frame<'_>>, sets: &[Set]) -> Result<bool, Fault> {
-        Ok(self.evaluate(frame, sets)?.is_true())
+    pub fn holds(&self, frame: Option<&Frame<'_>>, scope: Scope<'_>) -> Result<bool, Fault> {
+        Ok(self.evaluate(frame, scope)?.is_true())
+    }
+
+    pub fn constant(&self) -> Result<Cow<'_, Value>, Fault> {
+        self.evaluate(None, Scope { plans: &[], sets: &[], parents: ParentsAt::none() })
     }
 
     pub fn evaluate(
         &self,
         frame: Option<&Frame<'_>>,
-        sets: &[Set],
+        scope: Scope<'_>,
     ) -> Result<Cow<'_, Value>, Fault> {
-        let entries: usize = sets.iter().map(|set| set.size().entries).sum();
+        let entries: usize = scope.sets.iter().flatten().map(|set| set.size().entries).sum();
         let fuel = Fuel::for_input(entries + frame.map_or(0, |frame| frame.row.json.len()));
-        self.value_in(frame, &Run { sets, fuel, large_reads: Fuel::new(MAX_LARGE_READS) })
+        self.value_in(frame, &Run { scope, fuel, large_reads: Fuel::new(MAX_LARGE_READS) })
     }
 
     fn value_in(&self, frame: Option<&Frame<'_>>, run: &Run<'_>) -> Result<Cow<'_, Value>, Fault> {
@@ -220,7 +246,9 @@ impl Expr {
         let key: Vec<Value> = key.collect::<Result<_, _>>()?;
         let (mut values, mut outcome, cost) =
             (Vec::new(), Ok(Value::Bool(false)), condition.all().count());
-        for row in run.sets.get(lookup.set).ok_or(Fault)?.rows(&key) {
+        let held = run.scope.sets.get(lookup.set).ok_or(Fault)?;
+        let fetched = if held.is_none() { run.parents(lookup.set, &key)? } else { Vec::new() };
+        for row in held.iter().flat_map(|set| set.rows(&key)).chain(fetched) {
             run.fuel.burn(cost - 1)?;
             let frame = Some(&Frame { range: lookup.range, row, outer: frame });
             match (condition.value_in(frame, run).map(|it| it.is_true()), lookup.gives_values) {

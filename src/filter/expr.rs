@@ -5,6 +5,7 @@ use super::value::{Step, Value};
 use crate::protocol::Refusal;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 /// Fewer comparisons than this are as quick as a lookup.
@@ -63,7 +64,7 @@ pub enum Op {
     Lookup(Lookup),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Hash)]
 pub enum Test {
     /// Holds if the ordering is the one given, or, with `false`, if it is not.
     Compare(Ordering, bool),
@@ -116,6 +117,26 @@ impl Test {
     }
 }
 
+/// Once it is planned, all that decides its value, apart from the sets that it looks into.
+impl Hash for Expr {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        for Expr { op, args } in self.all() {
+            (std::mem::discriminant(op), args.len()).hash(hasher);
+            match op {
+                // Equal numbers can print differently.
+                Op::Value(value) => format!("{value:?}").hash(hasher),
+                Op::Column(field) => field.hash(hasher),
+                Op::Step(step) => step.hash(hasher),
+                Op::Test(test) | Op::Any(test) => test.hash(hasher),
+                Op::Among(values) => values.hash(hasher),
+                Op::JsonHas { needs_all } => needs_all.hash(hasher),
+                Op::Lookup(lookup) => (lookup.range, lookup.gives_values).hash(hasher),
+                _ => {}
+            }
+        }
+    }
+}
+
 impl From<Value> for Expr {
     fn from(value: Value) -> Expr {
         Expr { op: Op::Value(value), args: Vec::new() }
@@ -144,9 +165,7 @@ impl Op {
                 let values = expr.args.into_iter().filter_map(Expr::into_value);
                 Value::Array(values.collect()).into()
             }
-            _ if is_constant => {
-                expr.evaluate(None, &[]).map(|it| it.into_owned().into()).unwrap_or(expr)
-            }
+            _ if is_constant => expr.constant().map(|it| it.into_owned().into()).unwrap_or(expr),
             Op::Any(Test::EQUAL) if matches!(expr.args[1].value(), Some(Value::Array(_))) => {
                 expr.among()
             }
@@ -182,6 +201,14 @@ impl Expr {
 
     pub fn negated(self) -> Expr {
         Op::Not.of([self])
+    }
+
+    /// Whether it is its first argument, with false for null.
+    pub fn is_or_false(&self) -> bool {
+        match (&self.op, self.args.as_slice()) {
+            (Op::Coalesce, [_, default]) => default.value() == Some(&Value::Bool(false)),
+            (op, _) => matches!(op, Op::IsTrue),
+        }
     }
 
     pub fn conjuncts(self) -> Vec<Expr> {

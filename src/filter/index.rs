@@ -1,6 +1,7 @@
 //! Finds those whom a change concerns, in time that does not depend on how many others there are.
 
-use super::reach::{Probe, Reach};
+use super::index_keys::IndexKeys;
+use super::parents::{Parents, Path, Route};
 use super::value::Fuel;
 use crate::catalog::TableOid;
 use crate::log::Change;
@@ -22,7 +23,7 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 pub struct Interest {
     pub table: TableOid,
     /// Hashes of values. `None` for every change.
-    pub(super) terms: Option<Vec<(Probe, HashSet<u64>)>>,
+    pub(super) terms: Option<Vec<(Route, HashSet<u64>)>>,
     /// It is told of every change, though only some concern it.
     pub is_unindexed: bool,
 }
@@ -36,31 +37,53 @@ type List<T> = SmallVec<[T; 1]>;
 struct Entries<T> {
     all: List<T>,
     of_every_change: List<T>,
-    by_term: HashMap<Probe, HashMap<u64, List<T>>>,
+    by_term: HashMap<Route, HashMap<u64, List<T>>>,
 }
 
 impl Interest {
     pub fn in_all_of(table: TableOid) -> Interest {
-        Interest::new(table, Reach::Everything)
+        Interest::new(table, IndexKeys::Everything)
     }
 
-    pub(super) fn new(table: TableOid, reach: Reach) -> Interest {
-        let is_everything = matches!(reach, Reach::Everything);
-        let terms = match reach {
-            Reach::Terms(terms)
+    pub fn new(table: TableOid, keys: IndexKeys) -> Interest {
+        let is_everything = matches!(keys, IndexKeys::Everything);
+        let terms = match keys {
+            IndexKeys::Terms(terms)
                 if terms.values().map(Vec::len).sum::<usize>() <= MAX_INDEXED_VALUES =>
             {
-                let hashed = terms.into_iter().map(|(probe, values)| {
+                let hashed = terms.into_iter().map(|(route, values)| {
                     let mut hashes =
                         HashSet::from_iter(values.iter().map(|value| HASHER.hash_one(value)));
                     hashes.shrink_to_fit();
-                    (probe, hashes)
+                    (route, hashes)
                 });
                 Some(hashed.collect())
             }
             _ => None,
         };
         Interest { table, is_unindexed: terms.is_none() && !is_everything, terms }
+    }
+
+    /// Whether it takes a row's parents to tell if a change concerns it.
+    pub fn needs_parents(&self) -> bool {
+        self.terms.iter().flatten().any(|(route, _)| !route.path.is_empty())
+    }
+
+    pub(super) fn values(&self) -> usize {
+        self.terms.iter().flatten().map(|(_, hashes)| hashes.len()).sum()
+    }
+
+    pub(super) fn joined(mut self, other: Option<&Interest>) -> Interest {
+        let theirs = other.and_then(|other| other.terms.as_ref());
+        if let Some((terms, theirs)) = self.terms.as_mut().zip(theirs) {
+            for (route, hashes) in theirs {
+                match terms.iter_mut().find(|(own, _)| own == route) {
+                    Some((_, own)) => own.extend(hashes),
+                    None => terms.push((route.clone(), hashes.clone())),
+                }
+            }
+        }
+        self
     }
 }
 
@@ -77,8 +100,8 @@ impl<T: Copy + PartialEq> Index<T> {
         let entries = self.0.entry(interest.table).or_insert_with(empty);
         entries.all.push(item);
         entries.of_every_change.extend(interest.terms.is_none().then_some(item));
-        for (probe, hashes) in interest.terms.iter().flatten() {
-            let by_value = entries.by_term.entry(probe.clone()).or_default();
+        for (route, hashes) in interest.terms.iter().flatten() {
+            let by_value = entries.by_term.entry(route.clone()).or_default();
             hashes.iter().for_each(|hash| by_value.entry(*hash).or_default().push(item));
         }
     }
@@ -92,20 +115,26 @@ impl<T: Copy + PartialEq> Index<T> {
         if interest.terms.is_none() {
             remove_from(&mut entries.of_every_change);
         }
-        for (probe, hashes) in interest.terms.iter().flatten() {
-            let Some(by_value) = entries.by_term.get_mut(probe) else { continue };
+        for (route, hashes) in interest.terms.iter().flatten() {
+            let Some(by_value) = entries.by_term.get_mut(route) else { continue };
             for hash in hashes {
                 if by_value.get_mut(hash).is_some_and(remove_from) {
                     by_value.remove(hash);
                 }
             }
             if by_value.is_empty() {
-                entries.by_term.remove(probe);
+                entries.by_term.remove(route);
             }
         }
         if remove_from(&mut entries.all) {
             self.0.remove(&interest.table);
         }
+    }
+
+    /// The parents that it takes to tell whom a change of the table concerns.
+    pub fn paths(&self, table: TableOid) -> HashSet<Path> {
+        let routes = self.0.get(&table).into_iter().flat_map(|entries| entries.by_term.keys());
+        routes.filter(|route| !route.path.is_empty()).map(|route| route.path.clone()).collect()
     }
 
     /// Everyone with an interest in the table.
@@ -123,6 +152,7 @@ impl<T: Copy + PartialEq> Index<T> {
     pub fn concerned<'a>(
         &'a self,
         change: &Change<'_>,
+        parents: &Parents,
         max_bytes: usize,
         mut visit: impl FnMut(&'a [T]),
     ) -> usize {
@@ -133,9 +163,9 @@ impl<T: Copy + PartialEq> Index<T> {
         }
         visit(&entries.of_every_change);
         let bytes = Fuel::new(max_bytes);
-        for (probe, by_value) in &entries.by_term {
+        for (route, by_value) in &entries.by_term {
             let visit_value = |hash| by_value.get(&hash).into_iter().for_each(|list| visit(list));
-            if each_hash(probe, change, &bytes, visit_value).is_none() {
+            if each_hash(route, change, parents, &bytes, visit_value).is_none() {
                 visit(&entries.all);
                 break;
             }
@@ -144,15 +174,16 @@ impl<T: Copy + PartialEq> Index<T> {
     }
 }
 
-/// Visits the probe's values in both rows. `None` if the change may concern anyone.
+/// Visits the route's values in both rows. `None` if the change may concern anyone.
 pub(super) fn each_hash(
-    probe: &Probe,
+    route: &Route,
     change: &Change<'_>,
+    parents: &Parents,
     bytes: &Fuel,
     mut visit: impl FnMut(u64),
 ) -> Option<()> {
     for row in [change.prior, change.post].into_iter().flatten() {
-        probe.read(row, bytes, |value| visit(HASHER.hash_one(value))).ok()?;
+        route.read(row, parents, bytes, |value| visit(HASHER.hash_one(value))).ok()?;
     }
     (change.kind != ChangeKind::Truncate).then_some(())
 }

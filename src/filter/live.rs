@@ -1,86 +1,118 @@
 //! A program together with its sets as they stand at one point of the log.
+//!
+//! It has a **level** for each set, inner ones first, and a last one for the subset's own rows.
 
-use super::evaluate::Frame;
-use super::expr::{Expr, Op};
-use super::index::Interest;
-use super::node::RangeId;
+use super::evaluate::{Frame, Scope};
+use super::index_keys::{IndexKeys, Survey};
+use super::parents::{ParentsAt, Path};
 use super::program::Program;
-use super::reach::{Reach, Survey};
-use super::set::{Delta, Set, Size};
-use super::value::Fault;
+use super::set::{Entry, Set, Size};
+use super::value::{Fault, Value};
 use crate::catalog::TableOid;
-use crate::log::{Block, Change, Part, Row};
-use crate::protocol::{ChangeKind, MAX_SET_BYTES, MAX_SET_ROWS, MAX_SET_ROWS_PER_CONNECTION};
+use crate::log::{Change, Row};
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Filter {
     pub program: Arc<Program>,
-    /// While they are being loaded, only the first few.
-    pub sets: Vec<Set>,
-}
-
-/// What some transactions did to each of a filter's sets. `None` where only Postgres can tell.
-pub struct SetDeltas(Vec<Option<Delta>>);
-
-/// What several filters' deltas or sets may still take together.
-pub struct Room(usize);
-
-impl Room {
-    pub fn for_deltas() -> Room {
-        Room(MAX_SET_ROWS)
-    }
-
-    pub fn for_sets() -> Room {
-        Room(MAX_SET_ROWS_PER_CONNECTION)
-    }
-
-    pub fn take(&mut self, weight: usize) -> bool {
-        self.0.checked_sub(weight).map(|left| self.0 = left).is_some()
-    }
-}
-
-impl Size {
-    /// Long values count as further entries, by about what an entry takes besides its values.
-    pub fn weight(self) -> usize {
-        self.entries + self.bytes / 128
-    }
-
-    pub fn is_too_large(self) -> bool {
-        self.entries > MAX_SET_ROWS || self.bytes > MAX_SET_BYTES
-    }
-}
-
-impl SetDeltas {
-    pub fn is_empty(&self) -> bool {
-        self.0.iter().all(|delta| delta.as_ref().is_some_and(Delta::is_empty))
-    }
+    /// `None` for one that is too large to hold, whose rows are fetched as [parents](super::Parents).
+    /// While they are being loaded, only the first few are here.
+    pub sets: Vec<Option<Set>>,
 }
 
 impl Filter {
-    pub fn admits(&self, row: Row<'_>) -> Result<bool, Fault> {
-        self.program.test.holds(Some(&Frame { range: RangeId::MAIN, row, outer: None }), &self.sets)
+    pub fn without_sets(program: Arc<Program>) -> Filter {
+        Filter { program, sets: Vec::new() }
     }
 
-    /// A row that enters is an INSERT and one that leaves a DELETE, with nothing of its other image.
-    pub fn seen<'c>(&self, change: &Change<'c>) -> Result<Option<Change<'c>>, Fault> {
-        let image = |row: Option<Row<'c>>| {
-            Ok(if row.map_or(Ok(false), |it| self.admits(it))? { row } else { None })
+    pub fn admits(&self, row: Row<'_>, parents: ParentsAt<'_>) -> Result<bool, Fault> {
+        self.passes(self.program.sets.len(), row, parents)
+    }
+
+    pub fn passes(
+        &self,
+        level: usize,
+        row: Row<'_>,
+        parents: ParentsAt<'_>,
+    ) -> Result<bool, Fault> {
+        let plan = self.program.level(level);
+        plan.filter.holds(Some(&Frame { range: plan.range, row, outer: None }), self.scope(parents))
+    }
+
+    /// As far as that shows without its parents.
+    pub fn may_pass(&self, level: usize, row: Row<'_>) -> bool {
+        self.passes(level, row, ParentsAt::none()) != Ok(false)
+    }
+
+    /// What a row of its table adds to a set.
+    pub fn entry(
+        &self,
+        level: usize,
+        row: Row<'_>,
+        parents: ParentsAt<'_>,
+    ) -> Result<Option<Entry>, Fault> {
+        if !self.passes(level, row, parents)? {
+            return Ok(None);
+        }
+        let plan = self.program.level(level);
+        let frame = Some(&Frame { range: plan.range, row, outer: None });
+        let key = plan.key.iter().map(|part| part.evaluate(frame, self.scope(parents)));
+        let key: Box<[Value]> =
+            key.map(|part| part.map(Cow::into_owned)).collect::<Result<_, _>>()?;
+        let kept = plan.kept.iter().map(|field| (field.label.as_slice(), field.position));
+        let kept = row.part(kept).ok_or(Fault)?;
+        Ok((!key.contains(&Value::Null)).then_some((key, kept)))
+    }
+
+    /// Whether the change may leave a set other than it was. If no change of a transaction does, then
+    /// neither does the whole.
+    pub fn is_touched_by(&self, change: &Change<'_>, parents: ParentsAt<'_>) -> bool {
+        let touches = |level: usize| {
+            let entry =
+                |row: Option<Row<'_>>| row.map_or(Ok(None), |row| self.entry(level, row, parents));
+            match (entry(change.prior), entry(change.post)) {
+                _ if change.prior.or(change.post).is_none() => true,
+                (Ok(prior), Ok(post)) => prior != post,
+                _ => {
+                    let read = |row: Option<Row<'_>>| self.program.sets[level].projection.of(row?);
+                    read(change.prior).is_none_or(|prior| Some(prior) != read(change.post))
+                }
+            }
         };
-        let (prior, post) = (image(change.prior)?, image(change.post)?);
-        let kind = match (prior, post) {
-            (Some(_), Some(_)) => ChangeKind::Update,
-            (Some(_), None) => ChangeKind::Delete,
-            (None, Some(_)) => ChangeKind::Insert,
-            (None, None) if change.kind == ChangeKind::Truncate => change.kind,
-            (None, None) => return Ok(None),
-        };
-        Ok(Some(Change { kind, table: change.table, prior, post }))
+        self.levels_on(change.table).any(touches)
     }
 
     pub fn reads(&self, table: TableOid) -> bool {
-        self.program.sets.iter().any(|plan| plan.source.table.oid == table)
+        self.levels_on(table).next().is_some()
+    }
+
+    pub fn fetches_parents(&self) -> bool {
+        self.sets.iter().any(Option::is_none)
+    }
+
+    /// The parents that it takes to judge a row of this level.
+    pub fn paths(&self, level: usize) -> Vec<Path> {
+        let mut paths = Vec::new();
+        for inner in self.program.level(level).inner.iter().copied() {
+            let join = self.program.sets[inner].join.as_ref();
+            if let Some(join) = join.filter(|_| self.sets[inner].is_none()) {
+                let mut further = self.paths(inner);
+                further.resize(further.len().max(1), Path::new());
+                further.iter_mut().for_each(|path| path.insert(0, join.clone()));
+                paths.extend(further);
+            }
+        }
+        paths
+    }
+
+    /// Those of every level, each with the table that it starts from.
+    pub fn all_paths(&self) -> impl Iterator<Item = (TableOid, Path)> {
+        (0..=self.sets.len()).flat_map(|level| {
+            let table = self.program.level(level).source.table.oid;
+            self.paths(level).into_iter().map(move |path| (table, path))
+        })
     }
 
     /// Roughly the steps that a row of this size takes.
@@ -92,125 +124,38 @@ impl Filter {
 
     /// The names of the tables that its sets are made from.
     pub fn followed(&self) -> String {
-        let names = BTreeSet::from_iter(
-            self.program.sets.iter().map(|it| format!("\"{}\"", it.source.table.name())),
-        );
-        Vec::from_iter(names).join(" or ")
+        let names =
+            self.program.sets.iter().map(|plan| format!("\"{}\"", plan.source.table.name()));
+        Vec::from_iter(BTreeSet::from_iter(names)).join(" or ")
     }
 
     pub fn size(&self) -> Size {
-        let sizes = || self.sets.iter().map(Set::size);
+        let sizes = || self.sets.iter().flatten().map(Set::size);
         Size {
-            entries: sizes().map(|it| it.entries).sum(),
-            bytes: sizes().map(|it| it.bytes).sum(),
+            entries: sizes().map(|size| size.entries).sum(),
+            bytes: sizes().map(|size| size.bytes).sum(),
         }
     }
 
-    /// The rows that can be in set `index`, which needs only the sets before it.
-    pub fn reach_of_set(&self, index: usize) -> Result<Reach, Fault> {
-        let plan = &self.program.sets[index];
-        self.survey(plan.range).reach(&plan.filter)
+    /// The rows that can pass a level, which needs only the sets before it.
+    pub fn index_keys(&self, level: usize) -> Result<IndexKeys, Fault> {
+        self.survey(level).keys(&self.program.level(level).filter)
     }
 
-    pub fn interests(&self) -> Result<Vec<Arc<Interest>>, Fault> {
-        let sets = self.program.sets.iter().enumerate();
-        let sets = sets.map(|(index, plan)| (&plan.source, self.reach_of_set(index)));
-        let all = sets.chain([(&self.program.source, self.reach())]);
-        all.map(|(source, reach)| Ok(Arc::new(Interest::new(source.table.oid, reach?)))).collect()
-    }
-
-    pub fn no_deltas(&self) -> SetDeltas {
-        SetDeltas(self.sets.iter().map(|_| Some(Delta::default())).collect())
-    }
-
-    /// Rows are judged by the inner sets as they stood, which is right if those end up the same.
-    pub fn note(&self, deltas: &mut SetDeltas, change: &Change<'_>, room: &mut Room) {
-        let concerned = self.program.sets.iter().zip(&mut deltas.0);
-        for (plan, slot) in concerned.filter(|(plan, _)| plan.source.table.oid == change.table) {
-            let rows = [(change.prior, -1), (change.post, 1)];
-            slot.take_if(|delta| {
-                let (before, mut rows) = (
-                    delta.size.weight(),
-                    rows.into_iter().filter_map(|(row, times)| Some((row?, times))),
-                );
-                change.kind == ChangeKind::Truncate
-                    || rows.any(|(row, times)| delta.count(plan, row, times, &self.sets).is_err())
-                    || !room.take(delta.size.weight().saturating_sub(before))
-            });
+    pub(super) fn survey(&self, level: usize) -> Survey<'_> {
+        Survey {
+            range: self.program.level(level).range,
+            scope: self.scope(ParentsAt::none()),
+            literals: &self.program.literals,
         }
     }
 
-    pub fn note_part(&self, deltas: &mut SetDeltas, block: &Block, part: &Part, room: &mut Room) {
-        part.gaps.iter().for_each(|gap| self.note_gap(deltas, gap.table));
-        block.each_change(part).for_each(|change| self.note(deltas, &change, room));
+    fn levels_on(&self, table: TableOid) -> impl Iterator<Item = usize> {
+        (0..self.sets.len())
+            .filter(move |level| self.program.sets[*level].source.table.oid == table)
     }
 
-    pub fn note_gap(&self, deltas: &mut SetDeltas, table: TableOid) {
-        for (plan, slot) in self.program.sets.iter().zip(&mut deltas.0) {
-            slot.take_if(|_| plan.source.table.oid == table);
-        }
-    }
-
-    /// The set that follows those in `later`, after the deltas, if that can be told without Postgres.
-    pub fn next_set(&self, deltas: &SetDeltas, later: &Filter) -> Option<Set> {
-        let index = later.sets.len();
-        let mut inner = self.program.sets[index].parts().flat_map(Expr::sets);
-        let is_sound = inner.all(|set| self.sets[set].looks_like(&later.sets[set]));
-        deltas.0[index].as_ref().filter(|_| is_sound).map(|delta| self.sets[index].with(delta))
-    }
-
-    pub fn after(&self, deltas: &SetDeltas) -> Option<Filter> {
-        let mut later = Filter { program: self.program.clone(), sets: Vec::new() };
-        while later.sets.len() < self.sets.len() {
-            later.sets.push(self.next_set(deltas, &later)?);
-        }
-        Some(later).filter(|later| !later.size().is_too_large())
-    }
-
-    pub fn looks_like(&self, other: &Filter) -> bool {
-        self.sets.iter().zip(&other.sets).all(|(own, theirs)| own.looks_like(theirs))
-    }
-
-    /// The rows that one of the two may admit and the other not.
-    pub fn difference(&self, later: &Filter) -> Result<Reach, Fault> {
-        let survey = self.survey(RangeId::MAIN);
-        let changed = self.program.test.all().filter_map(|expr| match expr.op {
-            Op::Lookup(lookup) if !self.sets[lookup.set].looks_like(&later.sets[lookup.set]) => {
-                let (before, after) = (&self.sets[lookup.set], &later.sets[lookup.set]);
-                let keys: Vec<_> =
-                    before.keys_beyond(after).chain(after.keys_beyond(before)).collect();
-                Some(survey.looking_for(expr, keys.into_iter()))
-            }
-            _ => None,
-        });
-        match changed.fold(Reach::nothing(), Reach::or) {
-            terms @ Reach::Terms(_) => Ok(terms),
-            _ => Ok(self.reach()?.or(later.reach()?)),
-        }
-    }
-
-    /// Whether it is certain that `later` admits every row that this does.
-    pub fn is_widened_by(&self, later: &Filter) -> bool {
-        let mut pending = vec![&self.program.test];
-        let is_same = |set: usize| self.sets[set].looks_like(&later.sets[set]);
-        while let Some(expr) = pending.pop() {
-            match expr.op {
-                Op::And | Op::Or | Op::IsTrue => pending.extend(&expr.args),
-                Op::Lookup(it)
-                    if expr.args.iter().flat_map(Expr::sets).all(is_same)
-                        && self.sets[it.set].keys_beyond(&later.sets[it.set]).next().is_none() => {}
-                _ if expr.sets().all(is_same) => {}
-                _ => return false,
-            }
-        }
-        true
-    }
-
-    fn reach(&self) -> Result<Reach, Fault> {
-        self.survey(RangeId::MAIN).reach(&self.program.test)
-    }
-
-    fn survey(&self, range: RangeId) -> Survey<'_> {
-        Survey { range, sets: &self.sets, literals: &self.program.literals }
+    fn scope<'a>(&'a self, parents: ParentsAt<'a>) -> Scope<'a> {
+        Scope { plans: &self.program.sets, sets: &self.sets, parents }
     }
 }

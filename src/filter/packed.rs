@@ -9,7 +9,7 @@ const FIRST_FORM: usize = 2;
 /// Roughly what a form keeps on the heap: a column's description, a name or a range.
 const FORM_HEAP_BYTES: usize = 128;
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Packed {
     /// Each once. Literals are not among them.
     forms: Box<[Form]>,

@@ -6,16 +6,14 @@
 
 use super::bind::located;
 use super::expr::{Expr, Lookup, Mode, Op, Query, Test};
-use super::kind::Kind;
-use super::node::{Field, RangeId, Source};
-use super::reach::Probe;
+use super::level::{Level, distinct};
+use super::node::{RangeId, Source};
+use super::probe::Probe;
 use super::value::{Step, Value};
 use crate::protocol::{Code, Refusal};
-use postgres_protocol::escape::{escape_identifier, escape_literal};
 use std::cell::Cell;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 const MAX_SETS: usize = 64;
 const MAX_BOUNDS: usize = 16;
@@ -23,20 +21,9 @@ const VISITS_PER_STEP: usize = 4;
 /// What rewriting a subquery may copy, however short the condition is.
 const MAX_COPIED_PARTS: usize = 10_000;
 
-#[derive(Debug)]
-pub struct SetPlan {
-    pub source: Source,
-    pub range: RangeId,
-    pub filter: Expr,
-    pub key: Vec<Expr>,
-    /// What lookups read of the rows that they find.
-    pub kept: Vec<Arc<Field>>,
-    pub place: Arc<str>,
-}
-
 pub struct Planner {
     /// Each comes after those that it looks into.
-    pub sets: Vec<SetPlan>,
+    pub sets: Vec<Level>,
     /// Tests of the subset's own row against constants, which every one of its rows passes.
     bounds: Vec<(Probe, Expr)>,
     spare_steps: usize,
@@ -80,7 +67,8 @@ impl Planner {
             return Err(Code::TooLarge
                 .because(format!("a subset's subqueries need more than {MAX_SETS} sets")));
         }
-        let Expr { op, mut args } = simplified(expr, is_test);
+        let expr = simplified(expr, is_test);
+        let (or_false, Expr { op, mut args }) = (expr.is_or_false(), expr);
         super::with_stack(|| match op {
             Op::Failed(refusal) => Err(refusal),
             Op::Count(place) => {
@@ -99,7 +87,7 @@ impl Planner {
                 }
             }
             op => {
-                let (last, or_false) = (args.len().saturating_sub(1), is_or_false(&op, &args));
+                let last = args.len().saturating_sub(1);
                 let planned = args.into_iter().enumerate().map(|(index, arg)| {
                     self.plan(
                         arg,
@@ -171,7 +159,7 @@ impl Planner {
         let filter = self.plan(Op::And.of(filter), true)?;
         let on_row = [self.plan(output, false)?, self.plan(Op::And.of(rest), true)?];
         let kept = distinct(on_row.iter().flat_map(|expr| expr.fields(range)));
-        self.sets.push(SetPlan { source, range, filter, key, kept, place: query.place });
+        self.sets.push(Level::new(source, range, filter, key, kept, query.place));
         let lookup = Lookup { set: self.sets.len() - 1, range, gives_values };
         Ok(Op::Lookup(lookup).of(on_row.into_iter().chain(sought).collect::<Vec<_>>()))
     }
@@ -185,59 +173,9 @@ impl Planner {
     }
 }
 
-impl SetPlan {
-    /// As SQL, those of its conditions that compare a column with a constant and that Postgres is
-    /// sure to judge alike.
-    pub fn comparisons(&self) -> impl Iterator<Item = String> {
-        let is_and = matches!(self.filter.op, Op::And);
-        let tests = if is_and { &self.filter.args[..] } else { std::slice::from_ref(&self.filter) };
-        tests.iter().filter_map(comparison_sql)
-    }
-}
-
-fn comparison_sql(test: &Expr) -> Option<String> {
-    let (Op::Test(Test::Compare(ordering, holds)), [left, right]) = (&test.op, &test.args[..])
-    else {
-        return None;
-    };
-    let (field, ordering, value) = match (&left.op, &right.op) {
-        (Op::Column(field), Op::Value(value)) => (field, *ordering, value),
-        (Op::Value(value), Op::Column(field)) => (field, ordering.reverse(), value),
-        _ => return None,
-    };
-    let (text, kind) = match value {
-        // Its order depends on a collation, or it is an enum's label.
-        Value::Text(_) => return None,
-        Value::Moment(moment) => (moment.timestamptz()?, Kind::Timestamptz),
-        other => other.sql()?,
-    };
-    let operator = match (ordering, holds) {
-        (Ordering::Less, true) => "<",
-        (Ordering::Less, false) => ">=",
-        (Ordering::Equal, true) => "=",
-        (Ordering::Equal, false) => "<>",
-        (Ordering::Greater, true) => ">",
-        (Ordering::Greater, false) => "<=",
-    };
-    let (column, literal) = (escape_identifier(&field.name), escape_literal(&text));
-    field.kind.is_readable().then(|| format!("{column} {operator} {literal}::{}", kind.sql()))
-}
-
 impl Query {
     fn has(&self, range: RangeId) -> bool {
         self.ranges.iter().any(|(own, _)| *own == range)
-    }
-}
-
-pub fn distinct<'f>(fields: impl Iterator<Item = &'f Arc<Field>>) -> Vec<Arc<Field>> {
-    let mut seen = BTreeSet::new();
-    fields.filter(|field| seen.insert(&field.name)).cloned().collect()
-}
-
-pub fn is_or_false(op: &Op, args: &[Expr]) -> bool {
-    match (op, args) {
-        (Op::Coalesce, [_, default]) => default.value() == Some(&Value::Bool(false)),
-        _ => matches!(op, Op::IsTrue),
     }
 }
 

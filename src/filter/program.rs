@@ -4,9 +4,10 @@ use super::bind::Rule;
 use super::evaluate::MAX_LARGE_READS;
 use super::expr::{Expr, Op};
 use super::index::MAX_INDEXED_VALUES;
-use super::node::{Field, Form, Node, RangeId, Source};
+use super::level::{Level, find_joins};
+use super::node::{Form, Node, RangeId};
 use super::packed::Packed;
-use super::plan::{Planner, SetPlan, distinct};
+use super::plan::Planner;
 use super::typing::{Answers, Question, Stop, Typer};
 use super::value::Value;
 use crate::catalog::Library;
@@ -23,9 +24,9 @@ const ALLOCATION_BYTES: usize = 24;
 
 #[derive(Debug)]
 pub struct Program {
-    pub source: Source,
-    pub(super) test: Expr,
-    pub sets: Vec<SetPlan>,
+    pub main: Level,
+    /// Each comes after those that it looks into.
+    pub sets: Vec<Level>,
     /// Of the constants. With the rule, they decide which rows pass.
     pub digest: u64,
     pub can_fault: bool,
@@ -35,8 +36,6 @@ pub struct Program {
     pub reads_of_parts: usize,
     /// Roughly, and only for the client's `where`.
     pub memory_bytes: usize,
-    /// Its policies and its `where`, for messages.
-    pub places: String,
     pub(super) literals: HashSet<Value>,
 }
 
@@ -67,34 +66,40 @@ impl Program {
             rule.policy.iter().flat_map(|_| tests[0].all()).map(memory_bytes).sum();
         let mut planner = Planner::new(spare_steps(tests.iter().map(Expr::size).sum()));
         let test = planner.plan_main(Op::And.of(tests))?;
-        planner.sets.iter().try_for_each(SetPlan::require_readable)?;
+        planner.sets.iter().try_for_each(Level::require_readable)?;
+        // Parents are fetched for everyone at once, which takes a role that sees every row.
+        if rule.source.reader.is_none()
+            && planner.sets.iter().all(|set| set.source.reader.is_none())
+        {
+            find_joins(&mut planner.sets, &test, RangeId::MAIN);
+        }
         let parts =
-            || planner.sets.iter().flat_map(SetPlan::parts).chain([&test]).flat_map(Expr::all);
+            || planner.sets.iter().flat_map(Level::parts).chain([&test]).flat_map(Expr::all);
         let size = parts().map(|part| part.value().map_or(1, |value| value.elements().len())).sum();
         let bytes = parts().map(memory_bytes).sum::<usize>().saturating_sub(policys_bytes)
             + literals.iter().map(|text| size_of::<Value>() + heap_bytes(text)).sum::<usize>()
             + rule.memory_bytes();
         let reads = || test.fields(RangeId::MAIN);
         let reads_of_parts = reads().filter(|field| field.has_parts()).count();
+        let can_fault = test.can_fault()
+            || reads().any(|field| field.kind.element().is_some())
+            || reads().count() > MAX_LARGE_READS;
+        let (source, places) = (rule.source.clone(), rule.places().into());
         Ok(Compiled::Done(Arc::new(Program {
-            source: rule.source.clone(),
-            can_fault: test.can_fault()
-                || reads().any(|field| field.kind.element().is_some())
-                || reads().count() > MAX_LARGE_READS,
+            main: Level::new(source, RangeId::MAIN, test, Vec::new(), Vec::new(), places),
+            can_fault,
             size,
             reads_of_parts,
             memory_bytes: if rule.condition.is_some() { bytes } else { 0 },
-            places: rule.places(),
-            test,
             sets: planner.sets,
             digest: crate::digest::short_digest_of(&typer.constants),
             literals,
         })))
     }
 
-    /// What it reads of the subset's own rows.
-    pub fn fields(&self) -> Vec<Arc<Field>> {
-        distinct(self.test.fields(RangeId::MAIN))
+    /// That of a set, or after the last one the subset's own.
+    pub fn level(&self, index: usize) -> &Level {
+        self.sets.get(index).unwrap_or(&self.main)
     }
 }
 
@@ -127,29 +132,5 @@ fn heap_bytes(value: &Value) -> usize {
         Value::Text(text) | Value::Json(text) => ALLOCATION_BYTES + text.len(),
         Value::Numeric(number) => ALLOCATION_BYTES + number.heap_bytes(),
         _ => 0,
-    }
-}
-
-impl SetPlan {
-    pub fn fields(&self) -> Vec<Arc<Field>> {
-        distinct(self.parts().flat_map(|part| part.fields(self.range)).chain(&self.kept))
-    }
-
-    pub(super) fn parts(&self) -> impl Iterator<Item = &Expr> {
-        std::iter::once(&self.filter).chain(&self.key)
-    }
-
-    fn require_readable(&self) -> Result<(), Refusal> {
-        let Some(grant) = self.source.reader_grant() else { return Ok(()) };
-        match self.fields().iter().find(|field| !grant.may_read(&field.name)) {
-            Some(field) => Err(Code::Unsupported.because(format!(
-                "{}: row security hides rows of table \"{}\" from pgwake's own role, and the user's \
-                 may not read its column \"{}\"; give pgwake's role BYPASSRLS",
-                self.place,
-                self.source.table.name(),
-                field.name
-            ))),
-            None => Ok(()),
-        }
     }
 }

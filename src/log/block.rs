@@ -19,6 +19,10 @@ use uuid::Uuid;
 
 const CHECKED_FROM: usize = 8;
 const HEADER_BYTES: usize = CHECKED_FROM + 3 * 8 + 4;
+/// With fewer than this, reading a block is as quick as looking it up.
+const FEW_PARTS: usize = 4;
+/// Reading this much of one transaction takes longer than a lookup.
+const BYTES_PER_LOOKUP: usize = 4 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Commit {
@@ -29,6 +33,11 @@ pub struct Commit {
 }
 
 impl Commit {
+    /// The last position that does not include it.
+    pub fn just_before(&self) -> Lsn {
+        Lsn(self.lsn.0.saturating_sub(1))
+    }
+
     /// As `to_json` writes a `timestamptz`.
     pub fn time_text(&self) -> impl std::fmt::Display {
         self.time.display_with_offset(jiff::tz::Offset::UTC)
@@ -243,6 +252,12 @@ impl Block {
 
     pub fn stored_bytes(&self) -> usize {
         self.bytes.len()
+    }
+
+    /// Whether so many lookups in a directory are quicker than reading each change.
+    pub fn is_worth_looking_up(&self, lookups: usize) -> bool {
+        let about_changes = self.parts.len().max(self.stored_bytes() / BYTES_PER_LOOKUP);
+        !self.is_large() && about_changes >= FEW_PARTS.max(lookups)
     }
 
     pub fn is_large(&self) -> bool {

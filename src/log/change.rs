@@ -31,7 +31,27 @@ pub struct Row<'a> {
     field_ends: &'a [u8],
 }
 
+/// A [`Row`] that owns its bytes.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RowBuf(Box<[u8]>);
+
+impl RowBuf {
+    pub fn row(&self) -> Row<'_> {
+        Row::read(&mut &*self.0).expect("it was written as a row")
+    }
+
+    /// With what a collection takes to keep it.
+    pub fn memory(&self) -> usize {
+        self.0.len() + 64
+    }
+}
+
 impl<'a> Change<'a> {
+    /// The row that it takes away, with -1, and the one that it adds, with 1.
+    pub fn signed_rows(&self) -> impl Iterator<Item = (Row<'a>, i64)> + use<'a> {
+        [self.prior.map(|row| (row, -1)), self.post.map(|row| (row, 1))].into_iter().flatten()
+    }
+
     /// Of the larger of its rows.
     pub fn row_bytes(&self) -> usize {
         self.prior.iter().chain(&self.post).map(|row| row.json.len()).max().unwrap_or(0)
@@ -118,22 +138,26 @@ impl<'a> Row<'a> {
         })
     }
 
-    /// Writes a row of just these fields, each given by its label, for [`Row::read`].
-    pub fn write_part<'l>(
-        self,
-        labels: impl ExactSizeIterator<Item = &'l [u8]>,
-        out: &mut Vec<u8>,
-    ) {
-        out.put_u16_le(labels.len() as u16);
+    pub fn to_buf(self) -> RowBuf {
+        let mut bytes = Vec::with_capacity(6 + self.field_ends.len() + self.json.len());
+        bytes.put_u16_le((self.field_ends.len() / 4) as u16);
+        bytes.put_u32_le(self.json.len() as u32);
+        bytes.put_slice(self.field_ends);
+        bytes.put_slice(self.json);
+        RowBuf(bytes.into())
+    }
+
+    /// Just these fields, each given as for [`Row::value`]. `None` if it lacks one.
+    pub fn part<'l>(self, fields: impl Iterator<Item = (&'l [u8], usize)>) -> Option<RowBuf> {
         let (mut json, mut ends) = (Vec::new(), Vec::new());
-        for label in labels {
-            let value = self.value(label, 0).flatten();
+        for (label, hint) in fields {
+            let value = self.value(label, hint)?;
             json.push(if json.is_empty() { b'{' } else { b',' });
-            json.extend(label.iter().chain(value.unwrap_or(b"null")));
+            json.extend_from_slice(label);
+            json.extend_from_slice(value.unwrap_or(b"null"));
             ends.put_u32_le(json.len() as u32 | if value.is_none() { SQL_NULL } else { 0 });
         }
         json.push(b'}');
-        out.put_u32_le(json.len() as u32);
-        out.extend(ends.into_iter().chain(json));
+        Some(Row { json: &json, field_ends: &ends }.to_buf())
     }
 }

@@ -7,15 +7,19 @@
 mod block;
 mod change;
 mod cursor;
+mod cut;
 pub mod embedded;
 mod in_use;
+mod projection;
 mod recent;
 mod scratch;
 pub mod shared;
 
 pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
-pub use change::{Change, Row};
+pub use change::{Change, Row, RowBuf};
 pub use cursor::Commits;
+pub use cut::Cut;
+pub use projection::Projection;
 pub use scratch::{Overflow, Scratch, is_disk_full};
 
 use crate::catalog::Catalog;

@@ -61,7 +61,8 @@ pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
         };
         if let Some(earlier) = before.get(held.oid)
             && later.is_none_or(|later| {
-                may_have_other_rows(earlier, later)
+                !earlier
+                    .has_the_values_of(later, earlier.columns.iter().map(|column| &*column.name))
                     || earlier.grants.keys().any(|role| reads(earlier, role) != reads(later, role))
             })
         {
@@ -72,21 +73,6 @@ pub fn catalog(in_force: &Catalog, before: &Catalog, now: &Catalog) -> Catalog {
     let mut library = library(&in_force.library, &now.library);
     note_replacements(&mut library, &now.library);
     Catalog::new(in_force.tables().map(narrowed), Arc::new(library))
-}
-
-/// Whether DDL may have changed what a query of it finds. A new column or default does not.
-fn may_have_other_rows(earlier: &Table, later: &Table) -> bool {
-    let may_be_rewritten = earlier.partitioned || earlier.rules.content != later.rules.content;
-    let has_other_values = |old: &Arc<Column>| {
-        later.column(&old.name).is_none_or(|new| {
-            (new.number(), new.type_oid, new.collation)
-                != (old.number(), old.type_oid, old.collation)
-                || (may_be_rewritten && new.revision != old.revision)
-        })
-    };
-    (earlier.name(), &earlier.enrolment, &earlier.revision, &earlier.obstacle)
-        != (later.name(), &later.enrolment, &later.revision, &later.obstacle)
-        || earlier.columns.iter().any(has_other_values)
 }
 
 /// Subsets whose subqueries read it then reload or end.

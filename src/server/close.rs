@@ -3,7 +3,10 @@
 use crate::log::shared::Unanswered;
 use crate::log::{Expired, NoRoom};
 use crate::pool::Crowded;
+use crate::postgres::ServerError;
 use crate::protocol::{Code, Refusal};
+use crate::query::QueryError;
+use crate::snapshot;
 use std::time::Duration;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 
@@ -39,6 +42,45 @@ impl From<anyhow::Error> for CloseReason {
         };
         Code::Unavailable.because(format!("{cause}; connect again")).into()
     }
+}
+
+impl From<std::io::Error> for CloseReason {
+    fn from(error: std::io::Error) -> CloseReason {
+        CloseReason::Failed(error.into())
+    }
+}
+
+impl From<QueryError> for CloseReason {
+    fn from(error: QueryError) -> CloseReason {
+        match error {
+            QueryError::LogEnded => log_ended().into(),
+            QueryError::Failed(error) => error.into(),
+            other => CloseReason::Failed(other.into()),
+        }
+    }
+}
+
+/// What a subset is told, unless the error is one that ends its connection.
+pub fn refusal_for(error: QueryError) -> Result<Refusal, CloseReason> {
+    // Postgres's own words could quote a value that the user may not read.
+    let lies_in_the_query =
+        |error: &ServerError| snapshot::refusal(error).is_some() || error.code.code() == "57014";
+    let code = match &error {
+        QueryError::Refused(refusal) => return Ok(refusal.clone()),
+        QueryError::Locked | QueryError::Late => Code::Unavailable,
+        QueryError::TooMuch | QueryError::Altered | QueryError::Overtaken => Code::LsnUnavailable,
+        QueryError::Fault => Code::Unsupported,
+        QueryError::Failed(error)
+            if snapshot::is_oversized(error)
+                || error.downcast_ref().is_some_and(lies_in_the_query) =>
+        {
+            return Ok(
+                Code::LsnUnavailable.because("rows that the subset depends on cannot be read")
+            );
+        }
+        QueryError::LogEnded | QueryError::Failed(_) => return Err(error.into()),
+    };
+    Ok(code.because(error.to_string()))
 }
 
 pub fn log_ended() -> Refusal {

@@ -21,6 +21,7 @@ use crate::log::Scratch;
 use crate::pool::{Pool, PoolLimits};
 use crate::postgres::Database;
 use crate::protocol::{Lsn, Refusal};
+use crate::query::Queries;
 use crate::replication::{Follower, Source, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
@@ -32,10 +33,11 @@ use lifecycle::drain::Drain;
 use lifecycle::stall::Stall;
 use lifecycle::startup;
 use metrics::Metrics;
+use parking_lot::Mutex;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
@@ -45,6 +47,7 @@ use transport::intake::Intake;
 use transport::spool::Spools;
 
 const COMPILER_CONNECTIONS: usize = 2;
+const LOOKUP_CONNECTIONS: usize = 4;
 /// After a restart every client comes at once, and one that finds no room waits a second or more.
 /// The system lowers this to its own limit.
 const LISTEN_BACKLOG: i32 = 65_535;
@@ -78,6 +81,9 @@ struct Shared {
     spools: Arc<Spools>,
     watcher: Watcher,
     snapshots: Pool,
+    lookups: Pool,
+    /// Those of the log that is followed, once a connection has needed them.
+    queries: Mutex<Weak<Queries>>,
     compiler: Compiler,
     /// A permit for each subset that no index serves.
     unindexed: Arc<Semaphore>,
@@ -123,9 +129,25 @@ impl Shared {
     async fn source(&self) -> Result<Arc<Source>, Refusal> {
         let mut following = self.following.clone();
         let source = tokio::time::timeout(OUTAGE_GRACE, following.wait_for(Option::is_some)).await;
-        let source = source.ok().and_then(|it| it.ok()?.clone()).ok_or_else(not_following)?;
-        source.log.in_use().fit_to_rows_of(self.limits.max_row_bytes);
-        Ok(source)
+        source.ok().and_then(|source| source.ok()?.clone()).ok_or_else(not_following)
+    }
+
+    fn queries(&self, source: &Arc<Source>) -> Arc<Queries> {
+        let mut current = self.queries.lock();
+        current.upgrade().filter(|queries| Arc::ptr_eq(&queries.source, source)).unwrap_or_else(
+            || {
+                source.log.in_use().fit_to_rows_of(self.limits.max_row_bytes);
+                let pools = [self.snapshots.clone(), self.lookups.clone()];
+                let queries = Queries::start(
+                    source.clone(),
+                    self.watcher.clone(),
+                    self.limits.clone(),
+                    pools,
+                );
+                *current = Arc::downgrade(&queries);
+                queries
+            },
+        )
     }
 
     /// Returns once the stream has been away for longer than requests wait for it.
@@ -198,13 +220,14 @@ pub async fn run(
     };
     let (following, mut status) = watch::channel(None);
     // Separate pools, so that slow snapshots hold up no write.
-    let sizes = [limits.max_snapshots, COMPILER_CONNECTIONS, limits.max_writers, 1];
+    let sizes =
+        [limits.max_snapshots, LOOKUP_CONNECTIONS, COMPILER_CONNECTIONS, limits.max_writers, 1];
     // `COPY` doubles each backslash, and a constant can be as long as a message.
     let max_message_bytes = 2 * limits.max_row_bytes + limits.readable_bytes();
     let pool_limits = PoolLimits { timeout: limits.queue_timeout, max_message_bytes };
     let pool = |size| Pool::new(database.clone(), size, pool_limits);
     let pools: Vec<Pool> = sizes.into_iter().map(pool).collect::<Result<_>>()?;
-    let [snapshots, compilers, writers, scrapes] =
+    let [snapshots, lookups, compilers, writers, scrapes] =
         std::array::from_fn(|place| pools[place].clone());
     let shared = Arc::new(Shared {
         gate,
@@ -216,6 +239,8 @@ pub async fn run(
         spools: Spools::new(scratch.clone(), limits.max_spool_bytes),
         watcher: watcher.clone(),
         snapshots,
+        lookups,
+        queries: Mutex::default(),
         compiler: Compiler::new(compilers),
         unindexed: Arc::new(Semaphore::new(limits.max_unindexed as usize)),
         writer: Writer::new(writers, watcher.clone(), &limits),

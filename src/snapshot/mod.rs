@@ -1,30 +1,30 @@
-//! What is read from Postgres for a subset: its rows at one moment, its sets and its constants.
+//! What is read from Postgres for a subset: its rows at one moment, and its constants.
 //!
 //! A snapshot joins the log by [`Visibility`], not by LSN: a commit can be streamed before queries
 //! see it, and seen before it is streamed. The caller folds in every transaction that it cannot see.
 
 mod constants;
 mod copy;
-mod sets;
 
 pub use constants::Compiler;
 pub use copy::CopyDecoder;
 
 use crate::access::{Identity, View};
 use crate::catalog::{self, Column, Table};
-use crate::filter::{RangeId, Source};
+use crate::filter::RangeId;
 use crate::limits::Limits;
-use crate::log::Row;
+use crate::log::{Projection, Row};
 use crate::offload::off_thread_if_large;
 use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
 use crate::postgres::value::RowError;
 use crate::postgres::{ServerError, Visibility, explain, sqlstate};
 use crate::protocol::{Code, Refusal};
+use crate::turns::User;
 use anyhow::Result;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use postgres_protocol::escape::escape_identifier;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +34,8 @@ use tokio_postgres::error::SqlState;
 pub struct Snapshot {
     lease: Lease,
     pub visibility: Visibility,
-    identity: Arc<Identity>,
+    /// `None` for what the server reads for everyone.
+    identity: Option<Arc<Identity>>,
     /// The role that it acts as, if it has read anything yet.
     acting: Option<String>,
     pub began: Instant,
@@ -54,13 +55,13 @@ impl Snapshot {
     pub async fn begin(
         pool: &Pool,
         limits: &Limits,
-        identity: &Arc<Identity>,
+        identity: Option<&Arc<Identity>>,
         tables: impl IntoIterator<Item = &Arc<Table>>,
     ) -> Result<Snapshot> {
         let Limits { snapshot_timeout: timeout, max_row_bytes, .. } = *limits;
         let tables: BTreeMap<String, bool> =
             tables.into_iter().map(|table| (table.sql_rows(), table.restricts_server)).collect();
-        let lease = pool.lease(identity.user()).await?;
+        let lease = pool.lease(identity.map_or(User::NOBODY, |identity| identity.user())).await?;
         // The lock comes before the first query, or a rewrite in between would empty the table.
         // Planning a query locks the indexes too, so that no wait is left for after the first row.
         // It would also run policies, which are not meant for the server's role.
@@ -82,7 +83,7 @@ impl Snapshot {
             return Err(error);
         }
         let visibility = row?.try_get::<_, &str>(0)?.parse()?;
-        let (identity, began) = (identity.clone(), Instant::now());
+        let (identity, began) = (identity.cloned(), Instant::now());
         Ok(Snapshot {
             lease,
             visibility,
@@ -106,18 +107,8 @@ impl Snapshot {
         })
     }
 
-    /// If this error is of a row past our limit, or past what Postgres can print.
     pub fn oversize(&self, error: &anyhow::Error) -> Option<Refusal> {
-        let is_oversized = match error.downcast_ref::<ServerError>() {
-            Some(ServerError { code, message, .. }) => {
-                code.code() == OVERSIZED_ROW
-                    || *code == SqlState::PROGRAM_LIMIT_EXCEEDED
-                    // This has no code of its own, and is never translated.
-                    || message.starts_with("invalid memory alloc request size")
-            }
-            None => matches!(error.downcast_ref(), Some(RowError::TooLarge)),
-        };
-        is_oversized.then(|| {
+        is_oversized(error).then(|| {
             Code::TooLarge.because(format!(
                 "one of its rows has more than the {} bytes of --max-row-bytes; \
                  leave that out with `columns` or `where`",
@@ -130,25 +121,18 @@ impl Snapshot {
     pub async fn rows(&mut self, view: &View) -> Result<Rows> {
         let condition = view.rule.as_ref().and_then(|rule| rule.condition.as_ref());
         let condition = condition.map_or("true".into(), |condition| condition.sql());
-        let role = self.identity.role.clone();
-        self.copy(&role, &view.table, view.columns().collect(), &condition).await
+        self.copy(view.role(), &view.table, view.columns().collect(), &condition).await
     }
 
-    /// The rows that pass `condition`, with these columns.
+    /// As the role `reader`, or else as the server's own. `condition` may end in a `LIMIT`.
     pub async fn scan(
         &mut self,
-        source @ Source { table, reader }: &Source,
-        mut names: HashSet<&str>,
+        projection: &Projection,
+        reader: Option<&str>,
         condition: &str,
     ) -> Result<Rows> {
-        if names.is_empty() {
-            let grant = source.reader_grant();
-            let columns = table.columns.iter().map(|column| column.name.as_str());
-            names.extend(columns.filter(|name| grant.is_none_or(|it| it.may_read(name))).take(1));
-        }
-        let columns = table.columns.iter().filter(|column| names.contains(column.name.as_str()));
-        let role = reader.as_deref().unwrap_or("none");
-        self.copy(role, table, columns.map(Arc::as_ref).collect(), condition).await
+        let role = reader.unwrap_or("none");
+        self.copy(role, &projection.table, projection.columns().collect(), condition).await
     }
 
     /// After an error, makes the snapshot usable again.
@@ -174,10 +158,9 @@ impl Snapshot {
         condition: &str,
     ) -> Result<Rows> {
         if self.acting.as_deref() != Some(role) {
-            let (acting, saved) = futures::join!(
-                self.lease.act_as(role, &self.identity.claims),
-                self.lease.run("savepoint acting")
-            );
+            let claims = self.identity.as_ref().map_or("{}", |identity| &identity.claims);
+            let (acting, saved) =
+                futures::join!(self.lease.act_as(role, claims), self.lease.run("savepoint acting"));
             acting.map_err(explain).and(saved)?;
             self.acting = Some(role.into());
         }
@@ -226,4 +209,17 @@ pub fn refusal(error: &ServerError) -> Option<Refusal> {
         _ => return None,
     };
     Some(code.because(format!("{:.200}", error.message)))
+}
+
+/// Of a row past our limit, or past what Postgres can print.
+pub fn is_oversized(error: &anyhow::Error) -> bool {
+    match error.downcast_ref::<ServerError>() {
+        Some(ServerError { code, message, .. }) => {
+            code.code() == OVERSIZED_ROW
+                    || *code == SqlState::PROGRAM_LIMIT_EXCEEDED
+                    // This has no code of its own, and is never translated.
+                    || message.starts_with("invalid memory alloc request size")
+        }
+        None => matches!(error.downcast_ref(), Some(RowError::TooLarge)),
+    }
 }

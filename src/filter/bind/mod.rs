@@ -169,20 +169,44 @@ impl Rule {
 
     /// Those that it reads of its own table, each once.
     pub fn own_columns(&self) -> impl Iterator<Item = &str> {
-        let names = self.forms().filter_map(|form| match form {
-            Form::Column(field) if field.range == RangeId::MAIN => Some(field.name.as_str()),
-            _ => None,
-        });
-        BTreeSet::from_iter(names).into_iter()
+        self.columns_of(RangeId::MAIN).into_iter()
     }
 
     /// The tables that its subqueries read.
     pub fn inner_tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.inner_sources().map(|(_, source)| &source.table)
+    }
+
+    /// Whether both pick the same rows, though they may have been bound under different catalogs.
+    pub fn is_equivalent_to(&self, other: &Rule) -> bool {
+        let is_same_source = |range: RangeId, own: &Source, theirs: &Source| {
+            own.reader == theirs.reader
+                && own.table.has_the_values_of(&theirs.table, self.columns_of(range).into_iter())
+        };
+        let mut inner = self.inner_sources().zip(other.inner_sources());
+        (&self.policy, &self.condition) == (&other.policy, &other.condition)
+            && self.is_pending == other.is_pending
+            && is_same_source(RangeId::MAIN, &self.source, &other.source)
+            && inner.all(|((range, own), (_, theirs))| {
+                own.table.rules.is_withheld == theirs.table.rules.is_withheld
+                    && is_same_source(range, own, theirs)
+            })
+    }
+
+    fn columns_of(&self, range: RangeId) -> BTreeSet<&str> {
+        let names = self.forms().filter_map(|form| match form {
+            Form::Column(field) if field.range == range => Some(field.name.as_str()),
+            _ => None,
+        });
+        names.collect()
+    }
+
+    fn inner_sources(&self) -> impl Iterator<Item = (RangeId, &Source)> {
         let ranges = self.forms().flat_map(|form| match form {
             Form::Select(ranges) => ranges.as_slice(),
             _ => &[],
         });
-        ranges.filter_map(|range| Some(&range.source.as_ref()?.table))
+        ranges.filter_map(|range| Some((range.id, range.source.as_ref()?)))
     }
 }
 

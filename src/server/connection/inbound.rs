@@ -1,9 +1,10 @@
 //! Reads a connection's frames, keeps track of who is speaking, and passes requests on.
 
+use super::state::Command;
 use super::write_queue::{Next, Queued, Room};
 use crate::access::Identity;
 use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, offload};
-use crate::protocol::{Code, Request, Response, Subscribe};
+use crate::protocol::{Code, Request, Response};
 use crate::server::Shared;
 use crate::server::close::CloseReason;
 use crate::server::transport::wire::Incoming;
@@ -13,22 +14,14 @@ use futures::channel::mpsc;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
-use tokio::sync::{Mutex, OwnedMutexGuard, watch};
+use tokio::sync::{Mutex, watch};
 
 const RATE_PERIOD: Duration = Duration::from_secs(60);
 const LARGE_SUBSCRIBE_BYTES: usize = 256 << 10;
 
-pub enum Command {
-    Authenticated(Arc<Identity>),
-    /// A large one holds the connection's one place for those until it has been obeyed.
-    Subscribe(Box<Subscribe>, Option<OwnedMutexGuard<()>>),
-    /// It needs nothing but its turn.
-    Reply(Box<Response>),
-}
-
 pub struct Inbound<'a> {
     pub shared: &'a Shared,
-    /// The latest that was verified. The session takes it up only in its turn.
+    /// The latest that was verified. The driver takes it up only in its turn.
     pub identity: watch::Sender<Option<Arc<Identity>>>,
     pub commands: mpsc::Sender<Command>,
     pub writes: mpsc::UnboundedSender<Next<Queued<'a>>>,
@@ -150,10 +143,10 @@ impl Inbound<'_> {
             (Request::Txn(write), Some(identity)) => {
                 let queued = Box::pin(self.room.admit(limits, identity, write)).await;
                 let is_refused = queued.is_err();
-                // If the writer has stopped, the session is about to say why.
+                // If the writer has stopped, the driver is about to say why.
                 let _ = self.writes.unbounded_send(Box::new(queued));
                 if is_refused {
-                    // The session says so once the earlier writes are answered.
+                    // The driver says so once the earlier writes are answered.
                     return std::future::pending().await;
                 }
                 return Ok(());

@@ -1,13 +1,14 @@
 //! One WebSocket: three futures in one task, joined by short queues.
 //!
 //! ```text
-//! inbound ──commands──────────────► session ──► socket
-//!    └──writes──► writer ──answers──┘
+//! inbound ──commands──────────────► driver, with its state ──► socket
+//!    └──writes──► writer ──answers──┘ └── jobs, in tasks of their own
 //! ```
 
+mod driver;
 mod inbound;
-mod session;
-mod subscriber;
+mod state;
+mod subscribe;
 mod write_queue;
 
 use crate::bell::only_when_woken;
@@ -16,11 +17,12 @@ use crate::server::close::CloseReason;
 use crate::server::transport::outbox::Outbox;
 use crate::server::transport::socket::Socket;
 use crate::server::transport::wire;
+use driver::Driver;
 use futures::StreamExt;
 use futures::channel::mpsc;
 use inbound::Inbound;
-use session::Session;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -32,7 +34,7 @@ const QUEUED_ANSWERS: usize = 64;
 /// How long a connection has to finish its writes once it is its turn to leave.
 pub const FINISHING_TIME: Duration = Duration::from_secs(3);
 
-pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
+pub async fn serve(shared: &Arc<Shared>, stream: TcpStream, already_read: Vec<u8>) {
     let (outgoing, mut incoming) =
         wire::split(stream, already_read, shared.limits.readable_bytes());
     let mut socket =
@@ -48,6 +50,7 @@ pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
 
     let conversation = async move {
         let (identity, newest_identity) = watch::channel(shared.gate.anonymous());
+        let (failures, mut failure) = mpsc::unbounded();
         let end = {
             let listen = pin!(async {
                 let inbound = Inbound { shared, identity, commands, writes, room };
@@ -55,6 +58,7 @@ pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
                 tokio::select! {
                     biased;
                     () = shared.drain.turn_to_leave() => {}
+                    Some(end) = failure.next() => return end,
                     Err(end) = reading => return end,
                 }
                 Box::pin(tokio::time::sleep(FINISHING_TIME)).await;
@@ -62,11 +66,11 @@ pub async fn serve(shared: &Shared, stream: TcpStream, already_read: Vec<u8>) {
             });
             let answers =
                 answer_queue.then(|applied| Box::pin(write_queue::answer(shared, applied)));
-            let mut session = Session::new(shared, &mut socket, newest_identity);
+            let mut driver = Driver::new(shared, &mut socket, newest_identity, failures);
             tokio::select! {
                 biased;
                 end = only_when_woken(listen) => end,
-                Err(end) = session.run(command_queue, answers) => end,
+                Err(end) = driver.run(command_queue, answers) => end,
             }
         };
         Box::pin(socket.close(incoming, end)).await;

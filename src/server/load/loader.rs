@@ -1,26 +1,27 @@
-//! Loads a connection's stale subsets from one snapshot.
+//! Loads subsets from one snapshot.
 
-use super::snapshot_range::{LoadContext, SnapshotRange};
-use crate::catalog::{Reading, Table, TableOid};
+use super::LoadContext;
+use super::pipe::Pipe;
+use crate::access::View;
+use crate::catalog::{Table, TableOid};
 use crate::failpoint;
 use crate::filter::{Answers, Filter, Program};
-use crate::postgres::{ServerError, sqlstate};
-use crate::protocol::{Code, Lsn, Refusal, SubsetId};
-use crate::server::close::CloseReason;
-use crate::server::subset::feed::Feed;
-use crate::server::subset::filter_state::FilterState;
-use crate::server::subset::subscription::{Lacking, Phase, Subscription};
+use crate::log::Cut;
+use crate::postgres::ServerError;
+use crate::protocol::{Code, Refusal};
+use crate::query::QueryError;
+use crate::server::close::{CloseReason, log_ended};
+use crate::server::subset::filter_state::{FilterState, Quota};
+use crate::server::subset::job::{Outcome, Reached, Report, Task};
+use crate::server::subset::kind;
 use crate::server::transport::frames::SnapshotFrames;
-use crate::server::transport::outbox::Outbox;
-use crate::server::transport::socket::Socket;
 use crate::snapshot::{self, Snapshot};
 use crate::turns::Turn;
 use anyhow::anyhow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use tokio_postgres::error::SqlState;
 
 /// A migration can get between reading the catalog and locking the tables.
 const RETRIES: usize = 3;
@@ -28,111 +29,83 @@ const RETRIES: usize = 3;
 /// for another.
 const TURN: Duration = Duration::from_secs(2);
 
-pub type Outcomes<T> = HashMap<SubsetId, T>;
-
-#[derive(Debug, thiserror::Error)]
-#[error("a slow snapshot gave way to others")]
-struct GaveWay;
-
-/// After the snapshot had begun, as on an index. It has the subset's tables.
-#[derive(Debug, thiserror::Error)]
-#[error("a subset met a lock")]
-struct MetALock(Vec<TableOid>);
-
-/// Subsets that were left loading are exact once the log has passed this reading.
-pub struct Loaded {
-    pub reading: Arc<Reading>,
-    /// Their rows include no transaction after this.
-    pub horizon: Lsn,
+/// Why an attempt has stopped short.
+enum Setback {
+    /// A slow snapshot gave way to others.
+    GaveWay,
+    /// One of these is locked.
+    Lock(Vec<Arc<Table>>),
+    Query(QueryError),
+    Close(CloseReason),
 }
 
-impl From<Arc<Reading>> for Loaded {
-    fn from(reading: Arc<Reading>) -> Loaded {
-        Loaded { horizon: reading.lsn, reading }
+struct Loader<'a> {
+    context: LoadContext<'a>,
+    quota: &'a Quota,
+    pipe: &'a mut Pipe,
+    /// Those without an outcome, each with whether it has been begun.
+    tasks: VecDeque<(Task, bool)>,
+    locked: HashSet<TableOid>,
+}
+
+impl<E: Into<QueryError>> From<E> for Setback {
+    fn from(error: E) -> Setback {
+        Setback::Query(error.into())
     }
 }
 
-/// Subsets with a locked table are left waiting. `None` if that is all of them.
+/// It may leave some without an outcome, for another job.
 pub async fn load(
     context: LoadContext<'_>,
-    feed: &mut Feed,
-    socket: &mut Socket,
-) -> Result<Option<Loaded>, CloseReason> {
-    let (mut failures, mut long_turn, mut locked) = (0, None, Locked::default());
+    tasks: Vec<Task>,
+    quota: &Quota,
+    pipe: &mut Pipe,
+) -> Result<(), CloseReason> {
+    let tasks = tasks.into_iter().map(|task| (task, false)).collect();
+    let mut loader = Loader { context, quota, pipe, tasks, locked: HashSet::new() };
+    let (mut failures, mut long_turn) = (0, None);
     loop {
-        match attempt(context, feed, &locked, &mut long_turn, socket).await {
-            Err(CloseReason::Failed(error)) if error.is::<GaveWay>() => {
+        match loader.attempt(&mut long_turn).await {
+            Ok(()) => return Ok(()),
+            Err(Setback::GaveWay) => {
                 long_turn =
                     Some(context.shared.snapshots.long_turn(context.identity.user()).await?);
             }
-            Err(CloseReason::Failed(ref error))
-                if let Some(MetALock(tables)) = error.downcast_ref() =>
-            {
-                locked.0.extend(tables);
-            }
-            Err(end) if is_locked(&end) => {
-                let due = feed.subscriptions.iter().filter(|it| locked.is_due(it));
-                let tables = Vec::from_iter(due.flat_map(|it| it.view().tables()).cloned());
-                locked.search(context, tables).await?;
-            }
-            Err(CloseReason::Failed(_)) if failures < RETRIES => {
-                failures += 1;
-                context.shared.watcher.fresh().await?;
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-/// The tables that one load has found locked.
-#[derive(Default)]
-struct Locked(HashSet<TableOid>);
-
-impl Locked {
-    /// Whether it needs loading, and no lock keeps its rows or its policies from being read.
-    fn is_due(&self, subscription: &Subscription) -> bool {
-        let view = subscription.view();
-        subscription.awaits_load().is_some()
-            && !view.rule.as_ref().is_some_and(|rule| rule.is_pending)
-            && !view.tables().any(|table| self.0.contains(&table.oid))
-    }
-
-    /// By halves, among tables that could not be locked together. It always finds one, since a half
-    /// that is free leaves the blame to the other.
-    async fn search(
-        &mut self,
-        context: LoadContext<'_>,
-        mut tables: Vec<Arc<Table>>,
-    ) -> Result<(), CloseReason> {
-        tables.sort_by_key(|table| table.oid);
-        tables.dedup_by_key(|table| table.oid);
-        let (LoadContext { shared, identity, .. }, mut suspects) = (context, &tables[..]);
-        while suspects.len() > 1 {
-            let (first, rest) = suspects.split_at(suspects.len() / 2);
-            let begun = Snapshot::begin(&shared.snapshots, &shared.limits, identity, first).await;
-            suspects = match begun.map_err(CloseReason::from) {
-                Ok(snapshot) => {
-                    snapshot.end().await;
-                    rest
+            Err(Setback::Lock(tables)) => loader.locked.extend(find_locked(context, tables).await?),
+            Err(Setback::Close(reason)) => return Err(reason),
+            Err(Setback::Query(error)) => match CloseReason::from(error) {
+                CloseReason::Failed(_) if failures < RETRIES => {
+                    failures += 1;
+                    context.shared.watcher.fresh().await?;
                 }
-                Err(end) if is_locked(&end) => first,
-                Err(end) => return Err(end),
-            };
+                reason => return Err(reason),
+            },
         }
-        self.0.extend(suspects.iter().map(|table| table.oid));
-        Ok(())
     }
 }
 
-pub fn is_locked(end: &CloseReason) -> bool {
-    matches!(end, CloseReason::Failed(error) if sqlstate(error) == Some(&SqlState::LOCK_NOT_AVAILABLE))
-}
-
-fn defer(subscription: &mut Subscription, out: &mut Outbox) {
-    if let Phase::Stale(reason) = subscription.phase {
-        out.push(&subscription.reset(reason));
-        subscription.phase = Phase::Waiting(reason);
+/// By halves, among tables that could not be locked together. It always finds one, since a half that
+/// is free leaves the blame to the other.
+async fn find_locked(
+    LoadContext { shared, identity, .. }: LoadContext<'_>,
+    mut tables: Vec<Arc<Table>>,
+) -> Result<Option<TableOid>, CloseReason> {
+    tables.sort_by_key(|table| table.oid);
+    tables.dedup_by_key(|table| table.oid);
+    let mut suspects = &tables[..];
+    while suspects.len() > 1 {
+        let (first, rest) = suspects.split_at(suspects.len() / 2);
+        let begun = Snapshot::begin(&shared.snapshots, &shared.limits, Some(identity), first).await;
+        suspects = match begun.map_err(QueryError::from) {
+            Ok(snapshot) => {
+                snapshot.end().await;
+                rest
+            }
+            Err(QueryError::Locked) => first,
+            Err(error) => return Err(error.into()),
+        };
     }
+    Ok(suspects.first().map(|table| table.oid))
 }
 
 /// Returns only if a snapshot that began then has to end, so that others get a connection.
@@ -151,155 +124,176 @@ async fn until_it_must_give_way(
     }
 }
 
-async fn attempt(
-    context: LoadContext<'_>,
-    feed: &mut Feed,
-    locked: &Locked,
-    long_turn: &mut Option<Turn>,
-    socket: &mut Socket,
-) -> Result<Option<Loaded>, CloseReason> {
-    let mut programs = compile(context, feed, locked, socket).await?;
-    let stale = || feed.subscriptions.iter().filter(|it| locked.is_due(it));
-    if stale().next().is_none() && feed.subscriptions.any_is_waiting() {
-        return Ok(None);
-    }
-    let reads = |it: &&Subscription| it.selection.with_rows || it.view().tables().count() > 1;
-    let tables: Vec<_> = stale().filter(reads).flat_map(|it| it.view().tables()).collect();
-    let (mut snapshot, range) = match tables.is_empty() {
-        true => (None, None),
-        false => Some(SnapshotRange::open(context, tables).await?).unzip(),
-    };
-    let reading = match &range {
-        Some(range) => range.reading.clone(),
-        None => context.shared.watcher.fresh().await?,
-    };
-    for subscription in stale() {
-        if !subscription.keeps_its_view_under(&reading.catalog, &context.identity.role) {
-            return Err(anyhow!("table \"{}\" keeps changing", subscription.selection.table).into());
+impl Loader<'_> {
+    async fn attempt(&mut self, long_turn: &mut Option<Turn>) -> Result<(), Setback> {
+        let (context, programs) = (self.context, self.compile().await?);
+        if self.tasks.is_empty() {
+            return Ok(());
         }
-    }
-
-    let (mut outcomes, has_rows) = (Outcomes::default(), AtomicBool::new(false));
-    for subscription in stale() {
-        if !outcomes.is_empty() && snapshot.as_ref().is_some_and(|it| it.began.elapsed() > TURN) {
-            break;
-        }
-        let (program, mut filter_state) =
-            (programs.remove(&subscription.id), FilterState::Everything);
-        let began = snapshot.as_ref().map_or_else(Instant::now, |snapshot| snapshot.began);
-        let loading = async {
-            if let Some(program) = program {
-                let filter = match &mut snapshot {
-                    Some(snapshot) => snapshot.filter(&program).await?,
-                    None => Filter { program, sets: Vec::new() },
+        let (mut snapshot, reached) = self.open().await?;
+        let (has_rows, began) = (AtomicBool::new(false), Instant::now());
+        for program in programs {
+            let Some((task, is_begun)) = self.tasks.front_mut() else { break };
+            *is_begun = *is_begun || task.ticket.take();
+            if *is_begun && !task.ticket.is_void() {
+                let began = snapshot.as_ref().map_or(began, |snapshot| snapshot.began);
+                let loading = Loading { context, task, quota: self.quota, has_rows: &has_rows };
+                let loaded = tokio::select! {
+                    biased;
+                    loaded = loading.run(program, snapshot.as_mut(), self.pipe) => loaded,
+                    () = task.ticket.voided() => return Ok(()),
+                    () = until_it_must_give_way(context, began, &has_rows, long_turn) => return Err(Setback::GaveWay),
                 };
-                filter_state
-                    .set(filter, None, &feed.subscriptions.quota)
-                    .map_err(anyhow::Error::from)?;
+                let outcome = match (loaded, &mut snapshot) {
+                    (Ok(filter_state), _) => Outcome::Loaded(filter_state, reached.clone()),
+                    // On an index, say, so that no search would find it.
+                    (Err(Setback::Query(QueryError::Locked)), Some(snapshot)) => {
+                        snapshot.recover().await?;
+                        Outcome::Locked
+                    }
+                    (Err(Setback::Query(QueryError::Refused(refusal))), None) => {
+                        Outcome::Refused(refusal)
+                    }
+                    (Err(Setback::Query(error)), Some(snapshot)) => {
+                        Outcome::Refused(refusal_of(error, snapshot, &task.view).await?)
+                    }
+                    (Err(setback), _) => return Err(setback),
+                };
+                self.pipe.done(&task.ticket, outcome);
             }
-            subscription
-                .awaits_load()
-                .into_iter()
-                .for_each(|it| socket.out.push(&subscription.reset(it)));
-            match snapshot.as_mut().filter(|_| subscription.selection.with_rows) {
-                Some(snapshot) => send_rows(snapshot, subscription, &has_rows, socket).await,
-                None => Ok(()),
+            self.tasks.pop_front();
+            if began.elapsed() > TURN {
+                break;
             }
-        };
-        let loaded = tokio::select! {
-            biased;
-            loaded = loading => loaded,
-            () = until_it_must_give_way(context, began, &has_rows, long_turn) => return Err(anyhow!(GaveWay).into()),
-        };
-        let outcome = match (loaded, &mut snapshot) {
-            (Err(end), _) if is_locked(&end) => {
-                let tables = subscription.view().tables().map(|table| table.oid);
-                return Err(anyhow!(MetALock(tables.collect())).into());
-            }
-            (Err(CloseReason::Failed(error)), Some(snapshot)) => {
-                Err(refusal_of(error, snapshot, subscription).await?)
-            }
-            (Err(CloseReason::Failed(error)), None) => Err(error.downcast()?),
-            (outcome, _) => Ok(outcome.map(|()| filter_state)?),
-        };
-        outcomes.insert(subscription.id.clone(), outcome);
-    }
-
-    let mut lacking = Lacking { after: reading.lsn, unseen_by: None };
-    if let Some((snapshot, range)) = snapshot.zip(range) {
-        snapshot.end().await;
-        failpoint::visit("snapshot-read");
-        feed.rewind(range.start);
-        lacking = Lacking { after: Lsn(0), unseen_by: Some(range.visibility) };
-    }
-    feed.subscriptions.retain(&mut socket.out, |subscription, _, _| {
-        if let Some(outcome) = outcomes.remove(&subscription.id) {
-            (subscription.filter_state, subscription.phase) =
-                (outcome?, Phase::Loading(lacking.clone()));
-        } else if let Some(reason) = subscription.awaits_load()
-            && locked.is_due(subscription)
-        {
-            subscription.phase = Phase::Stale(reason);
+        }
+        if let Some(snapshot) = snapshot {
+            snapshot.end().await;
+            failpoint::visit("snapshot-read");
         }
         Ok(())
-    });
-    Ok(Some(reading.into()))
+    }
+
+    /// Gives each task its view of today, and settles those that are refused or locked. Returns a
+    /// program for each that is left, if it has a rule.
+    async fn compile(&mut self) -> Result<Vec<Option<Arc<Program>>>, Setback> {
+        let (context, catalog) =
+            (self.context, self.context.shared.watcher.latest().catalog.clone());
+        let (mut programs, mut answers) = (Vec::new(), Answers::default());
+        while let Some((task, _)) = self.tasks.get_mut(programs.len()) {
+            let compiled = match task.view.under(&catalog, &task.selection, &context.identity.role)
+            {
+                Err(refusal) => Err(Outcome::Refused(refusal)),
+                Ok(view) => {
+                    task.view = view;
+                    let is_locked =
+                        task.view.tables().any(|table| self.locked.contains(&table.oid));
+                    match &task.view.rule {
+                        rule if is_locked || rule.as_ref().is_some_and(|rule| rule.is_pending) => {
+                            Err(Outcome::Locked)
+                        }
+                        None => Ok(None),
+                        Some(rule) => match context.compile(&task.view, rule, &mut answers).await {
+                            Ok(program) => Ok(Some(program)),
+                            Err(error) => Err(Outcome::Refused(error.downcast()?)),
+                        },
+                    }
+                }
+            };
+            match compiled {
+                Ok(program) => programs.push(program),
+                Err(outcome) => {
+                    self.pipe.done(&task.ticket, outcome);
+                    self.tasks.remove(programs.len());
+                }
+            }
+        }
+        Ok(programs)
+    }
+
+    /// Subsets of changes only need no snapshot, unless they have sets.
+    async fn open(&self) -> Result<(Option<Snapshot>, Reached), Setback> {
+        let LoadContext { shared, queries, identity } = self.context;
+        let tasks = || self.tasks.iter().map(|(task, _)| task);
+        let reads =
+            |task: &&Task| kind::of(&task.selection).holds_rows() || task.view.tables().count() > 1;
+        let tables = Vec::from_iter(tasks().filter(reads).flat_map(|task| task.view.tables()));
+        let (snapshot, cut, reading) = if tables.is_empty() {
+            let reading = shared.watcher.fresh().await?;
+            (None, Cut::at(reading.lsn), reading)
+        } else {
+            match queries.snapshot(identity, tables.clone()).await {
+                Err(QueryError::Locked) => {
+                    return Err(Setback::Lock(tables.into_iter().cloned().collect()));
+                }
+                opened => opened.map(|(snapshot, cut, reading)| (Some(snapshot), cut, reading))?,
+            }
+        };
+        if !queries.source.describes(&reading) {
+            return Err(Setback::Close(log_ended().into()));
+        }
+        for Task { view, selection, .. } in tasks() {
+            let today = view.under(&reading.catalog, selection, &identity.role);
+            if !today.is_ok_and(|today| today.is_equivalent_to(view)) {
+                return Err(anyhow!("table \"{}\" keeps changing", selection.table).into());
+            }
+        }
+        let offset =
+            queries.source.log.seek(cut.start().min(queries.source.fanout.head().lsn())).await?;
+        Ok((snapshot, Reached { cut, offset, horizon: reading.as_ref().into() }))
+    }
 }
 
-/// Gives each stale subset its view of today, ends those that are refused, and defers the locked.
-async fn compile(
-    context: LoadContext<'_>,
-    feed: &mut Feed,
-    locked: &Locked,
-    socket: &mut Socket,
-) -> Result<Outcomes<Arc<Program>>, CloseReason> {
-    let catalog = context.shared.watcher.latest().catalog.clone();
-    feed.subscriptions.retain(&mut socket.out, |subscription, role, out| {
-        if subscription.awaits_load().is_some() {
-            subscription.set_view(subscription.view().under(
-                &catalog,
-                &subscription.selection,
-                role,
-            )?);
+struct Loading<'a> {
+    context: LoadContext<'a>,
+    task: &'a Task,
+    quota: &'a Quota,
+    has_rows: &'a AtomicBool,
+}
+
+impl Loading<'_> {
+    async fn run(
+        self,
+        program: Option<Arc<Program>>,
+        mut snapshot: Option<&mut Snapshot>,
+        pipe: &mut Pipe,
+    ) -> Result<FilterState, Setback> {
+        let (Task { ticket, id, selection, view }, mut filter_state) =
+            (self.task, FilterState::Everything);
+        if let Some(program) = program {
+            let filter = match &mut snapshot {
+                Some(snapshot) => self.context.queries.filter_in(snapshot, &program).await?,
+                None => Filter::without_sets(program),
+            };
+            filter_state.set(filter, self.quota).map_err(QueryError::Refused)?;
         }
-        if !locked.is_due(subscription) {
-            defer(subscription, out);
+        pipe.report(Report::Started(ticket.clone(), Box::new(view.clone())));
+        if let Some(snapshot) = snapshot.filter(|_| kind::of(selection).holds_rows()) {
+            let (mut frames, mut rows) =
+                (SnapshotFrames::new(id.clone()), snapshot.rows(view).await?);
+            while let Some(row) = rows.next().await? {
+                self.has_rows.store(true, Ordering::Relaxed);
+                frames.put(row, &mut pipe.out);
+                pipe.pass_on_if_full(ticket).await.map_err(Setback::Close)?;
+            }
+            frames.flush(&mut pipe.out);
+            pipe.pass_on(ticket).await.map_err(Setback::Close)?;
         }
-        Ok(())
-    });
-    let (mut programs, mut refusals) = (Outcomes::default(), Outcomes::<Refusal>::default());
-    let mut answers = Answers::default();
-    for subscription in feed.subscriptions.iter().filter(|it| locked.is_due(it)) {
-        let (Some(rule), id) = (&subscription.view().rule, subscription.id.clone()) else {
-            continue;
-        };
-        match context
-            .shared
-            .compiler
-            .compile(
-                rule,
-                &catalog.library,
-                (context.identity.user(), &context.identity.claims),
-                &mut answers,
-            )
-            .await
-        {
-            Ok(program) => drop(programs.insert(id, program)),
-            Err(error) => drop(refusals.insert(id, error.downcast()?)),
-        }
+        Ok(filter_state)
     }
-    feed.subscriptions
-        .retain(&mut socket.out, |it, _, _| refusals.remove(&it.id).map_or(Ok(()), Err));
-    Ok(programs)
 }
 
 /// For an error that concerns this subset alone, after which the snapshot can go on.
-pub async fn refusal_of(
-    error: anyhow::Error,
+async fn refusal_of(
+    error: QueryError,
     snapshot: &mut Snapshot,
-    subscription: &Subscription,
-) -> Result<Refusal, CloseReason> {
-    let (view, table) = (subscription.view(), &subscription.selection.table);
+    view: &View,
+) -> Result<Refusal, QueryError> {
+    let error = match error {
+        QueryError::Refused(refusal) => refusal.into(),
+        QueryError::Failed(error) => error,
+        other => return Err(other),
+    };
+    let table = view.table.name();
     let reported = error.downcast_ref::<ServerError>();
     let refusal = match reported.map(|error| (error.code.code(), snapshot::refusal(error))) {
         _ if let Some(refusal) = snapshot.overtime(&error) => refusal,
@@ -320,21 +314,4 @@ pub async fn refusal_of(
     };
     snapshot.recover().await?;
     Ok(refusal)
-}
-
-async fn send_rows(
-    snapshot: &mut Snapshot,
-    subscription: &Subscription,
-    has_rows: &AtomicBool,
-    socket: &mut Socket,
-) -> Result<(), CloseReason> {
-    let mut frames = SnapshotFrames::new(subscription.id.clone());
-    let mut rows = snapshot.rows(subscription.view()).await?;
-    while let Some(row) = rows.next().await? {
-        has_rows.store(true, Ordering::Relaxed);
-        frames.put(row, &mut socket.out);
-        socket.offer().await?;
-    }
-    frames.flush(&mut socket.out);
-    Ok(())
 }

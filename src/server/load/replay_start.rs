@@ -7,7 +7,7 @@ use crate::protocol::{Lsn, Resume};
 use crate::server::close::CloseReason;
 use crate::server::close::log_ended;
 use crate::server::subset::admission::{Admission, Asked, take_memory};
-use crate::server::subset::subscription::falls_into;
+use crate::server::subset::kind::{self, falls_into};
 use std::sync::Arc;
 
 /// With the catalog at that position.
@@ -63,11 +63,9 @@ async fn oldest(
             judged = Some((block.catalog.clone(), held));
         }
         for part in block.parts.iter().filter(|_| block.has_gaps) {
-            if part
-                .gaps
-                .iter()
-                .any(|gap| wanted.iter().any(|(_, view)| falls_into(view, false, gap)))
-            {
+            if part.gaps.iter().any(|gap| {
+                wanted.iter().any(|(selection, view)| falls_into(kind::of(selection), view, gap))
+            }) {
                 start = start.max(part.commit.lsn);
             }
         }

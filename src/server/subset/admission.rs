@@ -1,10 +1,12 @@
 //! How each subset of a `SUBSCRIBE` starts: resumed, amended, replayed or loaded. No I/O.
 
-use super::subscription::{Lacking, Phase, Subscription};
+use super::kind::{self, Resumption, Start};
+use super::subscription::{Need, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
 use crate::catalog::{Catalog, Reading};
 use crate::filter::too_much_memory;
 use crate::limits::Limits;
+use crate::log::Cut;
 use crate::protocol::{
     Cached, Code, Handle, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, Refusal, ResetReason, Resume,
     Subset, SubsetId, SubsetRequest,
@@ -96,10 +98,7 @@ impl Admission<'_> {
                 "LSN {lsn} belongs to another history of the database"
             )));
         }
-        let log = &self.source.log;
-        log.catalog_at(lsn).map_err(|_| {
-            unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
-        })
+        self.catalog_at(lsn)
     }
 
     pub fn replayed(
@@ -119,60 +118,47 @@ impl Admission<'_> {
         selection: Selection,
         cached: Option<&Cached>,
     ) -> Result<Admitted, Refusal> {
-        let mut view = View::new(&self.reading.catalog, &selection, &self.identity.role)?;
-        if cached.is_some() && !selection.with_rows {
-            return Err(Code::Unsupported
-                .because("a subset's own `from` amends rows, so it needs `snapshot`"));
-        }
+        let today = View::new(&self.reading.catalog, &selection, &self.identity.role)?;
         let resumed = self.from.and_then(|from| Some((from.lsn, from.handles.as_ref()?.get(&id)?)));
         let Some((lsn, handle)) = cached.map(|cached| (cached.lsn, &cached.handle)).or(resumed)
         else {
             let reason = if self.is_undone { ResetReason::History } else { ResetReason::New };
-            return Ok((Subscription::new(id, selection, view, Phase::Stale(reason), None), None));
+            let phase = Phase::waiting_for(Need::Rows(reason), self.is_undone);
+            return Ok((Subscription::new(id, selection, today, phase, None), None));
         };
 
-        let redeemed = match cached.is_some() && self.source.signer.is_undone(handle, lsn, Lsn(0)) {
-            true => Err(ResetReason::History),
-            false => self.redeem(&selection, lsn, handle),
+        let is_cached = cached.is_some();
+        let receipt = if is_cached && self.source.signer.is_undone(handle, lsn, Lsn(0)) {
+            Err(ResetReason::History)
+        } else {
+            self.redeem(&selection, lsn, handle)
         };
-        let held = redeemed.as_ref().ok().map(|(receipt, _)| *receipt);
-        let (phase, start) = match redeemed {
-            Ok((receipt, catalog)) if !selection.with_rows => {
-                // The feed's review then marks any migration since, in its place.
-                view = self.view_then(&selection, &catalog)?;
-                if view.fingerprint.access != receipt.fingerprint.access
-                    && !receipt.was_issued_to(&self.identity.role)
-                {
-                    return Err(unavailable("the handle was issued to a role with other grants"));
-                }
-                (Phase::Live { loaded_at: receipt.loaded_at }, Some(lsn))
+        let view_at = |lsn| self.view_then(&selection, &self.catalog_at(lsn)?);
+        let resumption = Resumption { lsn, is_cached, receipt, today, view_at: &view_at };
+        Ok(match kind::of(&selection).resume(resumption)? {
+            Start::Load(view, reason) => {
+                let phase = Phase::waiting_for(Need::Rows(reason), true);
+                (Subscription::new(id, selection, view, phase, None), None)
             }
-            Ok((receipt, _)) => match receipt.fingerprint.difference(view.fingerprint) {
-                Some(reason) => (Phase::Stale(reason), None),
-                None if cached.is_some() => {
-                    (Phase::Loading(Lacking { after: lsn, unseen_by: None }), Some(lsn))
-                }
-                None => (Phase::Live { loaded_at: receipt.loaded_at }, Some(lsn)),
-            },
-            Err(reason) if selection.with_rows => (Phase::Stale(reason), None),
-            Err(ResetReason::Expired) => {
-                return Err(unavailable(format!(
-                    "this server's log does not reach back to LSN {lsn}"
-                )));
+            Start::Resume(view, Receipt { loaded_at, fingerprint, constants, .. }) => {
+                let phase = if is_cached {
+                    Phase::Loading(Cut::at(lsn))
+                } else {
+                    Phase::Live { loaded_at }
+                };
+                let mut subscription =
+                    Subscription::new(id, selection, view, phase, Some(constants));
+                subscription.fingerprint = fingerprint;
+                (subscription, Some(lsn))
             }
-            Err(ResetReason::History) => {
-                return Err(unavailable("the database has been restored or replaced"));
-            }
-            Err(_) => {
-                return Err(unavailable(
-                    "the handle was not issued for this subset at this position",
-                ));
-            }
-        };
-        let mut subscription =
-            Subscription::new(id, selection, view, phase, held.map(|it| it.constants));
-        subscription.fingerprint = held.map_or(subscription.fingerprint, |it| it.fingerprint);
-        Ok((subscription, start))
+        })
+    }
+
+    fn catalog_at(&self, lsn: Lsn) -> Result<Arc<Catalog>, Refusal> {
+        let log = &self.source.log;
+        log.catalog_at(lsn).map_err(|_| {
+            unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
+        })
     }
 
     fn redeem(
@@ -180,12 +166,12 @@ impl Admission<'_> {
         selection: &Selection,
         lsn: Lsn,
         handle: &Handle,
-    ) -> Result<(Receipt, Arc<Catalog>), ResetReason> {
+    ) -> Result<Receipt, ResetReason> {
         if self.is_undone || lsn > self.reading.lsn {
             return Err(ResetReason::History);
         }
         let receipt = self.source.signer.verify(handle, selection, lsn)?;
-        Ok((receipt, self.source.log.catalog_at(lsn).map_err(|_| ResetReason::Expired)?))
+        self.catalog_at(lsn).map(|_| receipt).map_err(|_| ResetReason::Expired)
     }
 
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
@@ -198,8 +184,9 @@ impl Admission<'_> {
         let today = View::new(&self.reading.catalog, selection, role)?;
         let (now, policy) = (&today.table, today.policy);
         let is_still_readable = |then: &View| {
-            (then.table.oid, then.policy) == (now.oid, policy)
-                && (then.tables().count() == 1 || then.has_the_rule_of(&today))
+            then.table.oid == now.oid
+                && ((then.policy == policy && then.tables().count() == 1)
+                    || then.has_the_rule_of(&today))
                 && then.columns().all(|column| {
                     now.column(&column.name).is_none() || now.grants[role].may_read(&column.name)
                 })

@@ -1,14 +1,15 @@
 //! A connection's place in the log: blocks in, frames out. No I/O.
 
-use super::prescan::Prescan;
-use super::subscription::{Phase, Subscription};
+use super::job::Horizon;
+use super::prescan::{Finding, Prescan};
+use super::subscription::{Owed, Phase, Subscription};
 use super::subscriptions::{Occasion, Subscriptions};
 use crate::access::Signer;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, TableOid};
 use crate::fanout::Head;
-use crate::filter::{Directory, Place};
-use crate::log::{Block, Change, Offset, Part};
-use crate::protocol::{ChangeKind, Lsn, ResetReason};
+use crate::filter::{Directory, Parents, ParentsAt, Path, Place};
+use crate::log::{Block, Change, Cut, Offset, Part, Row};
+use crate::protocol::{ChangeKind, Lsn, Refusal, ResetReason};
 use crate::server::transport::frames::{SnapshotFrames, TxnFrame};
 use crate::server::transport::outbox::Outbox;
 use serde_json::value::RawValue;
@@ -19,11 +20,37 @@ use std::sync::Arc;
 /// A few milliseconds' worth.
 const MAX_EFFORT: usize = 100_000;
 
-#[derive(PartialEq)]
 pub enum Pause {
     /// Its filters have had the thread for long enough.
     Tired,
+    NeedsParents(ParentsRequest),
+    /// Loading subsets are exact here, before a transaction that is past the goal.
+    Exact,
     Other,
+}
+
+pub struct ParentsRequest {
+    pub block: Arc<Block>,
+    /// Each with whether its subset has no other way to go on.
+    pub paths: Vec<((TableOid, Path), bool)>,
+    /// Part of a transaction may have been sent, so there is no other way for any.
+    pub is_committed: bool,
+}
+
+/// A `READY` is owed once the log has passed a horizon.
+pub struct Goal {
+    pub horizon: Horizon,
+    /// One for each `SUBSCRIBE` that awaits its answer.
+    pub references: Vec<Option<Box<RawValue>>>,
+}
+
+/// Those for the block at hand.
+#[derive(Default)]
+struct BlockParents {
+    /// The block's offset, and the subsets' edits, when they were asked for.
+    asked_at: Option<(Offset, u64)>,
+    found: Parents,
+    failure: Option<Refusal>,
 }
 
 /// A transaction is read up to three times. Loading subsets come before live ones, so that no
@@ -54,9 +81,10 @@ struct Listing<'a> {
 
 impl Listing<'_> {
     /// Those from `first` on. `None` if every change must be read.
-    fn from(&mut self, first: Place, subscriptions: &Subscriptions) -> Option<&[Place]> {
+    fn from(&mut self, first: Place, feed: &Feed) -> Option<&[Place]> {
+        let Feed { subscriptions, parents, .. } = feed;
         if self.edits.replace(subscriptions.edits) != Some(subscriptions.edits) {
-            self.places = subscriptions.look_up(self.directory, self.block);
+            self.places = subscriptions.look_up(self.directory, self.block, &parents.found);
         }
         let places = self.places.as_ref()?;
         Some(&places[places.partition_point(|place| *place < first)..])
@@ -69,6 +97,9 @@ pub struct Feed {
     pub position: Lsn,
     /// The `ref` of each `READY` that is due as soon as every filter is known.
     pub owed_readies: Vec<Option<Box<RawValue>>>,
+    pub goal: Option<Goal>,
+    /// No waiting subset is to be waited for, so the goal is met as soon as it is passed.
+    pub is_goal_due: bool,
     pub txn: TxnFrame,
     /// Where reading goes on after `blocks`.
     cursor: Offset,
@@ -84,8 +115,10 @@ pub struct Feed {
     concerned: Vec<usize>,
     open: Option<Open>,
     prescan: Prescan,
-    /// The rows sent in this transaction to subsets whose membership it changes, as hashes.
-    sent: HashSet<u64>,
+    /// The rows that this transaction has written for subsets whose sets it changes, as hashes.
+    written: HashSet<u64>,
+    parents: BlockParents,
+    pause: Option<Pause>,
     /// What filters have cost since other tasks last had a turn.
     effort: usize,
     /// It stands at a row that is costly to filter, so the next pump must be off the shared threads.
@@ -121,7 +154,11 @@ impl Feed {
             concerned: Vec::new(),
             open: None,
             prescan: Prescan::default(),
-            sent: HashSet::new(),
+            written: HashSet::new(),
+            parents: BlockParents::default(),
+            pause: None,
+            goal: None,
+            is_goal_due: false,
             effort: 0,
             is_at_a_costly_row: false,
             is_aside: false,
@@ -153,17 +190,35 @@ impl Feed {
 
     /// Over blocks that concern none of the subsets.
     pub fn skip_to(&mut self, offset: Offset, lsn: Lsn) {
-        (self.cursor, self.position) = (offset, self.position.max(lsn));
+        (self.cursor, self.position) = (self.cursor.max(offset), self.position.max(lsn));
     }
 
-    /// The first block that it has not finished with.
-    pub fn unread(&self) -> Offset {
-        self.blocks.front().map_or(self.cursor, |block| block.offset)
+    pub fn aim_at(&mut self, horizon: Horizon) -> &mut Goal {
+        let goal = self.goal.get_or_insert(Goal { horizon, references: Vec::new() });
+        goal.horizon = goal.horizon.max(horizon);
+        goal
+    }
+
+    pub fn owe(&mut self, owed: Owed) {
+        match owed {
+            Owed::Nothing => {}
+            Owed::Soon => {
+                self.aim_at(Horizon::at(self.position));
+                self.pause = Some(Pause::Other);
+            }
+            Owed::Now => self.owed_readies.push(None),
+        }
+    }
+
+    /// With why some are missing, if they are.
+    pub fn accept_parents(&mut self, found: Parents, failure: Option<Refusal>) {
+        (self.parents.found, self.parents.failure) = (found, failure);
     }
 
     /// Makes sure that everything from `offset` on is yet to be read.
     pub fn rewind(&mut self, offset: Offset) {
-        self.cursor = offset.min(self.unread());
+        let unread = self.blocks.front().map_or(self.cursor, |block| block.offset);
+        self.cursor = offset.min(unread);
         self.blocks.clear();
         self.next_part = 0;
     }
@@ -171,14 +226,18 @@ impl Feed {
     /// Goes on until the blocks are used up, the outbox is full, a subset needs Postgres, or it is
     /// tired.
     pub fn pump(&mut self, directory: &Directory, out: &mut Outbox) -> Pause {
-        self.is_aside = std::mem::take(&mut self.is_at_a_costly_row);
+        (self.is_aside, self.pause) = (std::mem::take(&mut self.is_at_a_costly_row), None);
         self.pump_blocks(directory, out);
+        self.flush_amendment(out);
         self.txn.rest();
-        if self.effort <= MAX_EFFORT {
-            return Pause::Other;
+        if self.blocks.is_empty() {
+            self.parents = BlockParents::default();
         }
-        self.effort = 0;
-        Pause::Tired
+        self.pause.take().unwrap_or_else(|| {
+            let is_tired = self.effort > MAX_EFFORT;
+            self.effort = if is_tired { 0 } else { self.effort };
+            if is_tired { Pause::Tired } else { Pause::Other }
+        })
     }
 
     fn pump_blocks(&mut self, directory: &Directory, out: &mut Outbox) {
@@ -188,16 +247,39 @@ impl Feed {
         self.send_owed_readies(out);
         while let Some(block) = self.blocks.front().cloned() {
             let mut listing = Listing { directory, block: &block, edits: None, places: None };
-            while let Some(part) = self.next_concerning(&block, &mut listing) {
+            loop {
+                if !self.has_parents_for(&block) {
+                    return;
+                }
+                let Some(part) = self.next_concerning(&block, &mut listing) else { break };
                 if !self.pump_part(&block, part, &mut listing, out) {
-                    return self.flush_amendment(out);
+                    return;
                 }
             }
             self.position = self.position.max(block.span.end);
             self.next_part = 0;
             self.blocks.pop_front();
         }
-        self.flush_amendment(out);
+    }
+
+    /// If not, it asks for them.
+    fn has_parents_for(&mut self, block: &Arc<Block>) -> bool {
+        let asked_at = self
+            .subscriptions
+            .fetches_parents()
+            .then_some((block.offset, self.subscriptions.edits));
+        if self.parents.asked_at == asked_at {
+            return true;
+        }
+        self.parents = BlockParents { asked_at, ..BlockParents::default() };
+        let paths = Vec::from_iter(self.subscriptions.paths_for(block, self.position));
+        if paths.is_empty() {
+            return true;
+        }
+        let is_committed = self.open.as_ref().is_some_and(|open| open.pass != Pass::Prescan);
+        self.pause =
+            Some(Pause::NeedsParents(ParentsRequest { block: block.clone(), paths, is_committed }));
+        false
     }
 
     /// Passes over parts that concern no subset.
@@ -208,7 +290,7 @@ impl Feed {
     ) -> Option<&'b Part> {
         if self.open.is_none()
             && self.subscriptions.may_skip_parts_of(block)
-            && let Some(places) = listing.from(self.place(), &self.subscriptions)
+            && let Some(places) = listing.from(self.place(), self)
         {
             self.next_part = places.first().map_or(block.parts.len(), |place| place.part as usize);
             let passed = block.parts[..self.next_part].last();
@@ -226,7 +308,7 @@ impl Feed {
         let here = self.place();
         if self.next_subset == 0
             && self.subscriptions.numbered_at.is_none()
-            && let Some(places) = listing.from(here, &self.subscriptions)
+            && let Some(places) = listing.from(here, self)
         {
             let next = places.first().filter(|place| place.part == here.part);
             self.next_change = next.map_or(part_bytes, |place| place.start as usize);
@@ -244,11 +326,9 @@ impl Feed {
     /// Loading subsets become live at the current position.
     pub fn send_ready(&mut self, reference: Option<Box<RawValue>>, out: &mut Outbox) {
         self.subscriptions.edit(|all| {
-            for subscription in all
-                .iter_mut()
-                .filter(|subscription| matches!(subscription.phase, Phase::Loading(_)))
-            {
+            for subscription in all.iter_mut().filter(|subscription| subscription.is_loading()) {
                 subscription.phase = Phase::Live { loaded_at: self.position };
+                (subscription.amended_at, subscription.setbacks) = (None, 0);
             }
         });
         out.push(&self.subscriptions.ready(&self.signer, self.position, reference));
@@ -273,10 +353,15 @@ impl Feed {
         self.next_part += 1;
         let Some(open) = self.open.take_if(|_| !part.more) else { return true };
         self.changes_before = 0;
+        self.written = HashSet::with_hasher(self.written.hasher().clone());
         let next_pass = match pass {
             Pass::Prescan => {
                 self.flush_amendment(out);
-                let can_go_on = self.prescan.conclude(&mut self.subscriptions, &part.commit, out);
+                let can_go_on = self.prescan.conclude(
+                    &mut self.subscriptions,
+                    (&part.commit, self.position),
+                    out,
+                );
                 can_go_on.then(|| self.pass_after_prescan(part))
             }
             Pass::Amending => {
@@ -286,10 +371,13 @@ impl Feed {
             }
             Pass::Delivering => {
                 self.txn.finish((block, part), out);
-                self.sent.clear();
-                self.sent.shrink_to_fit();
                 self.position = self.position.max(part.commit.lsn);
-                return self.prescan.conclude(&mut self.subscriptions, &part.commit, out);
+                self.subscriptions.end_steps(part.commit.lsn);
+                return self.prescan.conclude(
+                    &mut self.subscriptions,
+                    (&part.commit, self.position),
+                    out,
+                );
             }
         };
         self.next_part = open.first_part;
@@ -305,7 +393,12 @@ impl Feed {
     /// `None` if the transaction cannot be read yet.
     fn begin(&mut self, block: &Arc<Block>, part: &Part, out: &mut Outbox) -> Option<Pass> {
         self.review(&block.catalog, Occasion::Before(part), out);
-        if self.subscriptions.needs().any() || out.is_full() {
+        if self.subscriptions.needs().any() || self.pause.is_some() || out.is_full() {
+            return None;
+        }
+        let due_goal = self.goal.as_ref().filter(|_| self.is_goal_due);
+        if due_goal.is_some_and(|goal| part.commit.lsn > goal.horizon.lsn.max(self.position)) {
+            self.pause = Some(Pause::Exact);
             return None;
         }
         let pass = match self.subscriptions.needs_prescan(block, part) {
@@ -343,7 +436,8 @@ impl Feed {
             if self.effort > MAX_EFFORT {
                 return false;
             }
-            let probed_bytes = self.subscriptions.concerned(&change, &mut self.concerned);
+            let probed_bytes =
+                self.subscriptions.concerned(&change, &self.parents.found, &mut self.concerned);
             while let Some(&place) = self.concerned.get(self.next_subset) {
                 if out.is_full() || self.effort > MAX_EFFORT {
                     return false;
@@ -358,39 +452,8 @@ impl Feed {
                 }
                 self.next_subset += 1;
                 self.effort += cost;
-                let is_due = match pass {
-                    _ if !is_lacking => false,
-                    Pass::Prescan => {
-                        self.prescan.note(place, subscription, &change, &part.commit);
-                        false
-                    }
-                    Pass::Amending => !subscription.is_live() && subscription.selection.with_rows,
-                    Pass::Delivering => subscription.is_live(),
-                };
-                if !is_due || change.table != subscription.view().table.oid {
-                    continue;
-                }
-                let name =
-                    |row| self.sent.hasher().hash_one((place, subscription.shape().key(row)));
-                let seen = subscription
-                    .filter_state
-                    .pass(&change, &part.commit, |row| self.sent.contains(&name(row)));
-                if let Ok(Some(Change { post: Some(row), .. })) = seen
-                    && subscription.filter_state.turns_at(&part.commit)
-                {
-                    self.sent.insert(name(row));
-                }
-                match seen {
-                    Ok(Some(seen)) if pass == Pass::Amending => {
-                        amend(&mut self.amendment, subscription, &seen, out)
-                    }
-                    Ok(Some(seen)) => {
-                        let number =
-                            self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
-                        self.txn.push((block, part), subscription.shape(), &seen, number, out)
-                    }
-                    Ok(None) => {}
-                    Err(_) => self.prescan.note_fault(place),
+                if is_lacking {
+                    self.pump_change(pass, (block, part), place, &change, out);
                 }
             }
             (self.next_change, self.next_subset) = (changes.len() - rest.len(), 0);
@@ -401,11 +464,73 @@ impl Feed {
         true
     }
 
+    /// For one subset that lacks it.
+    #[inline]
+    fn pump_change(
+        &mut self,
+        pass: Pass,
+        (block, part): (&Arc<Block>, &Part),
+        place: usize,
+        change: &Change<'_>,
+        out: &mut Outbox,
+    ) {
+        let is_due = match pass {
+            Pass::Prescan => self.prescan_change(part, place, change),
+            Pass::Amending => {
+                let subscription = self.subscriptions.get(place);
+                !subscription.is_live() && subscription.kind.holds_rows()
+            }
+            Pass::Delivering => self.subscriptions.get(place).is_live(),
+        };
+        let subscription = self.subscriptions.get(place);
+        if !is_due || change.table != subscription.view().table.oid {
+            return;
+        }
+        let name = |row: Row<'_>| self.written.hasher().hash_one((place, row.json));
+        let was_written = |row| self.written.contains(&name(row));
+        let seen = subscription.filter_state.pass(
+            change,
+            (&part.commit, &self.parents.found),
+            was_written,
+        );
+        if let Some(post) = change.post.filter(|_| subscription.filter_state.is_in_a_step()) {
+            self.written.insert(name(post));
+        }
+        match (seen, pass) {
+            (Err(_), _) => self.prescan.note(place, Finding::Fault),
+            (Ok(None), _) | (_, Pass::Prescan) => {}
+            (Ok(Some(seen)), Pass::Amending) => {
+                amend(&mut self.amendment, subscription, &seen, out)
+            }
+            (Ok(Some(seen)), Pass::Delivering) => {
+                let number = self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
+                self.txn.push((block, part), subscription.shape(), &seen, number, out)
+            }
+        }
+    }
+
+    /// Returns whether the subset's filter must yet be tried on it, since that can fail.
+    fn prescan_change(&mut self, part: &Part, place: usize, change: &Change<'_>) -> bool {
+        let filter_state = &self.subscriptions.get(place).filter_state;
+        let Some(filter) = filter_state.filter() else { return false };
+        if let Some(failure) = self.parents.failure.as_ref().filter(|_| filter.fetches_parents()) {
+            self.prescan.note(place, Finding::Behind(failure.clone()));
+        }
+        let before = Cut::at(part.commit.just_before());
+        if !self.prescan.has_settled(place)
+            && filter_state.yet_to_step(&part.commit).is_some()
+            && filter.is_touched_by(change, ParentsAt(&self.parents.found, &before))
+        {
+            self.prescan.note(place, Finding::Step);
+        }
+        (filter.program.can_fault || filter.fetches_parents()) && !self.prescan.has_settled(place)
+    }
+
     fn review(&mut self, catalog: &Arc<Catalog>, occasion: Occasion<'_>, out: &mut Outbox) {
         if self.subscriptions.needs_review(catalog, occasion, self.position) {
             self.flush_amendment(out);
-            let owes_ready = self.subscriptions.review(catalog, occasion, self.position, out);
-            self.owed_readies.extend(owes_ready.then_some(None));
+            let owed = self.subscriptions.review(catalog, occasion, self.position, out);
+            self.owe(owed);
             self.send_owed_readies(out);
         }
     }

@@ -1,11 +1,14 @@
 //! Which of its table's rows a subset has, and the limits on what that may cost.
 
-use crate::filter::{Fault, Filter, Interest, too_much_memory};
-use crate::log::{Change, Commit, Row};
+use crate::access::View;
+use crate::filter::{
+    Fault, Filter, Interest, Interests, Parents, ParentsAt, Transition, too_much_memory,
+};
+use crate::log::{Change, Commit, Cut, Row};
 use crate::offload::aside;
 use crate::protocol::{
-    Code, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, MAX_SET_ROWS_PER_CONNECTION, MAX_UNINDEXED_SUBSETS,
-    Refusal,
+    ChangeKind, Code, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, MAX_SET_ROWS_PER_CONNECTION,
+    MAX_UNINDEXED_SUBSETS, Refusal,
 };
 use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -21,16 +24,23 @@ pub enum FilterState {
 
 pub struct Known {
     pub filter: Filter,
-    pub interests: Vec<Arc<Interest>>,
-    /// The transaction at which the feed stands changes its sets, so rows may come and go.
-    pub membership_change: Option<Commit>,
+    interests: Interests,
+    /// The transaction at which the feed stands may change its sets.
+    pub awaited_step: Option<Commit>,
     /// It was compiled for other claims than the connection has now.
     pub is_doubted: bool,
-    /// For changes only: the filter before the transaction at this LSN.
-    earlier: Option<(Lsn, Filter)>,
+    /// While the transaction that changed its sets is being sent.
+    earlier: Option<Earlier>,
     unindexed: Option<[OwnedSemaphorePermit; 2]>,
     _set_rows: OwnedSemaphorePermit,
     _memory: OwnedSemaphorePermit,
+}
+
+/// A filter as it was before the transaction at `lsn`.
+struct Earlier {
+    lsn: Lsn,
+    filter: Filter,
+    interests: Interests,
 }
 
 /// What a connection's filters may still take.
@@ -46,7 +56,7 @@ pub fn faulted(filter: &Filter) -> Refusal {
     Code::Unsupported.because(format!(
         "{}: on some row a cast fails, a subquery finds several values where one is wanted, \
          or matching takes too long or too much memory",
-        filter.program.places
+        filter.program.main.place
     ))
 }
 
@@ -98,22 +108,49 @@ pub fn too_many_set_rows() -> Refusal {
     ))
 }
 
+impl Known {
+    pub fn interests(&self) -> impl Iterator<Item = &Arc<Interest>> + Clone {
+        let earlier = self.earlier.iter().flat_map(|earlier| earlier.interests.iter());
+        self.interests.iter().chain(earlier)
+    }
+}
+
 impl FilterState {
-    /// `commit` is the transaction that is about to be sent, if the filter has taken it in already.
-    pub fn set(
+    /// Before its rule is compiled.
+    pub fn of(view: &View, expected: Option<u64>) -> FilterState {
+        if view.rule.is_some() {
+            FilterState::Unknown { expected }
+        } else {
+            FilterState::Everything
+        }
+    }
+
+    pub fn set(&mut self, filter: Filter, quota: &Quota) -> Result<(), Refusal> {
+        let interests = aside(cost_bytes(&filter), || Interests::of(&filter));
+        self.replace(filter, interests, None, quota)
+    }
+
+    /// Takes in the transaction that is about to be sent.
+    pub fn step(&mut self, transition: Transition, lsn: Lsn, quota: &Quota) -> Result<(), Refusal> {
+        let Some(known) = self.known() else { return Ok(()) };
+        let interests = aside(cost_bytes(&known.filter), || known.interests.after(&transition));
+        let earlier =
+            Earlier { lsn, filter: transition.before, interests: known.interests.clone() };
+        self.replace(transition.after, interests, Some(earlier), quota)
+    }
+
+    fn replace(
         &mut self,
         filter: Filter,
-        commit: Option<Commit>,
+        interests: Result<Interests, Fault>,
+        earlier: Option<Earlier>,
         quota: &Quota,
     ) -> Result<(), Refusal> {
-        let (earlier, unindexed) =
-            match std::mem::replace(self, FilterState::Unknown { expected: None }) {
-                FilterState::Known(known) => (Some(known.filter), known.unindexed),
-                _ => (None, None),
-            };
+        let unindexed = self.known_mut().and_then(|known| known.unindexed.take());
+        // Its share of the quota is given back first.
+        *self = FilterState::Unknown { expected: None };
         let memory = quota.take_memory(&filter)?;
-        let interests =
-            aside(cost_bytes(&filter), || filter.interests()).map_err(|Fault| faulted(&filter))?;
+        let interests = interests.map_err(|Fault| faulted(&filter))?;
         let is_unindexed = interests.iter().any(|interest| interest.is_unindexed);
         let unindexed = is_unindexed.then(|| unindexed.map_or_else(|| quota.take_unindexed(), Ok));
         *self = FilterState::Known(Box::new(Known {
@@ -122,22 +159,38 @@ impl FilterState {
             _memory: memory,
             filter,
             interests,
-            membership_change: None,
+            awaited_step: None,
             is_doubted: false,
-            earlier: commit.map(|commit| commit.lsn).zip(earlier),
+            earlier,
         }));
         Ok(())
     }
 
-    pub fn turns_at(&self, commit: &Commit) -> bool {
-        self.known().is_some() && self.yet_to_note(commit).is_none()
+    pub fn await_step(&mut self, commit: Commit) {
+        if let Some(known) = self.known_mut() {
+            known.awaited_step = Some(commit);
+        }
+    }
+
+    pub fn is_in_a_step(&self) -> bool {
+        self.known().is_some_and(|known| known.earlier.is_some())
+    }
+
+    /// Once all up to `lsn` has been sent.
+    pub fn end_step(&mut self, lsn: Lsn) {
+        if let Some(known) = self.known_mut() {
+            known.earlier.take_if(|earlier| earlier.lsn <= lsn);
+        }
     }
 
     /// Its filter, unless the sets have this transaction in them already.
-    pub fn yet_to_note(&self, commit: &Commit) -> Option<&Filter> {
-        let known =
-            self.known().filter(|it| it.earlier.as_ref().is_none_or(|(lsn, _)| *lsn != commit.lsn));
-        known.map(|known| &known.filter)
+    pub fn yet_to_step(&self, commit: &Commit) -> Option<&Filter> {
+        self.filter().filter(|_| self.earlier(commit).is_none())
+    }
+
+    fn earlier(&self, commit: &Commit) -> Option<&Filter> {
+        let earlier = self.known()?.earlier.as_ref()?;
+        (earlier.lsn == commit.lsn).then_some(&earlier.filter)
     }
 
     pub fn known(&self) -> Option<&Known> {
@@ -157,27 +210,38 @@ impl FilterState {
         self.filter().map_or(0, |filter| filter.program.digest)
     }
 
-    /// The change as the subset sees it, if it does. `was_sent` is asked about a prior row that this
-    /// transaction may itself have written.
+    /// The change as the subset sees it, if it does. A row that enters is an `INSERT` and one that
+    /// leaves a `DELETE`, with nothing of its other image.
+    ///
+    /// Access that a transaction gives or takes does not reach back to before it. So there
+    /// `was_written` is asked whether the prior row is of its own making.
     pub fn pass<'c>(
         &self,
         change: &Change<'c>,
-        commit: &Commit,
-        was_sent: impl FnOnce(Row<'c>) -> bool,
+        (commit, parents): (&Commit, &Parents),
+        was_written: impl FnOnce(Row<'c>) -> bool,
     ) -> Result<Option<Change<'c>>, Fault> {
-        let known = match self {
+        let filter = match self {
             FilterState::Everything => return Ok(Some(*change)),
             FilterState::Unknown { .. } => return Err(Fault),
-            FilterState::Known(known) => known,
+            FilterState::Known(known) => &known.filter,
         };
-        match (&known.earlier, change.prior) {
-            // Access that this very transaction gives does not reach back to before it.
-            (Some((lsn, earlier)), Some(prior))
-                if *lsn == commit.lsn && !earlier.admits(prior)? && !was_sent(prior) =>
-            {
-                known.filter.seen(&Change { prior: None, ..*change })
-            }
-            _ => known.filter.seen(change),
-        }
+        let image = |row: Option<Row<'c>>, filter: &Filter, lsn: Lsn| {
+            let admits = |row| filter.admits(row, ParentsAt(parents, &Cut::at(lsn)));
+            Ok(if row.map_or(Ok(false), admits)? { row } else { None })
+        };
+        let prior = match self.earlier(commit).filter(|_| !change.prior.is_some_and(was_written)) {
+            Some(earlier) => image(change.prior, earlier, commit.just_before())?,
+            None => image(change.prior, filter, commit.lsn)?,
+        };
+        let post = image(change.post, filter, commit.lsn)?;
+        let kind = match (prior, post) {
+            (Some(_), Some(_)) => ChangeKind::Update,
+            (Some(_), None) => ChangeKind::Delete,
+            (None, Some(_)) => ChangeKind::Insert,
+            (None, None) if change.kind == ChangeKind::Truncate => change.kind,
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(Change { kind, table: change.table, prior, post }))
     }
 }

@@ -2,54 +2,108 @@
 //!
 //! | phase | gets | becomes |
 //! | --- | --- | --- |
-//! | stale | nothing; the feed stands still | loading or waiting, at its `RESET` |
-//! | waiting | nothing, while a table is locked; the feed goes on | loading |
-//! | loading | `SNAPSHOT`s for what its rows lack | live at `READY`, or stale |
-//! | live | `TXN`s | stale, when its rows turn void; loading, when its sets change |
+//! | waiting | what a job sends; nothing from the feed | loading, when the job is done |
+//! | loading | `SNAPSHOT`s for what its rows lack | live at `READY`, or waiting |
+//! | live | `TXN`s | loading, when rows come or go with its sets; waiting, when it cannot go on |
 
 use super::filter_state::{FilterState, faulted};
+use super::job::{Horizon, Stub, Task, Ticket};
+use super::kind::{self, Interruption, Kind, Recovery};
 use crate::access::{Fingerprint, Receipt, Selection, Signer, View};
 use crate::catalog::Catalog;
-use crate::catalog::DefaultValue;
 use crate::filter::Interest;
-use crate::log::{Commit, Gap, GapKind};
-use crate::postgres::Visibility;
-use crate::protocol::{
-    ColumnDefault, ColumnInfo, Handle, Lsn, Refusal, Reset, ResetReason, Response, SubsetId,
-};
-use crate::server::transport::frames::Shape;
-use serde_json::value::RawValue;
+use crate::log::{Commit, Cut, Gap};
+use crate::protocol::{Code, Handle, Lsn, Refusal, ResetReason, Response, SubsetId};
+use crate::server::transport::frames::{Shape, SnapshotFrames, reset};
+use crate::server::transport::outbox::Outbox;
 use std::sync::Arc;
 
 const MAX_FAULTS_A_MINUTE: usize = 10;
 
 pub enum Phase {
-    Stale(ResetReason),
-    Waiting(ResetReason),
-    Loading(Lacking),
-    Live { loaded_at: Lsn },
+    Waiting(Box<Waiting>),
+    /// With the transactions that its rows include.
+    Loading(Cut),
+    Live {
+        loaded_at: Lsn,
+    },
 }
 
-/// The transactions that a loading subset's rows do not include.
-#[derive(Clone)]
-pub struct Lacking {
-    pub after: Lsn,
-    pub unseen_by: Option<Arc<Visibility>>,
+pub struct Waiting {
+    pub need: Need,
+    /// `None` until a job has it.
+    pub stub: Option<Stub>,
+    /// The client takes its rows for current, so no later position may be sent until its `RESET`.
+    pub is_trusted: bool,
+    /// Its `RESET`, until rows have followed.
+    announced: Option<String>,
+    has_frames: bool,
+    pub ticks: u32,
+    /// While a lock is in its way, the tick of its next try.
+    pub retry_at: Option<u32>,
+}
+
+pub enum Need {
+    Rows(ResetReason),
+    Difference { from: Cut, to: Option<Horizon> },
+}
+
+/// A `READY` that is to follow.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owed {
+    Nothing,
+    /// Its handle is another.
+    Soon,
+    /// At this very position.
+    Now,
 }
 
 pub struct Subscription {
     pub id: SubsetId,
-    pub selection: Selection,
+    pub selection: Arc<Selection>,
+    pub kind: &'static dyn Kind,
     pub phase: Phase,
     pub filter_state: FilterState,
     /// The view's, except just after resuming changes only, when it is still the client's.
     pub fingerprint: Fingerprint,
+    /// The transaction whose change to its sets has ended its being live.
+    pub amended_at: Option<Lsn>,
+    /// How often it has fallen behind since it was live.
+    pub setbacks: u8,
     /// When it was lately loaded again for a row that its filter could not judge.
     faults: Vec<jiff::Timestamp>,
     view: View,
     shape: Shape,
     /// Stands in for a filter's interests.
     whole_table: Arc<Interest>,
+}
+
+impl Phase {
+    pub fn waiting_for(need: Need, is_trusted: bool) -> Phase {
+        Phase::Waiting(Box::new(Waiting {
+            need,
+            stub: None,
+            is_trusted,
+            announced: None,
+            has_frames: false,
+            ticks: 0,
+            retry_at: None,
+        }))
+    }
+}
+
+impl Waiting {
+    pub fn is_locked(&self) -> bool {
+        self.retry_at.is_some()
+    }
+
+    pub fn wants_a_job(&self) -> bool {
+        self.stub.is_none() && self.retry_at.is_none_or(|tick| tick <= self.ticks)
+    }
+
+    pub fn note_frames(&mut self) {
+        (self.announced, self.has_frames) = (None, true);
+    }
 }
 
 impl Subscription {
@@ -64,11 +118,14 @@ impl Subscription {
         Subscription {
             shape: Shape::new(&id, &view),
             fingerprint: view.fingerprint,
+            amended_at: None,
+            setbacks: 0,
             faults: Vec::new(),
-            filter_state: unfiltered_or_unknown(&view, constants),
+            filter_state: FilterState::of(&view, constants),
             whole_table: Arc::new(Interest::in_all_of(view.table.oid)),
             id,
-            selection,
+            kind: kind::of(&selection),
+            selection: Arc::new(selection),
             phase,
             view,
         }
@@ -88,15 +145,10 @@ impl Subscription {
         &self.shape
     }
 
-    pub fn keeps_its_view_under(&self, catalog: &Arc<Catalog>, role: &str) -> bool {
-        let now = self.view.under(catalog, &self.selection, role);
-        now.is_ok_and(|now| now.fingerprint == self.view.fingerprint)
-    }
-
     pub fn set_view(&mut self, view: View) {
         self.shape = Shape::new(&self.id, &view);
         if !view.has_the_rule_of(&self.view) || !view.has_the_constraints_of(&self.view) {
-            self.filter_state = unfiltered_or_unknown(&view, None);
+            self.filter_state = FilterState::of(&view, None);
         }
         if view.table.oid != self.whole_table.table {
             self.whole_table = Arc::new(Interest::in_all_of(view.table.oid));
@@ -104,87 +156,82 @@ impl Subscription {
         (self.fingerprint, self.view) = (view.fingerprint, view);
     }
 
-    pub fn interests(&self) -> &[Arc<Interest>] {
-        self.filter_state
-            .known()
-            .map_or(std::slice::from_ref(&self.whole_table), |known| &known.interests)
-    }
-
-    pub fn turn_stale(&mut self, reason: ResetReason) {
-        (self.phase, self.filter_state) =
-            (Phase::Stale(reason), unfiltered_or_unknown(&self.view, None));
-    }
-
-    /// It cannot go on from where it is. Rows can be loaded again, but changes would be skipped.
-    pub fn void(&mut self, reason: ResetReason, refusal: Refusal) -> Result<(), Refusal> {
-        if !self.selection.with_rows && self.is_live() {
-            return Err(refusal);
-        }
-        self.turn_stale(reason);
-        Ok(())
-    }
-
-    /// After a fault. Postgres either picks the rows after all, or says what is wrong.
-    pub fn leave_to_postgres(&mut self, commit: &Commit) -> Result<(), Refusal> {
-        let Some(refusal) = self.filter_state.filter().map(faulted) else { return Ok(()) };
-        self.faults.retain(|time| commit.time.duration_since(*time).as_mins() < 1);
-        self.faults.push(commit.time);
-        if self.faults.len() > MAX_FAULTS_A_MINUTE {
-            return Err(refusal);
-        }
-        self.void(ResetReason::Schema, refusal)
-    }
-
-    pub fn awaits_revalidation(&self) -> bool {
-        self.awaits_load().is_none()
-            && match &self.filter_state {
-                FilterState::Everything => false,
-                FilterState::Unknown { .. } => true,
-                FilterState::Known(known) => {
-                    known.is_doubted
-                        || (known.membership_change.is_some() && !self.selection.with_rows)
-                }
-            }
-    }
-
-    pub fn membership_change(&self) -> Option<Commit> {
-        self.filter_state.known()?.membership_change
-    }
-
-    /// Its rows include every transaction up to here.
-    pub fn holds_up_to(&self, position: Lsn) -> Lsn {
-        if let Phase::Loading(lacking) = &self.phase { lacking.after } else { position }
+    pub fn interests(&self) -> impl Iterator<Item = &Arc<Interest>> + Clone {
+        let is_fed = self.waiting().is_none();
+        let known = self.filter_state.known().filter(|_| is_fed);
+        let whole_table = (is_fed && known.is_none()).then_some(&self.whole_table);
+        known.into_iter().flat_map(|known| known.interests()).chain(whole_table)
     }
 
     pub fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Live { .. })
     }
 
-    pub fn is_stale(&self) -> bool {
-        matches!(self.phase, Phase::Stale(_))
+    pub fn is_loading(&self) -> bool {
+        matches!(self.phase, Phase::Loading(_))
     }
 
-    /// The reason for its `RESET`, if it has yet to be loaded.
-    pub fn awaits_load(&self) -> Option<ResetReason> {
-        match self.phase {
-            Phase::Stale(reason) | Phase::Waiting(reason) => Some(reason),
-            Phase::Loading(_) | Phase::Live { .. } => None,
+    pub fn waiting(&self) -> Option<&Waiting> {
+        if let Phase::Waiting(waiting) = &self.phase { Some(waiting) } else { None }
+    }
+
+    pub fn waiting_mut(&mut self) -> Option<&mut Waiting> {
+        if let Phase::Waiting(waiting) = &mut self.phase { Some(waiting) } else { None }
+    }
+
+    pub fn ticket(&self) -> Option<&Ticket> {
+        Some(&self.waiting()?.stub.as_ref()?.ticket)
+    }
+
+    /// Whether the feed must stand still for it. One that keeps falling behind would otherwise never
+    /// get to the feed's position.
+    pub fn holds_the_feed(&self) -> bool {
+        let holds =
+            |waiting: &Waiting| waiting.is_trusted || (self.setbacks > 1 && !waiting.is_locked());
+        self.waiting().is_some_and(holds)
+    }
+
+    /// The connection's claims are others than its filter was compiled for.
+    pub fn doubt_claims(&mut self) {
+        let reads_claims = self.view.rule.as_ref().is_some_and(|rule| rule.reads_claims());
+        if let Some(known) = self.filter_state.known_mut() {
+            known.is_doubted = reads_claims;
         }
     }
 
-    /// Whether the client, at `position`, has yet to hear of this transaction.
+    pub fn note_amendment_at(&mut self, commit: &Commit) {
+        if self.is_live() {
+            self.amended_at = Some(commit.lsn);
+        }
+    }
+
+    pub fn awaits_revalidation(&self) -> bool {
+        let is_to_be_loaded =
+            self.waiting().is_some_and(|waiting| matches!(waiting.need, Need::Rows(_)));
+        !is_to_be_loaded
+            && match &self.filter_state {
+                FilterState::Everything => false,
+                FilterState::Unknown { .. } => true,
+                FilterState::Known(known) => known.is_doubted,
+            }
+    }
+
+    /// Its rows include every transaction up to here.
+    pub fn holds_up_to(&self, position: Lsn) -> Lsn {
+        if let Phase::Loading(cut) = &self.phase { cut.start() } else { position }
+    }
+
+    /// Whether the feed, at `position`, has yet to pass this transaction on to it.
     pub fn lacks(&self, commit: &Commit, position: Lsn) -> bool {
         match &self.phase {
             Phase::Live { .. } => commit.lsn > position,
-            Phase::Loading(Lacking { after, unseen_by }) => {
-                commit.lsn > *after && !unseen_by.as_ref().is_some_and(|it| it.sees(commit.xid))
-            }
-            Phase::Stale(_) | Phase::Waiting(_) => false,
+            Phase::Loading(cut) => !cut.includes(commit),
+            Phase::Waiting(_) => false,
         }
     }
 
     pub fn falls_into(&self, gap: &Gap) -> bool {
-        falls_into(&self.view, self.selection.with_rows, gap)
+        kind::falls_into(self.kind, &self.view, gap)
     }
 
     pub fn handle(&self, signer: &Signer, role: &str) -> Option<Handle> {
@@ -194,46 +241,147 @@ impl Subscription {
     }
 
     pub fn reset(&self, reason: ResetReason) -> Response {
-        let columns = self.view.columns().map(|column| ColumnInfo {
-            name: column.name.clone(),
-            type_name: column.type_name.clone(),
-            base_type: column.base_type.clone(),
-            nullable: column.nullable,
-            generated: column.generated,
-            default: column.default.as_ref().map(described),
-        });
-        let table = &self.view.table;
-        Response::Reset(Reset {
-            subset: self.id.clone(),
-            table: table.name(),
-            key: table.key.clone(),
-            columns: columns.collect(),
-            reason,
-            writable: self.view.is_writable(),
-            foreign_keys: self.view.foreign_keys().collect(),
+        reset(&self.id, &self.view, reason)
+    }
+
+    /// Takes it up under another catalog or role. `is_due` if that applies to it already, and `has_gap`
+    /// if the stream misses some of its changes. `None` if it is left for later.
+    pub fn review(
+        &mut self,
+        (catalog, role): (&Arc<Catalog>, &str),
+        (is_due, has_gap): (bool, bool),
+        position: Lsn,
+        out: &mut Outbox,
+    ) -> Result<Option<Owed>, Refusal> {
+        let (held, now) = (self.fingerprint, self.view.under(catalog, &self.selection, role));
+        let is_equivalent =
+            |now: &View| held == self.view.fingerprint && self.view.is_equivalent_to(now);
+        let difference = match &now {
+            Ok(now) => held.difference(now.fingerprint).filter(|_| !is_equivalent(now)),
+            Err(_) => Some(ResetReason::Access),
+        };
+        let Some(reason) = difference.or(has_gap.then_some(ResetReason::Schema)).filter(|_| is_due)
+        else {
+            return Ok(match now {
+                // The same columns, but a role with column grants gets no others that turn up.
+                Ok(view) if view.fingerprint == held => {
+                    self.set_view(view);
+                    Some(Owed::Nothing)
+                }
+                Ok(view) if is_due => {
+                    self.set_view(view);
+                    Some(Owed::Soon)
+                }
+                _ => None,
+            });
+        };
+        let obstacle =
+            match now {
+                Ok(view) => {
+                    let is_whole = !has_gap && view.fingerprint.enrolment == held.enrolment;
+                    self.set_view(view);
+                    (!is_whole).then(|| missing_changes(&self.view))
+                }
+                Err(_) if catalog.library.is_interim => Some(Code::LsnUnavailable.because(
+                    "a migration changed the subset's rules in a way that cannot be placed",
+                )),
+                Err(refusal) => Some(refusal),
+            };
+        self.interrupt(Interruption::Migration(reason, obstacle), position, out).map(Some)
+    }
+
+    /// Its rows include all up to `position`. An error ends the subset.
+    pub fn interrupt(
+        &mut self,
+        interruption: Interruption,
+        position: Lsn,
+        out: &mut Outbox,
+    ) -> Result<Owed, Refusal> {
+        let recovery = match self.is_live() {
+            true => self.kind.recover(interruption),
+            false => kind::recover_while_loading(self.kind, interruption),
+        };
+        match recovery {
+            Recovery::Reload(reason) => self.reload(reason),
+            // Its filter has taken in a transaction that its rows have not.
+            Recovery::Amend if self.filter_state.is_in_a_step() => self.reload(ResetReason::Access),
+            Recovery::Amend => {
+                let from = Cut::at(position);
+                self.phase = Phase::waiting_for(Need::Difference { from, to: None }, false);
+                self.setbacks = self.setbacks.saturating_add(1);
+                SnapshotFrames::announced(self.id.clone()).flush(out);
+            }
+            Recovery::Mark(reason) => {
+                if reason == ResetReason::Access {
+                    self.phase = Phase::Live { loaded_at: position };
+                }
+                out.push(&self.reset(reason));
+                return Ok(Owed::Now);
+            }
+            Recovery::End(refusal) => return Err(refusal),
+        }
+        Ok(Owed::Nothing)
+    }
+
+    pub fn reload(&mut self, reason: ResetReason) {
+        self.phase = Phase::waiting_for(Need::Rows(reason), self.waiting().is_none());
+        self.filter_state = FilterState::of(&self.view, None);
+    }
+
+    /// After a fault. Postgres either picks the rows after all, or says what is wrong.
+    pub fn leave_to_postgres(&mut self, commit: &Commit, out: &mut Outbox) -> Result<(), Refusal> {
+        let Some(refusal) = self.filter_state.filter().map(faulted) else { return Ok(()) };
+        self.faults.retain(|time| commit.time.duration_since(*time).as_mins() < 1);
+        self.faults.push(commit.time);
+        if self.faults.len() > MAX_FAULTS_A_MINUTE {
+            return Err(refusal);
+        }
+        let interruption = Interruption::Unknown(ResetReason::Schema, refusal);
+        self.interrupt(interruption, commit.just_before(), out).map(drop)
+    }
+
+    /// Hands it to a job.
+    pub fn task(&mut self) -> Option<Task> {
+        let ticket = self.waiting_mut()?.stub.insert(Stub::new()).ticket.clone();
+        let (id, selection) = (self.id.clone(), self.selection.clone());
+        Some(Task { ticket, id, selection, view: self.view.clone() })
+    }
+
+    /// Takes it back from its job. Half of a difference cannot be completed by another.
+    pub fn leave_job(&mut self) {
+        let Some(waiting) = self.waiting_mut() else { return };
+        waiting.stub = None;
+        if waiting.has_frames && matches!(waiting.need, Need::Difference { .. }) {
+            self.reload(ResetReason::Access);
+        }
+    }
+
+    /// Whether the client has yet to hear that it is to be loaded.
+    pub fn is_unannounced(&self) -> bool {
+        self.waiting().is_some_and(|waiting| {
+            matches!(waiting.need, Need::Rows(_))
+                && waiting.announced.is_none()
+                && !waiting.has_frames
         })
     }
-}
 
-pub fn falls_into(view: &View, with_rows: bool, gap: &Gap) -> bool {
-    gap.table == view.table.oid
-        && match gap.kind {
-            GapKind::Missing => true,
-            GapKind::Reshaped => !view.has_whole_rows() || view.rule.is_some(),
-            GapKind::Departed => with_rows,
+    /// Sends its `RESET`, unless that would only repeat the last thing said of it.
+    pub fn announce(&mut self, view: View, out: &mut Outbox) {
+        self.set_view(view);
+        let Phase::Waiting(waiting) = &mut self.phase else { return };
+        let Need::Rows(reason) = waiting.need else { return };
+        let reset = reset(&self.id, &self.view, reason);
+        let frame = Some(reset.to_frame());
+        if waiting.announced != frame {
+            out.push(&reset);
         }
-}
-
-fn described(default: &DefaultValue) -> ColumnDefault {
-    match default {
-        DefaultValue::Uuid => ColumnDefault::Uuid,
-        DefaultValue::Now => ColumnDefault::Now,
-        DefaultValue::Constant(json) => RawValue::from_string(json.clone())
-            .map_or(ColumnDefault::Other, ColumnDefault::Constant),
-        DefaultValue::Other => ColumnDefault::Other,
+        (waiting.announced, waiting.is_trusted) = (frame, false);
     }
 }
 
-fn unfiltered_or_unknown(view: &View, expected: Option<u64>) -> FilterState {
-    if view.rule.is_some() { FilterState::Unknown { expected } } else { FilterState::Everything }
+fn missing_changes(view: &View) -> Refusal {
+    Code::LsnUnavailable.because(format!(
+        "some changes to table \"{}\" are missing, or were made under unknown grants",
+        view.table.name()
+    ))
 }

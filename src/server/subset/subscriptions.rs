@@ -1,25 +1,23 @@
 //! A connection's subsets, and what a change of catalog or a gap in the stream means for them.
 
 use super::filter_state::{Quota, cost_bytes};
-use super::subscription::{Phase, Subscription};
+use super::job::Ticket;
+use super::kind::Interruption;
+use super::subscription::{Owed, Phase, Subscription, Waiting};
 use crate::access::Signer;
 use crate::catalog::{Catalog, TableOid};
-use crate::filter::{Directory, Filter, Index, Interest, MAX_PROBED_BYTES, Place};
+use crate::filter::{Directory, Index, Interest, MAX_PROBED_BYTES, Parents, Path, Place};
 use crate::log::{Block, Change, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
-use crate::protocol::{Code, Lsn, Ready, Refusal, ResetReason, Response};
+use crate::protocol::{Code, Lsn, Ready, Refusal, Response, SubsetId};
 use crate::server::transport::outbox::Outbox;
 use jiff::tz::Offset;
 use serde_json::value::RawValue;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 /// With no more interests than this, trying each subset is as quick as an index.
 const FEW_INTERESTS: usize = 4;
-/// With fewer than this, reading a block is as quick as looking it up.
-const FEW_PARTS: usize = 4;
-/// Reading this much of one transaction takes longer than a lookup.
-const BYTES_PER_LOOKUP: usize = 4 << 10;
 
 pub struct Subscriptions {
     /// Counts up.
@@ -31,16 +29,19 @@ pub struct Subscriptions {
     all: Vec<Subscription>,
     /// Every subset's, with its place in `all`.
     interests: Vec<(Arc<Interest>, usize)>,
-    /// `None` while there are few interests, and `tables` has the table of each.
+    /// `None` while there have been few interests, and `tables` has the table of each.
     index: Option<Box<Index<usize>>>,
     tables: Vec<(TableOid, usize)>,
     have_interests_changed: bool,
     /// The tables whose changes some filter must see before they are sent.
     prescanned: HashSet<TableOid>,
+    /// The parents that filters need for changes to each table, with the subset's place.
+    paths: Vec<((TableOid, Path), usize)>,
     /// Every view is known to hold under this catalog.
     valid_under: Option<Arc<Catalog>>,
     needs: Needs,
     are_all_live: bool,
+    is_any_in_a_step: bool,
     /// The catalog that every view was bound under, for this role.
     bound_under: Option<Arc<Catalog>>,
     /// Of all subsets together.
@@ -49,12 +50,13 @@ pub struct Subscriptions {
     filter_bytes: usize,
 }
 
-/// What must be fetched from Postgres before the feed can go on.
+/// What must happen before the feed can go on.
 #[derive(Default, Clone, Copy, PartialEq)]
 pub struct Needs {
-    pub load: bool,
+    /// A waiting subset holds it.
+    pub job: bool,
     pub revalidation: bool,
-    pub membership_change: Option<Commit>,
+    pub step: Option<Commit>,
 }
 
 impl Needs {
@@ -88,24 +90,102 @@ impl Subscriptions {
             valid_under: None,
             needs: Needs::default(),
             are_all_live: true,
+            is_any_in_a_step: false,
+            paths: Vec::new(),
             bound_under: None,
             text_bytes: 0,
             filter_bytes: 0,
         }
     }
 
-    pub fn set_identity(&mut self, role: &str, may_replay: bool) {
+    pub fn set_identity(&mut self, role: &str, may_replay: bool, is_same_user: bool) {
         self.role = role.to_owned();
         self.numbered_at.take_if(|_| !may_replay);
         self.edit(|all| {
             for subscription in all {
-                let reads_claims =
-                    subscription.view().rule.as_ref().is_some_and(|rule| rule.reads_claims());
-                if let Some(known) = subscription.filter_state.known_mut() {
-                    known.is_doubted = reads_claims;
+                subscription.doubt_claims();
+                if !is_same_user {
+                    subscription.leave_job();
                 }
             }
         });
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = &Waiting> {
+        let all = if self.are_all_live { &[] } else { self.all.as_slice() };
+        all.iter().filter_map(Subscription::waiting)
+    }
+
+    /// For what concerns only a waiting subset, and so no index. `None` if the ticket is void.
+    pub fn with_ticket<T>(
+        &mut self,
+        ticket: &Ticket,
+        change: impl FnOnce(&mut Subscription) -> T,
+    ) -> Option<T> {
+        let holder =
+            self.all.iter_mut().find(|subscription| subscription.ticket() == Some(ticket))?;
+        let outcome = change(holder);
+        self.needs.job = self.needs.job && self.all.iter().any(Subscription::holds_the_feed);
+        Some(outcome)
+    }
+
+    /// The parents that it takes to pass the block on, each with whether its subset can wait for them.
+    pub fn paths_for(&self, block: &Block, position: Lsn) -> HashMap<(TableOid, Path), bool> {
+        let mut paths = HashMap::new();
+        for (path, place) in self.paths.iter().filter(|(path, _)| block.tables.contains(&path.0)) {
+            let subscription = self.get(*place);
+            if block.parts.last().is_some_and(|last| subscription.lacks(&last.commit, position)) {
+                *paths.entry(path.clone()).or_default() |= !subscription.kind.holds_rows();
+            }
+        }
+        paths
+    }
+
+    pub fn fetches_parents(&self) -> bool {
+        !self.paths.is_empty()
+    }
+
+    /// These cannot follow the transaction within the stream, each for its reason. If that has happened
+    /// to one before, all with sets go along, so that they are next exact at the same position.
+    pub fn fall_behind(
+        &mut self,
+        mut causes: HashMap<SubsetId, Refusal>,
+        commit: &Commit,
+        position: Lsn,
+        out: &mut Outbox,
+    ) {
+        if causes.is_empty() {
+            return;
+        }
+        let is_again = self
+            .iter()
+            .any(|subscription| subscription.setbacks > 0 && causes.contains_key(&subscription.id));
+        self.retain(out, |subscription, _, out| {
+            let goes_along = is_again
+                && subscription.kind.holds_rows()
+                && subscription.waiting().is_none()
+                && subscription
+                    .filter_state
+                    .yet_to_step(commit)
+                    .is_some_and(|filter| !filter.sets.is_empty());
+            let along =
+                || goes_along.then(|| Code::Unavailable.because("another subset fell behind"));
+            let Some(cause) = causes.remove(&subscription.id).or_else(along) else { return Ok(()) };
+            if subscription.lacks(commit, position) {
+                subscription.note_amendment_at(commit);
+            }
+            let position = subscription.holds_up_to(position).max(commit.just_before());
+            subscription.interrupt(Interruption::Behind(cause), position, out).map(drop)
+        });
+    }
+
+    /// Once all up to `lsn` has been sent.
+    pub fn end_steps(&mut self, lsn: Lsn) {
+        if self.is_any_in_a_step {
+            self.edit(|all| {
+                all.iter_mut().for_each(|subscription| subscription.filter_state.end_step(lsn))
+            });
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Subscription> {
@@ -118,11 +198,16 @@ impl Subscriptions {
 
     /// Fills `places` with those of the subsets that the change may concern, in order. Returns the
     /// bytes that it parsed.
-    pub fn concerned(&self, change: &Change<'_>, places: &mut Vec<usize>) -> usize {
+    pub fn concerned(
+        &self,
+        change: &Change<'_>,
+        parents: &Parents,
+        places: &mut Vec<usize>,
+    ) -> usize {
         places.clear();
         let index = self.index.as_ref();
         let bytes = index.map_or(0, |index| {
-            index.concerned(change, MAX_PROBED_BYTES, |list| places.extend(list))
+            index.concerned(change, parents, MAX_PROBED_BYTES, |list| places.extend(list))
         });
         places.sort_unstable();
         places.extend(self.tables.iter().filter(|it| it.0 == change.table).map(|it| it.1));
@@ -132,12 +217,15 @@ impl Subscriptions {
 
     /// The places of the block's changes that may concern a subset, for as long as
     /// [`Subscriptions::edits`] stays the same. `None` if every change must be read.
-    pub fn look_up(&self, directory: &Directory, block: &Block) -> Option<Vec<Place>> {
-        let about_changes = block.parts.len().max(block.stored_bytes() / BYTES_PER_LOOKUP);
-        if block.is_large() || about_changes < FEW_PARTS.max(self.interests.len()) {
-            return None;
-        }
-        directory.look_up(block, self.interests.iter().map(|(interest, _)| &**interest))
+    pub fn look_up(
+        &self,
+        directory: &Directory,
+        block: &Block,
+        parents: &Parents,
+    ) -> Option<Vec<Place>> {
+        let interests = self.interests.iter().map(|(interest, _)| &**interest);
+        let look_up = || directory.look_up(block, parents, interests);
+        block.is_worth_looking_up(self.interests.len()).then(look_up)?
     }
 
     /// Whether a transaction of this block means nothing to the subsets but by its changes.
@@ -171,12 +259,8 @@ impl Subscriptions {
         std::mem::take(&mut self.have_interests_changed).then(all)
     }
 
-    pub fn any_is_waiting(&self) -> bool {
-        self.iter().any(|subscription| matches!(subscription.phase, Phase::Waiting(_)))
-    }
-
     pub fn any_is_loading(&self) -> bool {
-        !self.are_all_live && self.iter().any(|it| matches!(it.phase, Phase::Loading(_)))
+        !self.are_all_live && self.iter().any(Subscription::is_loading)
     }
 
     pub fn needs(&self) -> Needs {
@@ -191,8 +275,8 @@ impl Subscriptions {
     /// Loading subsets have had all that they lacked up to here, which no rewinding must repeat.
     pub fn note_amended(&mut self, lsn: Lsn) {
         for subscription in &mut self.all {
-            if let Phase::Loading(lacking) = &mut subscription.phase {
-                lacking.after = lacking.after.max(lsn);
+            if let Phase::Loading(cut) = &mut subscription.phase {
+                cut.extend_to(lsn);
             }
         }
     }
@@ -212,50 +296,66 @@ impl Subscriptions {
         self.text_bytes = self.iter().map(Subscription::text_bytes).sum();
         let filters = self.iter().filter_map(|subscription| subscription.filter_state.filter());
         self.filter_bytes = filters.map(cost_bytes).max().unwrap_or(0);
+        let all = &self.all;
+        let fed =
+            || all.iter().enumerate().filter(|(_, subscription)| subscription.waiting().is_none());
         self.bound_under =
-            self.all.first().map(|first| first.view().catalog().clone()).filter(|catalog| {
-                self.iter().all(|subscription| subscription.view().is_under(catalog, &self.role))
+            fed().next().map(|(_, first)| first.view().catalog().clone()).filter(|catalog| {
+                fed().all(|(_, subscription)| subscription.view().is_under(catalog, &self.role))
             });
-        aside(self.upkeep_bytes(), || self.reindex());
-        let filters = self.all.iter().filter_map(|subscription| subscription.filter_state.filter());
-        let prescanned = filters.flat_map(|Filter { program, .. }| {
-            program
-                .sets
-                .iter()
-                .map(|plan| &plan.source)
-                .chain(program.can_fault.then_some(&program.source))
-        });
-        self.prescanned = prescanned.map(|source| source.table.oid).collect();
+        (self.prescanned, self.paths) = Default::default();
+        for (place, subscription) in fed() {
+            let Some(filter) = subscription.filter_state.filter() else { continue };
+            let own = (filter.program.can_fault || filter.fetches_parents())
+                .then_some(&filter.program.main);
+            let levels = filter.program.sets.iter().chain(own);
+            self.prescanned.extend(levels.map(|level| level.source.table.oid));
+            self.paths.extend(filter.all_paths().map(|path| (path, place)));
+        }
         self.needs = Needs {
-            load: self.all.iter().any(Subscription::is_stale),
+            job: self.all.iter().any(Subscription::holds_the_feed),
             revalidation: self.all.iter().any(Subscription::awaits_revalidation),
-            membership_change: self
-                .all
-                .iter()
-                .filter(|it| it.selection.with_rows)
-                .find_map(Subscription::membership_change),
+            step: fed()
+                .find_map(|(_, subscription)| subscription.filter_state.known()?.awaited_step),
         };
+        self.is_any_in_a_step = all.iter().any(|subscription| subscription.filter_state.is_in_a_step());
         self.are_all_live = self.all.iter().all(Subscription::is_live);
         self.valid_under = None;
+        aside(self.upkeep_bytes(), || self.reindex());
         outcome
     }
 
+    /// Touches only the interests that have come or gone.
     fn reindex(&mut self) {
-        let placed = self.all.iter().enumerate();
-        let placed = placed
-            .flat_map(|(place, it)| it.interests().iter().map(move |interest| (interest, place)));
-        let held = self.interests.iter().map(|(interest, place)| (Arc::as_ptr(interest), *place));
-        if held.eq(placed.clone().map(|(interest, place)| (Arc::as_ptr(interest), place))) {
+        let placed = self.all.iter().enumerate().flat_map(|(place, subscription)| {
+            subscription.interests().map(move |interest| (interest.clone(), place))
+        });
+        let name = |(interest, place): &(Arc<Interest>, usize)| (Arc::as_ptr(interest), *place);
+        let mut names = HashSet::new();
+        let now = Vec::from_iter(placed.filter(|placed| names.insert(name(placed))));
+        if now.iter().map(name).eq(self.interests.iter().map(name)) {
             return;
         }
-        self.interests = placed.map(|(interest, place)| (interest.clone(), place)).collect();
-        (self.index, self.tables, self.have_interests_changed) = (None, Vec::new(), true);
-        for (interest, place) in &self.interests {
-            match self.interests.len() > FEW_INTERESTS {
-                true => self.index.get_or_insert_default().insert(interest, *place),
-                false => self.tables.push((interest.table, *place)),
+        let before = std::mem::replace(&mut self.interests, now);
+        self.have_interests_changed = true;
+        if self.interests.len() <= FEW_INTERESTS && self.index.is_none() {
+            self.tables =
+                self.interests.iter().map(|(interest, place)| (interest.table, *place)).collect();
+            return;
+        }
+        let indexed = if self.index.is_some() { before } else { Vec::new() };
+        let index = self.index.get_or_insert_default();
+        for placed @ (interest, place) in &indexed {
+            if !names.remove(&name(placed)) {
+                index.remove(interest, *place);
             }
         }
+        for (interest, place) in
+            self.interests.iter().filter(|placed| names.contains(&name(placed)))
+        {
+            index.insert(interest, *place);
+        }
+        self.tables = Vec::new();
     }
 
     /// Ends, with an `ERROR`, each subset for which `visit` fails.
@@ -306,20 +406,18 @@ impl Subscriptions {
         }
     }
 
-    /// Subsets with rows turn stale. Those with changes only go on after a `RESET`, or end. Returns
-    /// whether a `READY` must follow.
+    /// Takes each subset up under this catalog, if that is due for it on this occasion.
     pub fn review(
         &mut self,
         catalog: &Arc<Catalog>,
         occasion: Occasion<'_>,
         position: Lsn,
         out: &mut Outbox,
-    ) -> bool {
-        let (mut owes_ready, mut all_valid) = (false, true);
+    ) -> Owed {
+        let (mut owed, mut all_valid) = (Owed::Nothing, true);
         self.retain(out, |subscription, role, out| {
-            let held = subscription.fingerprint;
-            let now = subscription.view().under(catalog, &subscription.selection, role);
-            let (is_due, has_gap) = match occasion {
+            let circumstances = match occasion {
+                _ if subscription.waiting().is_some() => return Ok(()),
                 Occasion::Before(part) => (
                     subscription.lacks(&part.commit, position),
                     part.gaps.iter().any(|gap| subscription.falls_into(gap)),
@@ -327,45 +425,13 @@ impl Subscriptions {
                 Occasion::Head => (subscription.is_live(), false),
                 Occasion::Ready => (true, false),
             };
-            let difference = now
-                .as_ref()
-                .map_or(Some(ResetReason::Access), |view| held.difference(view.fingerprint));
-            let Some(reason) =
-                difference.or(has_gap.then_some(ResetReason::Schema)).filter(|_| is_due)
-            else {
-                all_valid &= difference.is_none();
-                // The same columns, but a role with column grants gets no others that turn up.
-                if let (Ok(view), None) = (now, difference) {
-                    subscription.set_view(view);
-                }
-                return Ok(());
-            };
-            if subscription.selection.with_rows || !subscription.is_live() {
-                subscription.turn_stale(reason);
-                return Ok(());
+            match subscription.review((catalog, role), circumstances, position, out)? {
+                Some(its_own) => owed = owed.max(its_own),
+                None => all_valid = false,
             }
-            let view = now.map_err(|refusal| match catalog.library.is_interim {
-                true => Code::LsnUnavailable.because(
-                    "a migration changed the subset's rules in a way that cannot be placed",
-                ),
-                false => refusal,
-            })?;
-            if has_gap || view.fingerprint.enrolment != held.enrolment {
-                let table = view.table.name();
-                return Err(Code::LsnUnavailable.because(format!(
-                    "some changes to table \"{table}\" are missing, \
-                     or were made under unknown grants"
-                )));
-            }
-            if reason == ResetReason::Access {
-                subscription.phase = Phase::Live { loaded_at: position };
-            }
-            subscription.set_view(view);
-            out.push(&subscription.reset(reason));
-            owes_ready = true;
             Ok(())
         });
-        self.valid_under = (all_valid && !self.needs.load).then(|| catalog.clone());
-        owes_ready
+        self.valid_under = all_valid.then(|| catalog.clone());
+        owed
     }
 }

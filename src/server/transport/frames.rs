@@ -1,11 +1,15 @@
-//! Assembles `TXN` and `SNAPSHOT` frames from rows that are already JSON.
+//! Assembles a subset's frames: its `RESET`, and `TXN`s and `SNAPSHOT`s from rows that are already JSON.
 
 use super::batch::Batch;
 use super::outbox::{BATCH_BYTES, Outbox};
 use crate::access::View;
+use crate::catalog::DefaultValue;
 use crate::log::{Block, Change, Part, Row};
 use crate::postgres::value::push_json_string;
-use crate::protocol::{ChangeKind, MAX_FRAME_BYTES, SubsetId};
+use crate::protocol::{
+    ChangeKind, ColumnDefault, ColumnInfo, MAX_FRAME_BYTES, Reset, ResetReason, Response, SubsetId,
+};
+use serde_json::value::RawValue;
 use std::collections::HashSet;
 use std::io::Write;
 use std::sync::Arc;
@@ -129,6 +133,37 @@ impl Shape {
     }
 }
 
+pub fn reset(id: &SubsetId, view: &View, reason: ResetReason) -> Response {
+    let columns = view.columns().map(|column| ColumnInfo {
+        name: column.name.clone(),
+        type_name: column.type_name.clone(),
+        base_type: column.base_type.clone(),
+        nullable: column.nullable,
+        generated: column.generated,
+        default: column.default.as_ref().map(described),
+    });
+    let table = &view.table;
+    Response::Reset(Reset {
+        subset: id.clone(),
+        table: table.name(),
+        key: table.key.clone(),
+        columns: columns.collect(),
+        reason,
+        writable: view.is_writable(),
+        foreign_keys: view.foreign_keys().collect(),
+    })
+}
+
+fn described(default: &DefaultValue) -> ColumnDefault {
+    match default {
+        DefaultValue::Uuid => ColumnDefault::Uuid,
+        DefaultValue::Now => ColumnDefault::Now,
+        DefaultValue::Constant(json) => RawValue::from_string(json.clone())
+            .map_or(ColumnDefault::Other, ColumnDefault::Constant),
+        DefaultValue::Other => ColumnDefault::Other,
+    }
+}
+
 /// The `TXN` being written.
 #[derive(Default)]
 pub struct TxnFrame {
@@ -223,6 +258,16 @@ impl SnapshotFrames {
             self.flush(out);
         }
         push_item(&mut self.gone, key);
+    }
+
+    pub fn put_or_remove(
+        &mut self,
+        shape: &Shape,
+        row: Row<'_>,
+        is_gained: bool,
+        out: &mut Outbox,
+    ) {
+        if is_gained { self.put(&shape.row(row), out) } else { self.remove(&shape.key(row), out) }
     }
 
     pub fn flush(&mut self, out: &mut Outbox) {

@@ -54,6 +54,12 @@ impl Outbox {
         self.bytes.own.extend_from_slice(end);
     }
 
+    /// Whole frames, from another outbox.
+    pub fn push_frames(&mut self, frames: &[u8]) {
+        self.take_spare();
+        self.bytes.own.extend_from_slice(frames);
+    }
+
     pub fn push_close(&mut self, code: CloseCode) {
         self.push_frame(OpCode::Control(Control::Close), &[&u16::from(code).to_be_bytes()]);
     }
@@ -84,10 +90,15 @@ impl Outbox {
     }
 
     #[inline]
-    fn push_header(&mut self, opcode: OpCode, length: usize) {
+    fn take_spare(&mut self) {
         if self.bytes.own.capacity() == 0 {
             self.bytes.own = SPARE.take();
         }
+    }
+
+    #[inline]
+    fn push_header(&mut self, opcode: OpCode, length: usize) {
+        self.take_spare();
         let header = FrameHeader { opcode, ..FrameHeader::default() };
         header.format(length as u64, &mut self.bytes.own).expect("it is written to memory");
     }

@@ -1,14 +1,14 @@
 //! The sending side of a WebSocket.
 
-use super::outbox::{self, BATCH_BYTES, Outbox};
+use super::outbox::{self, Outbox};
 use super::spool::{Spool, Spools};
 use super::wire::{Incoming, Outgoing};
 use crate::postgres::{redacted, sqlstate};
 use crate::protocol::{Code, Response};
 use crate::server::close::CloseReason;
-use futures::FutureExt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 use tokio::task::block_in_place;
 use tokio_postgres::error::SqlState;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
@@ -16,10 +16,8 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 /// Another instance can take a client at once.
 const RETRY_ELSEWHERE_MILLIS: u64 = 100;
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-/// All that an open snapshot waits for its client.
-const SNAPSHOT_TIMEOUT: Duration = Duration::from_millis(250);
 /// More than this of its own, such as a large row of a snapshot, waits for a client on disk.
-const MAX_HELD_BYTES: usize = 2 << 20;
+pub const MAX_HELD_BYTES: usize = 2 << 20;
 
 /// Frames leave from `outgoing`, then from `spool`, then from `out`.
 pub struct Socket {
@@ -27,17 +25,17 @@ pub struct Socket {
     outgoing: Outgoing,
     spool: Option<Box<Spool>>,
     spools: Arc<Spools>,
-    time_left: Duration,
+    /// What the connection and its jobs have on disk.
+    spooled: Arc<AtomicU64>,
 }
 
 impl Socket {
     pub fn new(outgoing: Outgoing, out: Outbox, spools: Arc<Spools>) -> Socket {
-        Socket { out, outgoing, spool: None, spools, time_left: SNAPSHOT_TIMEOUT }
+        Socket { out, outgoing, spool: None, spools, spooled: Arc::default() }
     }
 
     /// Frames that are ready together leave in one write.
     pub async fn flush(&mut self) -> Result<(), CloseReason> {
-        self.time_left = SNAPSHOT_TIMEOUT;
         self.send_backlog().await?;
         if !self.out.is_empty() {
             self.queue()?;
@@ -46,19 +44,19 @@ impl Socket {
         Ok(())
     }
 
-    /// In place of a flush while a snapshot is open: what the client is slow to take goes to disk.
-    pub async fn offer(&mut self) -> Result<(), CloseReason> {
-        if !self.out.is_full() {
-            return Ok(());
-        }
-        self.queue()?;
-        let began = Instant::now();
-        let sent = match self.time_left {
-            Duration::ZERO => self.send_backlog().now_or_never(),
-            time_left => tokio::time::timeout(time_left, self.send_backlog()).await.ok(),
-        };
-        self.time_left = self.time_left.saturating_sub(began.elapsed());
-        sent.unwrap_or(Ok(()))
+    /// Part of a batch that has waited on disk. Nothing else may be sent while it `is_continued`.
+    pub async fn send_chunk(
+        &mut self,
+        chunk: Vec<u8>,
+        is_continued: bool,
+    ) -> Result<(), CloseReason> {
+        self.flush().await?;
+        self.outgoing.load(chunk.into(), is_continued);
+        self.send_backlog().await
+    }
+
+    pub fn open_spool(&self) -> Spool {
+        self.spools.open(self.spooled.clone())
     }
 
     fn queue(&mut self) -> Result<(), CloseReason> {
@@ -67,16 +65,9 @@ impl Socket {
             self.outgoing.load(batch, false);
             return Ok(());
         }
-        let spool = self.spool.get_or_insert_with(|| Box::new(self.spools.open()));
-        block_in_place(|| {
-            let mut chunks =
-                batch.pieces().flat_map(|piece| piece.chunks(2 * BATCH_BYTES)).peekable();
-            while let Some(chunk) = chunks.next() {
-                spool.push(chunk, chunks.peek().is_some())?;
-            }
-            Ok::<_, CloseReason>(())
-        })?;
-        outbox::recycle(batch);
+        let mut spool = self.spool.take().unwrap_or_else(|| Box::new(self.open_spool()));
+        block_in_place(|| spool.push_batch(batch))?;
+        self.spool = Some(spool);
         Ok(())
     }
 
@@ -87,7 +78,7 @@ impl Socket {
                 outbox::recycle(self.outgoing.send().await.map_err(|_| CloseReason::Gone)?);
             }
             let Some(spool) = &mut self.spool else { return Ok(()) };
-            match block_in_place(|| spool.pop()).map_err(anyhow::Error::from)? {
+            match block_in_place(|| spool.pop())? {
                 Some((chunk, is_continued)) => self.outgoing.load(chunk.into(), is_continued),
                 None => self.spool = None,
             }

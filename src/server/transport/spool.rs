@@ -1,5 +1,7 @@
 //! Batches of frames that wait on disk for a slow client, so that its snapshot can end without it.
 
+use super::batch::Batch;
+use super::outbox::{self, BATCH_BYTES};
 use crate::log::{Overflow, Scratch};
 use crate::protocol::Code;
 use crate::server::close::CloseReason;
@@ -19,6 +21,8 @@ pub struct Spools {
 /// Two files, so that the room of what the client has taken comes back while more arrives.
 pub struct Spool {
     all: Arc<Spools>,
+    /// Of all the spools of its connection.
+    own_bytes: Arc<AtomicU64>,
     leaving: Option<Pile>,
     arriving: Option<Pile>,
     /// For each batch, whether its last frame goes on in the next.
@@ -27,6 +31,7 @@ pub struct Spool {
 
 struct Pile {
     all: Arc<Spools>,
+    own_bytes: Arc<AtomicU64>,
     batches: Overflow,
     bytes: u64,
 }
@@ -40,23 +45,44 @@ impl Spools {
         self.used.load(Ordering::Relaxed)
     }
 
-    pub fn open(self: &Arc<Spools>) -> Spool {
-        Spool { all: self.clone(), leaving: None, arriving: None, continued: VecDeque::new() }
+    pub fn open(self: &Arc<Spools>, own_bytes: Arc<AtomicU64>) -> Spool {
+        Spool {
+            all: self.clone(),
+            own_bytes,
+            leaving: None,
+            arriving: None,
+            continued: VecDeque::new(),
+        }
     }
 }
 
 impl Spool {
-    pub fn push(&mut self, batch: &[u8], is_continued: bool) -> Result<(), CloseReason> {
+    /// It comes back in chunks, so that a large row is not in memory while the client takes it.
+    pub fn push_batch(&mut self, batch: Batch) -> Result<(), CloseReason> {
+        let chunks = Vec::from_iter(batch.pieces().flat_map(|piece| piece.chunks(2 * BATCH_BYTES)));
+        for (index, chunk) in chunks.iter().enumerate() {
+            self.push(chunk, index + 1 < chunks.len())?;
+        }
+        outbox::recycle(batch);
+        Ok(())
+    }
+
+    fn push(&mut self, batch: &[u8], is_continued: bool) -> Result<(), CloseReason> {
         let (all, bytes) = (&self.all, batch.len() as u64);
         let pile = match &mut self.arriving {
             Some(pile) => pile,
             None => {
                 let batches = all.scratch.overflow().map_err(|_| no_room())?;
-                self.arriving.insert(Pile { all: all.clone(), batches, bytes: 0 })
+                self.arriving.insert(Pile {
+                    all: all.clone(),
+                    own_bytes: self.own_bytes.clone(),
+                    batches,
+                    bytes: 0,
+                })
             }
         };
         pile.bytes += bytes;
-        let own = pile.bytes + self.leaving.as_ref().map_or(0, |pile| pile.bytes);
+        let own = self.own_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
         let in_all = all.used.fetch_add(bytes, Ordering::Relaxed) + bytes;
         // Half of the disk's free space is left to the log.
         let room = all.limit.min(all.scratch.free_bytes().unwrap_or(0));
@@ -81,6 +107,7 @@ impl Spool {
 impl Drop for Pile {
     fn drop(&mut self) {
         self.all.used.fetch_sub(self.bytes, Ordering::Relaxed);
+        self.own_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
@@ -98,7 +125,7 @@ mod tests {
     fn only_what_still_waits_counts_against_the_limit() {
         let home = tempfile::tempdir().unwrap();
         let spools = Spools::new(Scratch { path: home.path().into() }, SHARES * 1_000);
-        let mut spool = spools.open();
+        let mut spool = spools.open(Arc::default());
         for number in 0..=255 {
             spool.push(&[number; 100], number == 7).unwrap();
             if let Some(due) = number.checked_sub(3) {

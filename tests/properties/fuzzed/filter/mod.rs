@@ -15,8 +15,8 @@ mod printed;
 use database::{CATALOG, rows};
 use pgwake::catalog::{Catalog, Table, TableOid};
 use pgwake::filter::{
-    Answers, Compiled, Condition, Delta, Filter, Fuel, Index, MAX_NESTING, Program, Reach, Room,
-    Rule, Set, Texts,
+    Answers, Compiled, Condition, Delta, Fault, Filter, Fuel, Index, IndexKeys, Interests,
+    MAX_NESTING, Parents, ParentsAt, Program, Rule, Set, Texts, Transition,
 };
 use pgwake::log::{Change, Row};
 use pgwake::protocol::{ChangeKind, Refusal};
@@ -72,11 +72,11 @@ pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
     let most = spare + ALLOCATIONS_PER_BYTE * text.len();
     let (rule, program) = super::within_allocations(most, sql, || compile(&catalog, own.as_ref()))?;
     let Some(filter) = load(&program, cell, |_| 4) else { return Ok(()) };
-    let items = rows(&program.source.table, cell);
+    let items = rows(&program.main.source.table, cell);
     assert_index_misses_nothing(&filter, &items);
     assert_sets_follow_an_insert(&filter, cell, &items);
     if *letter == b'h' {
-        let are_hidden = items[1..].iter().all(|item| filter.admits(row(item)) == Ok(false));
+        let are_hidden = items[1..].iter().all(|item| admits(&filter, item) == Ok(false));
         assert!(are_hidden, "a hidden row passes, or makes the `where` fail");
     } else if rule.condition.is_some_and(|condition| !condition.unpack().is_constant()) {
         let others = [format!("not ({sql}\n)"), format!("({sql}\n) is null")]
@@ -127,9 +127,11 @@ fn compile(catalog: &Catalog, own: Option<&Condition>) -> Result<(Rule, Arc<Prog
                 questions.into_iter().for_each(|it| printed::answer(it, &mut answers))
             }
             Compiled::Done(program) => {
-                let mut read =
-                    program.sets.iter().flat_map(|it| it.fields()).chain(program.fields());
-                assert!(own.is_none() || read.all(|field| field.name != "secret"));
+                let levels = program.sets.iter().chain([&program.main]);
+                let is_secret = levels
+                    .flat_map(|level| level.projection.columns())
+                    .any(|column| column.name == "secret");
+                assert!(own.is_none() || !is_secret);
                 return Ok((rule, program));
             }
         }
@@ -145,42 +147,52 @@ fn insert(table: TableOid, bytes: &[u8]) -> Change<'_> {
     Change { kind: ChangeKind::Insert, table, prior: None, post: Some(row(bytes)) }
 }
 
-fn is_within(reach: &Reach, row: Row<'_>) -> bool {
-    printed::assert_is_inert(&reach.sql());
-    let Reach::Terms(terms) = reach else { return true };
-    terms.iter().any(|(probe, values)| {
+fn admits(filter: &Filter, bytes: &[u8]) -> Result<bool, Fault> {
+    filter.admits(row(bytes), ParentsAt::none())
+}
+
+fn is_within(keys: &IndexKeys, row: Row<'_>) -> bool {
+    printed::assert_is_inert(&keys.sql());
+    let IndexKeys::Terms(terms) = keys else { return true };
+    terms.iter().any(|(route, values)| {
         let mut is_found = false;
-        probe
-            .read(row, &Fuel::new(usize::MAX), |value| is_found |= values.contains(&value))
-            .is_err()
-            || is_found
+        let note = |value| is_found |= values.contains(&value);
+        route.read(row, &Parents::default(), &Fuel::new(usize::MAX), note).is_err() || is_found
     })
 }
 
 /// With the first so many rows of each table. `None` after a fault.
 fn load(program: &Arc<Program>, cell: &str, count: fn(TableOid) -> usize) -> Option<Filter> {
-    let mut filter = Filter { program: program.clone(), sets: Vec::new() };
-    for plan in &program.sets {
-        let (table, reach) = (&plan.source.table, filter.reach_of_set(filter.sets.len()).ok()?);
+    let mut filter = Filter::without_sets(program.clone());
+    for (level, plan) in program.sets.iter().enumerate() {
+        let (table, keys) = (&plan.source.table, filter.index_keys(level).ok()?);
         let mut delta = Delta::default();
         for bytes in &rows(table, cell)[..count(table.oid)] {
-            let before = delta.size.entries;
-            delta.count(plan, row(bytes), 1, &filter.sets).ok()?;
-            let is_read = delta.size.entries == before || is_within(&reach, row(bytes));
-            assert!(is_read, "a set's row would not be read from Postgres");
+            let entry = filter.entry(level, row(bytes), ParentsAt::none()).ok()?;
+            assert!(
+                entry.is_none() || is_within(&keys, row(bytes)),
+                "a set's row would not be read"
+            );
+            delta.add(entry, 1);
         }
-        filter.sets.push(Set::default().with(&delta));
+        filter.sets.push(Some(Set::default().with(&delta)));
     }
     Some(filter)
 }
 
 fn assert_index_misses_nothing(filter: &Filter, items: &[Vec<u8>]) {
-    let Ok(interests) = filter.interests() else { return };
+    if let Ok(interests) = Interests::of(filter) {
+        assert_interests_miss_nothing(&interests, filter, items);
+    }
+}
+
+fn assert_interests_miss_nothing(interests: &Interests, filter: &Filter, items: &[Vec<u8>]) {
     let mut index = Index::default();
-    index.insert(interests.last().unwrap(), ());
-    for item in items.iter().filter(|item| filter.admits(row(item)) == Ok(true)) {
+    interests.iter().for_each(|interest| index.insert(interest, ()));
+    for item in items.iter().filter(|item| admits(filter, item) == Ok(true)) {
         let mut is_woken = false;
-        index.concerned(&insert(ITEM, item), usize::MAX, |list| is_woken |= !list.is_empty());
+        let wake = |list: &[()]| is_woken |= !list.is_empty();
+        index.concerned(&insert(ITEM, item), &Parents::default(), usize::MAX, wake);
         assert!(is_woken, "the index misses a row that passes");
     }
 }
@@ -188,24 +200,40 @@ fn assert_index_misses_nothing(filter: &Filter, items: &[Vec<u8>]) {
 fn assert_sets_follow_an_insert(later: &Filter, cell: &str, items: &[Vec<u8>]) {
     let with_one_seat = || load(&later.program, cell, |table| if table == SEAT { 1 } else { 4 });
     let Some(earlier) = later.reads(SEAT).then(with_one_seat).flatten() else { return };
-    let (mut deltas, mut room) = (earlier.no_deltas(), Room::for_deltas());
-    for seat in &rows(CATALOG.get(SEAT).unwrap(), cell)[1..] {
-        earlier.note(&mut deltas, &insert(SEAT, seat), &mut room);
+    let changes =
+        earlier.sets.iter().flatten().zip(later.sets.iter().flatten()).map(|(before, after)| {
+            let keys = std::collections::HashSet::<_>::from_iter(before.keys().chain(after.keys()));
+            Some(Arc::new(before.changes_to(after, keys.into_iter())))
+        });
+    let transition =
+        Transition { changes: changes.collect(), before: earlier.clone(), after: later.clone() };
+    let seats = rows(CATALOG.get(SEAT).unwrap(), cell);
+    let is_touched =
+        seats[1..].iter().any(|seat| earlier.is_touched_by(&insert(SEAT, seat), ParentsAt::none()));
+    let is_same = transition.changes.iter().flatten().all(|changed| changed.keys.is_empty());
+    assert!(is_touched || is_same, "a change of the sets would go unnoticed");
+    if let Ok(interests) =
+        Interests::of(&earlier).and_then(|interests| interests.after(&transition))
+    {
+        assert_interests_miss_nothing(&interests, later, items);
     }
-    assert!(earlier.after(&deltas).is_none_or(|it| it.looks_like(later)), "the sets have drifted");
 
-    let Ok(difference) = earlier.difference(later) else { return };
-    for item in items.iter().map(|item| row(item)) {
-        let (Ok(before), Ok(after)) = (earlier.admits(item), later.admits(item)) else { continue };
-        assert!(before == after || is_within(&difference, item), "a shift would miss a row");
-        assert!(after || !before || !earlier.is_widened_by(later), "a row is lost in widening");
+    let difference = transition.difference(later.sets.len());
+    difference.iter().for_each(|difference| printed::assert_is_inert(&difference.sql()));
+    for item in items {
+        let (Ok(before), Ok(after)) = (admits(&earlier, item), admits(later, item)) else {
+            continue;
+        };
+        let is_sought = difference.as_ref().is_none_or(|keys| keys.term_of(row(item)) != Ok(None));
+        assert!(before == after || is_sought, "an amendment would miss a row");
+        assert!(after || !before || !transition.only_widens(), "a row is lost in widening");
     }
 }
 
 /// A condition is true, false or null.
 fn assert_each_row_passes_one(filters: [Filter; 3], items: &[Vec<u8>]) {
     for item in items {
-        let verdicts = filters.each_ref().map(|filter| filter.admits(row(item)));
+        let verdicts = filters.each_ref().map(|filter| admits(filter, item));
         let passes = verdicts.iter().filter(|verdict| **verdict == Ok(true)).count();
         assert!(
             passes == 1 || (passes == 0 && verdicts.iter().any(Result::is_err)),

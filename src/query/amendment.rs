@@ -1,0 +1,279 @@
+//! The rows that come and go when a filter's sets change. No row, and no key, is given that the user
+//! could see at neither of the two moments.
+
+use super::changes::{NetChange, Selector};
+use super::row_cache::{Lookup, MAX_KEYS};
+use super::scan::{Scan, ScanRequest};
+use super::sets::{interest_in, question_of};
+use super::{Asker, Queries, QueryError};
+use crate::access::View;
+use crate::digest::identity_of;
+use crate::filter::{Difference, Histories, Key, KeyedRows, ParentsAt, Transition};
+use crate::log::{Cut, Projection, Row, RowBuf};
+use crate::protocol::{ChangeKind, MAX_SET_ROWS};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+/// Of rows that are gained or lost within the stream. More are sent beside it.
+const MAX_STEP_BYTES: usize = 1 << 20;
+const BATCH_BYTES: usize = 256 << 10;
+/// How much of the log is searched for parents that are inserted next.
+const MAX_AHEAD_BYTES: usize = 1 << 20;
+
+pub struct Membership {
+    pub is_gained: bool,
+    pub row: RowBuf,
+}
+
+/// What takes a subset's rows from one cut to another, in batches.
+pub struct Amendment<'a> {
+    queries: &'a Queries,
+    asker: &'a Asker,
+    transition: &'a Transition,
+    cuts: [&'a Cut; 2],
+    written: NetChange,
+    is_written_due: bool,
+    scan: Option<Scan>,
+}
+
+/// What a subset shows, and what its filter reads.
+fn projection(view: &View, transition: &Transition) -> Projection {
+    let columns = view.columns().chain(transition.before.program.main.projection.columns());
+    Projection::new(&view.table, columns.map(|column| column.name.as_str()))
+}
+
+impl Queries {
+    /// The rows that one transaction brings into a subset or takes out of it without writing them.
+    pub async fn memberships(
+        &self,
+        asker: &Asker,
+        view: &View,
+        transition: &Transition,
+        cuts: [&Cut; 2],
+    ) -> Result<Arc<Vec<Membership>>, QueryError> {
+        let level = transition.changes.len();
+        let difference = transition.difference(level).ok_or(QueryError::TooMuch)?;
+        if difference.0.is_empty() {
+            return Ok(Arc::default());
+        } else if transition.before.program.main.source.reader.is_some() {
+            return Err(QueryError::Overtaken);
+        }
+        let projection = projection(view, transition);
+        let find = async {
+            let found =
+                self.histories(asker, (transition, level), &projection, &difference, cuts).await?;
+            let rows = rows_within(&difference, &found, cuts)?;
+            Ok(Arc::new(self.judge(asker, transition, rows, cuts).await?))
+        };
+        let question =
+            question_of(transition, level, cuts).map(|it| identity_of(&(it, &projection)));
+        self.memberships.answer(question, asker, find).await
+    }
+
+    /// The second cut is a position.
+    pub async fn amendment<'a>(
+        &'a self,
+        asker: &'a Asker,
+        view: &View,
+        transition: &'a Transition,
+        cuts: [&'a Cut; 2],
+    ) -> Result<Amendment<'a>, QueryError> {
+        let (Transition { before, after, .. }, level) = (transition, transition.changes.len());
+        let (main, projection) = (&before.program.main, projection(view, transition));
+        let interests = [interest_in(before, level)?, interest_in(after, level)?];
+        let wants = |row: Row<'_>| before.may_pass(level, row) || after.may_pass(level, row);
+        let selector = Selector { projection: &projection, interests: &interests, wants: &wants };
+        let mut written = NetChange::default();
+        self.add_net_change(&mut written, &selector, cuts).await?;
+
+        let condition = match transition.difference(level) {
+            Some(difference) => (!difference.0.is_empty()).then(|| difference.sql()),
+            // That would be every row of the table, each with its parents.
+            None if after.fetches_parents() => return Err(QueryError::TooMuch),
+            None => Some(before.index_keys(level)?.or(after.index_keys(level)?).sql()),
+        };
+        let mut scan = None;
+        if let Some(condition) = condition {
+            let reader = main.source.reader.as_deref().map(|role| (role, after));
+            // Under the user's own role, the rows that they have lost cannot be found.
+            if reader.is_some() && (!transition.only_widens() || main.unreadable_column().is_some())
+            {
+                return Err(QueryError::TooMuch);
+            }
+            let request =
+                ScanRequest { selector, condition, limit: None, reader, at: cuts[1].end() };
+            scan = Some(self.scan(&self.snapshots, asker, request).await?);
+        }
+        Ok(Amendment {
+            queries: self,
+            asker,
+            transition,
+            cuts,
+            written,
+            is_written_due: true,
+            scan,
+        })
+    }
+
+    /// The rows of a set's table, at the second cut, for which an inner set has changed.
+    pub(super) async fn affected_rows(
+        &self,
+        asker: &Asker,
+        (transition, level): (&Transition, usize),
+        difference: &Difference,
+        cuts @ [_, to]: [&Cut; 2],
+    ) -> Result<Vec<RowBuf>, QueryError> {
+        let projection = &transition.before.program.sets[level].projection;
+        match self.histories(asker, (transition, level), projection, difference, cuts).await {
+            Err(QueryError::TooMuch) => {}
+            found => return rows_within(difference, &found?, [to]),
+        }
+        let wants = |row: Row<'_>| difference.term_of(row) != Ok(None);
+        let selector = Selector { projection, interests: &[], wants: &wants };
+        let (condition, limit) = (difference.sql(), Some(MAX_SET_ROWS));
+        let request = ScanRequest { selector, condition, limit, reader: None, at: to.end() };
+        let (mut scan, mut rows) =
+            (self.scan(&self.snapshots, asker, request).await?, NetChange::default());
+        while let Some(row) = scan.next().await? {
+            rows.add(row, 1)?;
+        }
+        let rows = rows.counts.into_iter();
+        Ok(rows.flat_map(|(row, count)| std::iter::repeat_n(row, count as usize)).collect())
+    }
+
+    /// For each term of the difference.
+    async fn histories(
+        &self,
+        asker: &Asker,
+        (transition, level): (&Transition, usize),
+        projection: &Projection,
+        difference: &Difference,
+        [from, to]: [&Cut; 2],
+    ) -> Result<Vec<Histories>, QueryError> {
+        let (mut found, span) = (Vec::new(), [from.start(), to.end().max(from.end())]);
+        for (probes, keys) in &difference.0 {
+            if keys.len() > MAX_KEYS {
+                return Err(QueryError::TooMuch);
+            }
+            let rows = KeyedRows::new(projection.clone(), probes.clone());
+            let lookup = Lookup { rows: &rows, keys, span, max_bytes: MAX_STEP_BYTES };
+            let likely = self.parents_inserted_after(from, (transition, level), &rows);
+            found.push(
+                self.look_up(asker, lookup, async { likely.await.unwrap_or_default() }).await?,
+            );
+        }
+        Ok(found)
+    }
+
+    /// The children of each will be asked for in turn, and a new parent has few.
+    async fn parents_inserted_after(
+        &self,
+        cut: &Cut,
+        (transition, level): (&Transition, usize),
+        children: &KeyedRows,
+    ) -> anyhow::Result<HashSet<Key>> {
+        let (program, log, mut keys) =
+            (&transition.before.program, &self.source.log, HashSet::new());
+        let mut joins =
+            program.level(level).inner.iter().filter_map(|set| program.sets[*set].join.as_ref());
+        let Some(join) = joins.find(|join| join.sought == children.key) else { return Ok(keys) };
+        let mut blocks = log.blocks(log.seek(cut.start()).await?, self.source.fanout.head().offset);
+        let mut bytes = 0;
+        while bytes < MAX_AHEAD_BYTES
+            && let Some(block) = blocks.next().await?
+        {
+            bytes += block.stored_bytes();
+            let later = block.parts.iter().filter(|part| !cut.includes(&part.commit));
+            let inserts = later.flat_map(|part| block.each_change(part)).filter(|change| {
+                (change.kind, change.table)
+                    == (ChangeKind::Insert, join.parent.projection.table.oid)
+            });
+            let inserted = inserts.filter_map(|change| join.parent.key.read(change.post?).ok()?);
+            keys.extend(inserted.take(MAX_KEYS - keys.len()));
+        }
+        Ok(keys)
+    }
+
+    /// Of rows that are there at both cuts.
+    async fn judge(
+        &self,
+        asker: &Asker,
+        transition: &Transition,
+        rows: Vec<RowBuf>,
+        cuts @ [from, to]: [&Cut; 2],
+    ) -> Result<Vec<Membership>, QueryError> {
+        let (level, bare) = (transition.changes.len(), Vec::from_iter(&rows));
+        let parents = self.parents_of_rows(asker, (transition, level), &bare, cuts).await?;
+        let mut changed = Vec::new();
+        for row in rows {
+            tokio::task::coop::consume_budget().await;
+            let is_gained = transition.after.admits(row.row(), ParentsAt(&parents, to))?;
+            if is_gained != transition.before.admits(row.row(), ParentsAt(&parents, from))? {
+                changed.push(Membership { is_gained, row });
+            }
+        }
+        Ok(changed)
+    }
+}
+
+/// Those that are there at each of the cuts, once, though they may meet several terms.
+fn rows_within<const N: usize>(
+    difference: &Difference,
+    found: &[Histories],
+    cuts: [&Cut; N],
+) -> Result<Vec<RowBuf>, QueryError> {
+    let mut rows = Vec::new();
+    for (term, histories) in found.iter().enumerate() {
+        for row in histories.values().flat_map(|history| history.rows_at(cuts)) {
+            if term == 0 || difference.term_of(row.row())? == Some(term) {
+                rows.push(row.clone());
+            }
+        }
+    }
+    Ok(rows)
+}
+
+impl Amendment<'_> {
+    /// The first batch has the rows that were written: as they were, if the subset had them, and as
+    /// they ended up, if it has them.
+    pub async fn next(&mut self) -> Result<Option<Vec<Membership>>, QueryError> {
+        if std::mem::take(&mut self.is_written_due) {
+            return self.written().await.map(Some);
+        }
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES
+            && let Some(scan) = &mut self.scan
+        {
+            match scan.next().await? {
+                Some(row) if self.written.counts.contains_key(&row) => {}
+                Some(row) => {
+                    bytes += row.memory();
+                    rows.push(row);
+                }
+                None => self.scan = None,
+            }
+        }
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        self.queries.judge(self.asker, self.transition, rows, self.cuts).await.map(Some)
+    }
+
+    async fn written(&self) -> Result<Vec<Membership>, QueryError> {
+        let Amendment { queries, asker, transition, cuts: cuts @ [from, to], .. } = *self;
+        let (rows, mut changed) = (Vec::from_iter(self.written.counts.keys()), Vec::new());
+        for rows in rows.chunks(MAX_KEYS) {
+            let level = (transition, transition.changes.len());
+            let parents = queries.parents_of_rows(asker, level, rows, cuts).await?;
+            for &row in rows {
+                let is_gained = self.written.counts[row] > 0;
+                let (filter, cut) =
+                    if is_gained { (&transition.after, to) } else { (&transition.before, from) };
+                if filter.admits(row.row(), ParentsAt(&parents, cut))? {
+                    changed.push(Membership { is_gained, row: row.clone() });
+                }
+            }
+        }
+        Ok(changed)
+    }
+}

@@ -1,0 +1,76 @@
+//! What subsets need to know beyond the log, worked out once for all who need it.
+//!
+//! Everything here is about a position of the log, never about "now". So two connections that ask the
+//! same get the same answer whenever they ask, and the second gets it from memory.
+//!
+//! | file | answers |
+//! | --- | --- |
+//! | `changes` | what the log has between two cuts |
+//! | `scan` | which rows a table had at a position |
+//! | `row_cache` | the same by key, kept current from the log |
+//! | `parents` | the parents that some rows name |
+//! | `sets` | a filter's sets at a position, and how they change between two |
+//! | `amendment` | which rows a subset then gains and loses |
+//! | `router` | whom a block concerns by its rows' parents |
+
+mod amendment;
+mod changes;
+mod error;
+mod memo;
+mod parents;
+mod router;
+mod row_cache;
+mod scan;
+mod sets;
+
+pub use amendment::{Amendment, Membership};
+pub use error::QueryError;
+pub use memo::Asker;
+
+use crate::catalog::Watcher;
+use crate::filter::{Parents, Set};
+use crate::limits::Limits;
+use crate::pool::Pool;
+use crate::replication::Source;
+use memo::Memo;
+use std::sync::Arc;
+
+/// For one log.
+pub struct Queries {
+    pub source: Arc<Source>,
+    watcher: Watcher,
+    limits: Limits,
+    /// For scans of any size, and for lookups by key, which must not wait behind those.
+    snapshots: Pool,
+    lookups: Pool,
+    row_caches: row_cache::RowCaches,
+    parents: Memo<Arc<Parents>>,
+    sets: Memo<Option<Set>>,
+    set_changes: Memo<sets::SetChange>,
+    memberships: Memo<Arc<Vec<Membership>>>,
+}
+
+impl Queries {
+    /// Its router runs until the log ends.
+    pub fn start(
+        source: Arc<Source>,
+        watcher: Watcher,
+        limits: Limits,
+        [snapshots, lookups]: [Pool; 2],
+    ) -> Arc<Queries> {
+        let queries = Arc::new(Queries {
+            source,
+            watcher,
+            limits,
+            snapshots,
+            lookups,
+            row_caches: row_cache::RowCaches::default(),
+            parents: Memo::new(|parents| parents.count()),
+            sets: Memo::new(|set| set.as_ref().map_or(0, |set| set.size().weight())),
+            set_changes: Memo::new(sets::SetChange::weight),
+            memberships: Memo::new(|rows| rows.iter().map(|change| change.row.memory() / 64).sum()),
+        });
+        tokio::spawn(queries.clone().route());
+        queries
+    }
+}

@@ -1,0 +1,342 @@
+//! Drives a connection's feed, and says when its subsets are ready.
+
+use super::Action;
+use super::jobs::{Jobs, is_slow};
+use crate::access::{Identity, Signer};
+use crate::catalog::Catalog;
+use crate::fanout::Head;
+use crate::filter::Directory;
+use crate::log::{Block, Commit, Cut, Offset};
+use crate::offload::SMALL_BYTES;
+use crate::protocol::{Lsn, Refusal, ResetReason, SubsetId};
+use crate::server::subset::feed::{Feed, Pause};
+use crate::server::subset::filter_state::{FilterState, Quota};
+use crate::server::subset::job::{Horizon, Report, Revalidated, Step, Ticket};
+use crate::server::subset::subscription::{Owed, Phase, Subscription, Waiting};
+use crate::server::subset::subscriptions::{Occasion, Subscriptions};
+use crate::server::transport::frames::SnapshotFrames;
+use crate::server::transport::outbox::Outbox;
+use crate::turns::User;
+use serde_json::value::RawValue;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+/// While subsets wait, further `SUBSCRIBE`s are taken only up to this many.
+const MAX_UNANSWERED: usize = 4;
+
+pub struct Subscriber {
+    pub feed: Feed,
+    jobs: Jobs,
+    /// What the feed is reading towards. It stays put until reached, so that it is reached.
+    pub target: Head,
+    pub has_subscribed: bool,
+    /// With those, a position past their epoch's end would pass for one that a restore has undone.
+    has_old_handles: bool,
+    pub user: User,
+    /// The blocks at hand come under a catalog for which this much text must be bound again.
+    unbound_bytes: usize,
+}
+
+/// What a `SUBSCRIBE` comes to.
+pub struct Admitted {
+    pub subscriptions: Vec<Subscription>,
+    /// Where those that resume need the log from.
+    pub start: Option<Offset>,
+    /// The client's position, if it resumes anything, and whether some handle is of an earlier epoch.
+    pub resumed: Option<(Lsn, bool)>,
+    /// `None` for a replay, which is answered where it starts.
+    pub horizon: Option<Horizon>,
+    pub reference: Option<Box<RawValue>>,
+}
+
+impl Subscriber {
+    pub fn new(signer: Signer, head: Head, identity: &Identity, quota: Quota) -> Subscriber {
+        let subscriptions = Subscriptions::new(identity.role.clone(), quota);
+        Subscriber {
+            feed: Feed::new(signer, subscriptions, head.offset, head.lsn()),
+            jobs: Jobs::default(),
+            target: head,
+            has_subscribed: false,
+            has_old_handles: false,
+            user: identity.user(),
+            unbound_bytes: 0,
+        }
+    }
+
+    pub fn position(&self) -> Lsn {
+        self.feed.position
+    }
+
+    /// Whether other messages may be sent now.
+    pub fn is_between_transactions(&self) -> bool {
+        !self.feed.is_in_transaction()
+    }
+
+    /// Whether all that is under way is a wait that can be overtaken, so that the subsets or the user
+    /// may change.
+    pub fn is_settled(&self) -> bool {
+        self.is_between_transactions()
+            && !self.feed.subscriptions.needs().any()
+            && self.are_waits_overtaken()
+            && !self.is_goal_due()
+            && self.feed.owed_readies.is_empty()
+    }
+
+    pub fn has_room_for_a_request(&self) -> bool {
+        self.feed.goal.as_ref().is_none_or(|goal| goal.references.len() < MAX_UNANSWERED)
+    }
+
+    /// Whether all that a write at `lsn` did to live subsets has been sent.
+    pub fn has_shown(&self, lsn: Lsn) -> bool {
+        let is_amended_by_it = |subscription: &Subscription| {
+            subscription.amended_at == Some(lsn)
+                && !subscription.waiting().is_some_and(Waiting::is_locked)
+        };
+        lsn <= self.position() && !self.feed.subscriptions.iter().any(is_amended_by_it)
+    }
+
+    /// Before its first `READY`, only if it resumed something, and in the same epoch.
+    pub fn may_hear_progress(&self) -> bool {
+        let is_any_live = || self.feed.subscriptions.iter().any(Subscription::is_live);
+        let is_awaited = self.feed.goal.is_some() || self.wants_ticks();
+        !self.feed.subscriptions.needs().job
+            && (!is_awaited || (!self.has_old_handles && is_any_live()))
+    }
+
+    pub fn wants_ticks(&self) -> bool {
+        self.feed.subscriptions.waiting().next().is_some()
+    }
+
+    pub fn set_identity(&mut self, identity: &Identity) {
+        let is_same_user = std::mem::replace(&mut self.user, identity.user()) == self.user;
+        self.jobs.have_old_claims = self.wants_ticks();
+        self.feed.subscriptions.set_identity(&identity.role, identity.may_replay, is_same_user);
+    }
+
+    /// For claims that take effect before their position: changes go on only if they stay the same.
+    pub fn pin_changes_only(&mut self) {
+        self.feed.subscriptions.edit(|all| {
+            for Subscription { filter_state, kind, .. } in all {
+                if !kind.holds_rows() && filter_state.known().is_some_and(|known| known.is_doubted)
+                {
+                    *filter_state = FilterState::Unknown { expected: Some(filter_state.digest()) };
+                }
+            }
+        });
+    }
+
+    pub fn admit(&mut self, admitted: Admitted, out: &mut Outbox) {
+        let Admitted { subscriptions, start, resumed, horizon, reference } = admitted;
+        start.into_iter().for_each(|start| self.feed.rewind(start));
+        if let Some(resumed) = resumed {
+            (self.feed.position, self.has_old_handles) = resumed;
+        }
+        self.feed.subscriptions.edit(|all| *all = subscriptions);
+        match horizon {
+            Some(horizon) => self.feed.aim_at(horizon).references.push(reference),
+            None => {
+                let subscriptions = self.feed.subscriptions.iter();
+                subscriptions
+                    .for_each(|subscription| out.push(&subscription.reset(ResetReason::New)));
+                self.feed.owed_readies.push(reference);
+            }
+        }
+    }
+
+    pub fn accept(&mut self, blocks: Vec<Arc<Block>>) {
+        let unbound =
+            blocks.iter().map(|block| self.feed.subscriptions.unbound_bytes(&block.catalog));
+        self.unbound_bytes = unbound.max().unwrap_or(0);
+        self.feed.accept(blocks);
+    }
+
+    /// The next [`Subscriber::advance`] costs no more than binding this much SQL.
+    pub fn cost_bytes(&self, head: &Head) -> usize {
+        let subscriptions = &self.feed.subscriptions;
+        match self.feed.wants_blocks_from() {
+            Some(cursor) if cursor < head.offset => 0,
+            Some(_) => subscriptions.unbound_bytes(&head.catalog),
+            None if self.feed.is_at_a_costly_row => SMALL_BYTES,
+            None => self.unbound_bytes.max(subscriptions.filter_bytes()),
+        }
+    }
+
+    /// Does one batch of work.
+    pub fn advance(
+        &mut self,
+        (head, directory): (&Head, &Directory),
+        identity: &Arc<Identity>,
+        out: &mut Outbox,
+    ) -> Action {
+        if self.is_between_transactions()
+            && let Some(action) = self.next_need(identity)
+        {
+            return action;
+        }
+        if let Some(cursor) = self.feed.wants_blocks_from() {
+            if cursor >= self.target.offset || self.target.lsn() < self.position() {
+                self.target = head.clone();
+            }
+            if cursor < self.target.offset {
+                return Action::Read(cursor..self.target.offset);
+            }
+        }
+        self.feed.is_goal_due = self.is_goal_due();
+        match self.feed.pump(directory, out) {
+            Pause::Tired => return Action::Yield,
+            Pause::NeedsParents(request) => return Action::FindParents(Box::new(request)),
+            Pause::Exact if self.is_goal_due() => self.send_readies(out),
+            Pause::Exact | Pause::Other => {}
+        }
+        if self.feed.wants_blocks_from() != Some(self.target.offset)
+            || self.feed.subscriptions.needs().any()
+        {
+            return Action::Continue;
+        }
+
+        let has_passed = |horizon: Horizon| {
+            self.target.lsn() >= horizon.lsn && self.target.progress.reflected >= horizon.announced
+        };
+        let is_ready = self.is_goal_due()
+            && self.feed.goal.as_ref().is_some_and(|goal| has_passed(goal.horizon));
+        let occasion = if is_ready { Occasion::Ready } else { Occasion::Head };
+        let occasion = (self.target.lsn() >= self.position()).then_some(occasion);
+        let edits = self.feed.subscriptions.edits;
+        self.feed.arrive(&self.target, occasion, out);
+        if matches!(occasion, Some(Occasion::Ready))
+            && self.is_goal_due()
+            && !self.feed.subscriptions.needs().any()
+        {
+            self.send_readies(out);
+        }
+        // A subset that has just been changed may need something.
+        let is_done = self.feed.subscriptions.edits == edits
+            && !self.jobs.can_start(&self.feed.subscriptions);
+        if is_done {
+            Action::Park { wants_every_head: self.is_goal_due() }
+        } else {
+            Action::Continue
+        }
+    }
+
+    fn next_need(&mut self, identity: &Arc<Identity>) -> Option<Action> {
+        let needs = self.feed.subscriptions.needs();
+        if needs.revalidation {
+            Some(Action::Revalidate)
+        } else if let Some(job) = self.jobs.start_next(&mut self.feed.subscriptions, identity) {
+            Some(Action::Start(Box::new(job)))
+        } else if needs.job {
+            Some(Action::Hold)
+        } else {
+            needs.step.map(|commit| Action::Step(Box::new(commit)))
+        }
+    }
+
+    pub fn revalidated(&mut self, mut outcomes: HashMap<SubsetId, Revalidated>, out: &mut Outbox) {
+        let (quota, position) = (self.feed.subscriptions.quota.clone(), self.position());
+        let mut owed = Owed::Nothing;
+        self.feed.subscriptions.retain(out, |subscription, _, out| {
+            let Some(Revalidated { filter, interruption }) = outcomes.remove(&subscription.id)
+            else {
+                return Ok(());
+            };
+            match (filter, subscription.filter_state.known_mut()) {
+                (Some(filter), _) => subscription.filter_state.set(filter, &quota)?,
+                (None, Some(known)) => known.is_doubted = false,
+                (None, None) => {}
+            }
+            if let Some(interruption) = interruption {
+                let position = subscription.holds_up_to(position);
+                owed = owed.max(subscription.interrupt(interruption, position, out)?);
+            }
+            Ok(())
+        });
+        self.feed.owe(owed);
+    }
+
+    pub fn stepped(
+        &mut self,
+        commit: &Commit,
+        steps: HashMap<SubsetId, Result<Step, Refusal>>,
+        out: &mut Outbox,
+    ) {
+        let failures =
+            steps.iter().filter_map(|(id, step)| Some((id.clone(), step.as_ref().err()?.clone())));
+        self.feed.subscriptions.fall_behind(failures.collect(), commit, self.feed.position, out);
+        let (quota, mut steps, mut is_amended) =
+            (self.feed.subscriptions.quota.clone(), steps, false);
+        self.feed.subscriptions.retain(out, |subscription, _, out| {
+            let step = steps.remove(&subscription.id).filter(|_| subscription.waiting().is_none());
+            let Some(Ok(Step { transition, memberships })) = step else { return Ok(()) };
+            subscription.filter_state.step(transition, commit.lsn, &quota)?;
+            let mut frames = SnapshotFrames::new(subscription.id.clone());
+            for change in memberships.iter() {
+                frames.put_or_remove(subscription.shape(), change.row.row(), change.is_gained, out);
+            }
+            frames.flush(out);
+            if !memberships.is_empty() || !subscription.is_live() {
+                subscription.note_amendment_at(commit);
+                (subscription.phase, is_amended) =
+                    (Phase::Loading(Cut::at(commit.just_before())), true);
+            }
+            Ok(())
+        });
+        if is_amended {
+            self.feed.aim_at(Horizon::at(commit.lsn));
+        }
+    }
+
+    /// Call between transactions, like [`Subscriber::report`]. `catalog` is the latest.
+    pub fn tick(&mut self, catalog: &Arc<Catalog>, out: &mut Outbox) {
+        self.jobs.tick(&mut self.feed, catalog, out);
+    }
+
+    pub fn report(&mut self, report: Report, catalog: &Arc<Catalog>, out: &mut Outbox) {
+        match report {
+            Report::Started(ticket, view) => {
+                self.feed
+                    .subscriptions
+                    .with_ticket(&ticket, |subscription| subscription.announce(*view, out));
+            }
+            Report::Done(ticket, outcome) => self.jobs.note_outcome(ticket, outcome),
+            Report::Ended(id) => self.jobs.end(id, &mut self.feed, catalog, out),
+        }
+    }
+
+    /// Whether frames that a job has made are still to be sent.
+    pub fn takes_frames(&mut self, ticket: &Ticket) -> bool {
+        let note =
+            |subscription: &mut Subscription| subscription.waiting_mut().map(Waiting::note_frames);
+        self.feed.subscriptions.with_ticket(ticket, note).is_some()
+    }
+
+    /// A client that sends no `ref` would take any `READY` for its answer, so only a lock is reason
+    /// enough to send it one early.
+    fn are_waits_overtaken(&self) -> bool {
+        let references = || self.feed.goal.iter().flat_map(|goal| &goal.references);
+        let mut waiting = self.feed.subscriptions.waiting();
+        waiting.all(|waiting| {
+            waiting.is_locked() || (is_slow(waiting) && references().all(Option::is_some))
+        })
+    }
+
+    fn is_goal_due(&self) -> bool {
+        self.feed.goal.is_some()
+            && self.are_waits_overtaken()
+            && (!self.wants_ticks() || self.feed.subscriptions.any_is_loading())
+    }
+
+    /// While subsets wait, the others get a `READY` that answers no `SUBSCRIBE`.
+    fn send_readies(&mut self, out: &mut Outbox) {
+        let horizon = self.feed.goal.as_ref().map_or(Lsn(0), |goal| goal.horizon.lsn);
+        (self.feed.position, self.has_old_handles) = (self.position().max(horizon), false);
+        let is_answer = !self.wants_ticks();
+        let references =
+            self.feed.goal.take_if(|_| is_answer).map(|goal| goal.references).unwrap_or_default();
+        let unasked = references.is_empty().then_some(None);
+        references
+            .into_iter()
+            .chain(unasked)
+            .for_each(|reference| self.feed.send_ready(reference, out));
+    }
+}

@@ -1,0 +1,141 @@
+//! Works out what a `SUBSCRIBE` comes to.
+
+use super::state::{Admitted, Subscriber};
+use crate::offload::{JSON_BYTES_PER_BYTE, offload};
+use crate::protocol::{Code, Refusal, Response, Resume, Subscribe};
+use crate::server::close::{CloseReason, log_ended};
+use crate::server::load::{LoadContext, replay_start, restore};
+use crate::server::subset::admission::{Admission, Asked, take_memory};
+use crate::server::subset::subscription::Subscription;
+use crate::server::transport::outbox::Outbox;
+use std::collections::{HashMap, HashSet};
+
+/// Subsets are bound in batches of about this much text, and other users get a turn in between.
+const BATCH_BYTES: usize = 16 << 10;
+
+pub async fn subscribe(
+    LoadContext { shared, queries, identity }: LoadContext<'_>,
+    subscriber: &mut Subscriber,
+    mut request: Subscribe,
+    out: &mut Outbox,
+) -> Result<(), CloseReason> {
+    let (source, user) = (&*queries.source, subscriber.user);
+    let limits = &shared.limits;
+    let is_replay = request.from.as_ref().is_some_and(|from| from.handles.is_none());
+    let with_rows = !is_replay && request.snapshot != Some(false);
+    let read = |subset| Asked::new(subset, with_rows, limits);
+    let bytes: usize = request.subsets.iter().flatten().map(|json| json.get().len()).sum();
+    let asked = offload(user, bytes / JSON_BYTES_PER_BYTE, || {
+        let subsets = request.take_subsets(limits.max_subsets)?;
+        Ok::<_, Refusal>(subsets.map(|subsets| Vec::from_iter(subsets.map(read))))
+    });
+    let (asked, from) = (asked.await?, request.from.as_ref());
+    if std::mem::replace(&mut subscriber.has_subscribed, true) && from.is_some() {
+        return Err(Code::Invalid
+            .because("only a connection's first SUBSCRIBE takes `from`")
+            .into());
+    }
+    let reading = shared.watcher.fresh().await?;
+    if !source.describes(&reading) {
+        return Err(log_ended().into());
+    }
+    let is_undone = match from {
+        Some(from) => shared.unless_outage(restore::is_undone(source, from, &reading)).await?,
+        None => false,
+    };
+    // Changes only start from the catalog at their position, which the log may have yet to reach.
+    let is_of_changes = |from: &&Resume| from.handles.is_none() || request.snapshot == Some(false);
+    if let Some(from) = from.filter(is_of_changes).filter(|_| !is_undone) {
+        let reach = async { Ok(source.fanout.reach(from.lsn).await.ok_or_else(log_ended)?) };
+        shared.unless_outage(reach).await?;
+    }
+    let admission = Admission { source: source, identity, reading: &reading, from, is_undone };
+    let bare = from.filter(|from| from.handles.is_none());
+    let asked =
+        asked.unwrap_or_else(|| admission.every_readable_table().into_iter().map(read).collect());
+    if request.numbered == Some(true) {
+        admission.require_replay_role("number changes")?;
+    }
+    subscriber.feed.subscriptions.numbered_at =
+        (request.numbered == Some(true)).then_some(reading.time);
+    let replay = match bare {
+        Some(from) => Some(
+            Box::pin(shared.unless_outage(replay_start::start(&admission, &asked, from))).await?,
+        ),
+        None if from.is_some_and(|from| from.or_later == Some(true)) => {
+            return Err(Code::Invalid
+                .because("`orLater` is for a replay, without `handles`")
+                .into());
+        }
+        None => None,
+    };
+
+    // Those that the request drops are freed before any new one is bound.
+    let wanted: HashMap<_, _> = asked.iter().map(|asked| (&asked.id, &asked.selection)).collect();
+    let is_wanted = |held: &Subscription| {
+        wanted.get(&held.id).is_some_and(|asked| asked.as_ref() == Ok(&*held.selection))
+    };
+    let earlier_ids =
+        HashSet::<_>::from_iter(subscriber.feed.subscriptions.iter().map(|held| held.id.clone()));
+    let mut kept: HashMap<_, _> = subscriber
+        .feed
+        .subscriptions
+        .edit(|all| all.drain(..).filter(is_wanted).map(|held| (held.id.clone(), held)).collect());
+    let rules = kept.values().filter_map(|held| held.view().rule.as_ref());
+    let mut memory_bytes = rules.map(|rule| rule.memory_bytes()).sum();
+    let mut admit = |Asked { id, selection, cached }| {
+        if let Some(held) = kept.remove(&id) {
+            return Ok((held, None));
+        }
+        let mut admitted = match &replay {
+            Some((lsn, catalog)) => admission.replayed(id, selection?, *lsn, catalog)?,
+            None => admission.admit(id, selection?, cached.as_ref())?,
+        };
+        // The client may take the rows of the earlier subset with this id for current.
+        let is_replacement = earlier_ids.contains(&admitted.0.id);
+        admitted
+            .0
+            .waiting_mut()
+            .into_iter()
+            .for_each(|waiting| waiting.is_trusted |= is_replacement);
+        take_memory(admitted.0.view(), &mut memory_bytes).map(|()| admitted)
+    };
+    let (mut subscriptions, mut starts) =
+        (Vec::new(), Vec::from_iter(replay.as_ref().map(|it| it.0)));
+    let mut asked = asked.into_iter().peekable();
+    while asked.peek().is_some() {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(next) = asked.next_if(|_| bytes < BATCH_BYTES) {
+            bytes += next.text_bytes();
+            batch.push(next);
+        }
+        let admit_batch = || {
+            for next in batch {
+                let id = next.id.clone();
+                match admit(next) {
+                    Ok((subscription, start)) => {
+                        starts.extend(start);
+                        subscriptions.push(subscription);
+                    }
+                    Err(refusal) => out.push(&Response::error(Some(id), refusal)),
+                }
+            }
+        };
+        offload(user, bytes, admit_batch).await;
+    }
+    let mut start = None;
+    if let Some(lsn) = starts.into_iter().min() {
+        start = Some(source.log.seek(lsn).await?);
+    }
+    let resumed =
+        from.filter(|_| replay.is_some() || subscriptions.iter().any(Subscription::is_live));
+    let resumed = resumed.map(|from| {
+        let mut handles = from.handles.iter().flat_map(|handles| handles.values());
+        let has_old_handles = handles.any(|handle| !source.signer.is_of_this_era(handle));
+        (replay.as_ref().map_or(from.lsn, |(lsn, _)| *lsn), has_old_handles)
+    });
+    let (horizon, reference) =
+        (replay.is_none().then(|| reading.as_ref().into()), request.reference);
+    subscriber.admit(Admitted { subscriptions, start, resumed, horizon, reference }, out);
+    Ok(())
+}

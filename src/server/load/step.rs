@@ -1,0 +1,108 @@
+//! What the stream waits for: a block's parents, and what one transaction does to subsets' sets.
+//!
+//! A subset with rows waits only briefly, since it can fall behind and be amended beside the stream.
+
+use super::LoadContext;
+use crate::filter::{Filter, Parents};
+use crate::log::{Commit, Cut};
+use crate::protocol::{Refusal, SubsetId};
+use crate::query::{Asker, QueryError};
+use crate::server::close::{CloseReason, refusal_for};
+use crate::server::subset::feed::ParentsRequest;
+use crate::server::subset::job::Step;
+use crate::server::subset::subscription::Subscription;
+use crate::server::subset::subscriptions::Subscriptions;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+/// For a subset that has no other way to go on.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(200);
+
+/// With why some are missing, if they are.
+pub async fn parents(
+    context: LoadContext<'_>,
+    ParentsRequest { block, paths, is_committed }: &ParentsRequest,
+) -> Result<(Parents, Option<Refusal>), CloseReason> {
+    let (mut parents, mut failure) = (Parents::default(), None);
+    let Some(first) = block.parts.first() else { return Ok((parents, failure)) };
+    let askers = Askers::at(context, &first.commit);
+    for (path, must_wait) in paths {
+        let ask = |asker| context.queries.parents_of_block(asker, block, path);
+        match askers.ask(*must_wait || *is_committed, ask).await? {
+            Ok(found) => parents.extend(&found),
+            Err(refusal) if *is_committed => {
+                return Err(crate::protocol::Code::Unavailable.because(refusal.message).into());
+            }
+            Err(refusal) => failure = Some(refusal),
+        }
+    }
+    Ok((parents, failure))
+}
+
+pub async fn steps(
+    context: LoadContext<'_>,
+    subscriptions: &Subscriptions,
+    commit: &Commit,
+) -> Result<HashMap<SubsetId, Result<Step, Refusal>>, CloseReason> {
+    let (askers, mut steps) = (Askers::at(context, commit), HashMap::new());
+    for subscription in subscriptions.iter().filter(|subscription| subscription.waiting().is_none())
+    {
+        let known = subscription.filter_state.known();
+        if let Some(known) = known.filter(|known| known.awaited_step == Some(*commit)) {
+            let ask = |asker| step(context, asker, subscription, &known.filter, commit);
+            steps.insert(
+                subscription.id.clone(),
+                askers.ask(!subscription.kind.holds_rows(), ask).await?,
+            );
+        }
+    }
+    Ok(steps)
+}
+
+async fn step(
+    LoadContext { queries, .. }: LoadContext<'_>,
+    asker: &Asker,
+    subscription: &Subscription,
+    before: &Filter,
+    commit: &Commit,
+) -> Result<Step, QueryError> {
+    let (cuts, holds_rows) =
+        ([commit.just_before(), commit.lsn].map(Cut::at), subscription.kind.holds_rows());
+    let transition = queries.transition(asker, before, cuts.each_ref(), holds_rows).await?;
+    let mut memberships = Default::default();
+    if holds_rows {
+        memberships =
+            queries.memberships(asker, subscription.view(), &transition, cuts.each_ref()).await?;
+    }
+    Ok(Step { transition, memberships })
+}
+
+struct Askers {
+    hurried: Asker,
+    patient: Asker,
+    began: Instant,
+}
+
+impl Askers {
+    fn at(LoadContext { shared, identity, .. }: LoadContext<'_>, commit: &Commit) -> Askers {
+        let hurried = Asker::in_a_hurry(Some(identity), commit, &shared.watcher);
+        Askers { hurried, patient: Asker::patient(identity), began: Instant::now() }
+    }
+
+    async fn ask<'a, T, F: Future<Output = Result<T, QueryError>>>(
+        &'a self,
+        must_wait: bool,
+        ask: impl Fn(&'a Asker) -> F,
+    ) -> Result<Result<T, Refusal>, CloseReason> {
+        loop {
+            match ask(if must_wait { &self.patient } else { &self.hurried }).await {
+                Ok(answer) => return Ok(Ok(answer)),
+                Err(QueryError::Locked) if must_wait && self.began.elapsed() < LOCK_TIMEOUT => {
+                    tokio::time::sleep(LOCK_RETRY).await;
+                }
+                Err(error) => return refusal_for(error).map(Err),
+            }
+        }
+    }
+}

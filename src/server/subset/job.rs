@@ -1,0 +1,148 @@
+//! What is asked of Postgres for a connection's subsets, and what comes back. Most of it is a job,
+//! which runs beside the stream.
+
+use super::filter_state::{FilterState, Quota};
+use super::kind::Interruption;
+use crate::access::{Identity, Selection, View};
+use crate::catalog::Reading;
+use crate::filter::{Filter, Transition};
+use crate::log::{Cut, Offset};
+use crate::protocol::{Lsn, Refusal, SubsetId};
+use crate::query::Membership;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub struct Job {
+    pub id: JobId,
+    pub identity: Arc<Identity>,
+    pub work: Work,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct JobId(pub u64);
+
+pub enum Work {
+    Load(Vec<Task>, Quota),
+    /// Each from its cut, under its filter there. Without a horizon, to the present.
+    Amend(Vec<(Task, Filter, Cut)>, Option<Horizon>),
+}
+
+pub struct Task {
+    pub ticket: Ticket,
+    pub id: SubsetId,
+    pub selection: Arc<Selection>,
+    pub view: View,
+}
+
+/// Stands for one subset's place in one job.
+#[derive(Clone)]
+pub struct Ticket(Arc<(AtomicBool, CancellationToken)>);
+
+/// The subset's half. Dropping it tells the job that the work is no longer wanted.
+pub struct Stub {
+    pub ticket: Ticket,
+    _void_on_drop: DropGuard,
+}
+
+/// How far the log must be read before what was loaded is exact.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Horizon {
+    pub lsn: Lsn,
+    /// Of the catalog that it was loaded under.
+    pub announced: Lsn,
+}
+
+pub enum Report {
+    /// Its `RESET` is due, and its rows follow.
+    Started(Ticket, Box<View>),
+    Done(Ticket, Box<Outcome>),
+    Ended(JobId),
+}
+
+pub enum Outcome {
+    Loaded(FilterState, Reached),
+    Amended(Filter, Reached),
+    Refused(Refusal),
+    Locked,
+    /// The difference cannot be told.
+    NeedsLoad,
+}
+
+/// Where a job has left a subset's rows.
+#[derive(Clone)]
+pub struct Reached {
+    pub cut: Cut,
+    /// The log has all that they lack from here on.
+    pub offset: Offset,
+    pub horizon: Horizon,
+}
+
+/// What one transaction does to a subset's sets, and to rows that it does not write.
+pub struct Step {
+    pub transition: Transition,
+    pub memberships: Arc<Vec<Membership>>,
+}
+
+pub struct Revalidated {
+    /// `None` if it keeps the one that it has.
+    pub filter: Option<Filter>,
+    pub interruption: Option<Interruption>,
+}
+
+impl Work {
+    pub fn tickets(&self) -> Vec<Ticket> {
+        match self {
+            Work::Load(tasks, _) => tasks.iter().map(|task| task.ticket.clone()).collect(),
+            Work::Amend(tasks, _) => tasks.iter().map(|(task, ..)| task.ticket.clone()).collect(),
+        }
+    }
+}
+
+impl Stub {
+    pub fn new() -> Stub {
+        let ticket = Ticket(Arc::default());
+        Stub { _void_on_drop: ticket.0.1.clone().drop_guard(), ticket }
+    }
+}
+
+impl Ticket {
+    /// Succeeds once: for the job as it begins the task, or for the connection as it takes it back.
+    pub fn take(&self) -> bool {
+        !self.0.0.swap(true, Ordering::AcqRel)
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.0.0.load(Ordering::Acquire)
+    }
+
+    pub fn is_void(&self) -> bool {
+        self.0.1.is_cancelled()
+    }
+
+    pub async fn voided(&self) {
+        self.0.1.cancelled().await;
+    }
+}
+
+impl PartialEq for Ticket {
+    fn eq(&self, other: &Ticket) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Horizon {
+    pub fn at(lsn: Lsn) -> Horizon {
+        Horizon { lsn, announced: Lsn(0) }
+    }
+
+    pub fn max(self, other: Horizon) -> Horizon {
+        Horizon { lsn: self.lsn.max(other.lsn), announced: self.announced.max(other.announced) }
+    }
+}
+
+impl From<&Reading> for Horizon {
+    fn from(reading: &Reading) -> Horizon {
+        Horizon { lsn: reading.lsn, announced: reading.announced }
+    }
+}

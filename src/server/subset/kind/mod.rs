@@ -1,0 +1,78 @@
+//! The kinds of subset. A kind decides how a subset resumes, and what becomes of it when it cannot
+//! simply go on.
+
+mod changes;
+mod rows;
+
+use crate::access::{Receipt, Selection, View};
+use crate::log::{Gap, GapKind};
+use crate::protocol::{Lsn, Refusal, ResetReason};
+
+pub trait Kind: Sync {
+    /// Whether the client keeps the rows, and so is sent those that no transaction writes.
+    fn holds_rows(&self) -> bool;
+
+    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, Refusal>;
+
+    /// For a subset that is live.
+    fn recover(&self, interruption: Interruption) -> Recovery;
+}
+
+/// A subset that comes with a handle.
+pub struct Resumption<'a> {
+    pub lsn: Lsn,
+    /// The position is the subset's own, not the connection's.
+    pub is_cached: bool,
+    /// Or why the handle does not hold.
+    pub receipt: Result<Receipt, ResetReason>,
+    pub today: View,
+    /// The view at an earlier position, provided that it shows nothing which is hidden today.
+    pub view_at: &'a dyn Fn(Lsn) -> Result<View, Refusal>,
+}
+
+pub enum Start {
+    Load(View, ResetReason),
+    /// The receipt says what the client has.
+    Resume(View, Receipt),
+}
+
+pub enum Interruption {
+    /// Its columns or rules are others. The refusal says why changes would be missed, if they would.
+    Migration(ResetReason, Option<Refusal>),
+    /// New claims give it other rows.
+    OtherClaims,
+    /// Its sets change in a way that cannot be followed within the stream.
+    Behind(Refusal),
+    /// Only Postgres can tell which rows it has.
+    Unknown(ResetReason, Refusal),
+}
+
+pub enum Recovery {
+    Reload(ResetReason),
+    /// By the difference between the client's rows and those of a later position.
+    Amend,
+    /// It goes on, after a `RESET` and a `READY` that mark the place.
+    Mark(ResetReason),
+    End(Refusal),
+}
+
+pub fn of(selection: &Selection) -> &'static dyn Kind {
+    if selection.with_rows { &rows::Rows } else { &changes::Changes }
+}
+
+/// For a subset that has yet to be live. Whatever its kind, it has nothing to lose by starting again.
+pub fn recover_while_loading(kind: &dyn Kind, interruption: Interruption) -> Recovery {
+    match rows::Rows.recover(interruption) {
+        Recovery::Amend if !kind.holds_rows() => Recovery::Reload(ResetReason::Access),
+        recovery => recovery,
+    }
+}
+
+pub fn falls_into(kind: &dyn Kind, view: &View, gap: &Gap) -> bool {
+    gap.table == view.table.oid
+        && match gap.kind {
+            GapKind::Missing => true,
+            GapKind::Reshaped => !view.has_whole_rows() || view.rule.is_some(),
+            GapKind::Departed => kind.holds_rows(),
+        }
+}
