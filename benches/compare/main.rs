@@ -11,6 +11,7 @@ mod chart;
 mod clickhouse;
 mod connections;
 mod database;
+mod growth;
 mod latency;
 mod memory;
 mod process;
@@ -47,11 +48,12 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 16] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 17] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
         ("users", users::run().boxed_local()),
+        ("growth", growth::run().boxed_local()),
         ("snapshot", snapshot::run().boxed_local()),
         ("client", web_client::run().boxed_local()),
         ("writes", writes::run().boxed_local()),

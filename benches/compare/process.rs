@@ -17,6 +17,11 @@ pub fn cpu_seconds(process: u32) -> f64 {
     Duration::from(clock.unwrap().now().unwrap()).as_secs_f64()
 }
 
+/// From files and sockets.
+pub fn bytes_read(process: u32) -> f64 {
+    field(&format!("/proc/{process}/io"), "rchar").parse().unwrap()
+}
+
 pub fn resident_megabytes(process: u32) -> f64 {
     megabytes(process, "VmRSS")
 }

@@ -220,7 +220,8 @@ impl View {
     /// differ, after DDL that changed nothing for this subset.
     pub fn is_equivalent_to(&self, other: &View) -> bool {
         let described = |column: &Column| Column { revision: String::new(), ..column.clone() };
-        let names = self.columns().map(|column| column.name.as_str());
+        let tested = self.rule.iter().flat_map(|rule| rule.own_columns());
+        let names = self.columns().map(|column| column.name.as_str()).chain(tested);
         self.fingerprint == other.fingerprint
             || (self.fingerprint.access ^ self.policy == other.fingerprint.access ^ other.policy
                 && self.table.key == other.table.key

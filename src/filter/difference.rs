@@ -71,6 +71,15 @@ impl Transition {
         true
     }
 
+    /// Whether the subset's own test looks into a set that has changed, and that is neither one of
+    /// parents nor one of a whole table: the user's seats, say.
+    pub fn changes_a_membership(&self) -> bool {
+        self.changed_lookups(self.changes.len()).any(|(_, set)| {
+            self.after.program.sets[set].join.is_none()
+                && matches!(self.after.index_keys(set), Ok(IndexKeys::Terms(_)))
+        })
+    }
+
     fn has_changed(&self, set: usize) -> bool {
         self.changes[set].as_ref().is_none_or(|changed| !changed.keys.is_empty())
     }

@@ -134,6 +134,11 @@ impl BlockBuilder {
         out.put_slice(changes);
     }
 
+    #[cfg(test)]
+    pub fn build(self, span: Span, offset: Offset, catalog: Arc<Catalog>) -> Arc<Block> {
+        Arc::new(Block::decode(self.seal(span, None), offset, catalog).unwrap())
+    }
+
     pub(super) fn seal(self, span: Span, new_catalog: Option<&Catalog>) -> Bytes {
         let parts_length = self.size() as u32;
         let mut bytes = self.bytes;

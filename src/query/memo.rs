@@ -17,8 +17,6 @@ const MIN_WEIGHT: u64 = 16;
 const KEPT_FAILURES: usize = 1_024;
 /// All that a connection's stream waits for one transaction's answers.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(2);
-/// Each answer about an older transaction would mean reading all the log since.
-const MAX_LAG: jiff::SignedDuration = jiff::SignedDuration::from_secs(5);
 
 /// Who asks, and how long they can wait.
 #[derive(Clone)]
@@ -26,7 +24,8 @@ pub struct Asker {
     /// `None` for the server itself.
     pub(super) identity: Option<Arc<Identity>>,
     deadline: Option<Instant>,
-    pub(super) may_scan: bool,
+    /// How long ago the transaction committed at which the asker stands.
+    pub lag: Duration,
 }
 
 pub struct Memo<T> {
@@ -40,7 +39,7 @@ struct ByRows<T>(fn(&T) -> usize);
 
 impl Asker {
     pub fn patient(identity: &Arc<Identity>) -> Asker {
-        Asker { identity: Some(identity.clone()), deadline: None, may_scan: true }
+        Asker { identity: Some(identity.clone()), deadline: None, lag: Duration::ZERO }
     }
 
     /// For one whose stream stands at this commit meanwhile, and who has another way to go on.
@@ -48,7 +47,7 @@ impl Asker {
         Asker {
             identity: identity.cloned(),
             deadline: Some(Instant::now() + STREAM_TIMEOUT),
-            may_scan: watcher.latest().time.duration_since(at.time) < MAX_LAG,
+            lag: watcher.latest().time.duration_since(at.time).try_into().unwrap_or_default(),
         }
     }
 }

@@ -26,6 +26,7 @@ mod sets;
 pub use amendment::{Amendment, Membership};
 pub use error::QueryError;
 pub use memo::Asker;
+pub use scan::MAX_LAG;
 
 use crate::catalog::Watcher;
 use crate::filter::{Parents, Set};

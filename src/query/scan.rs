@@ -19,6 +19,8 @@ use tokio::time::timeout;
 /// An open snapshot waits this long for the stream, and is taken again once that has caught up.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 3;
+/// For one who is further behind, each answer would mean reading all the log since.
+pub const MAX_LAG: Duration = Duration::from_secs(5);
 
 pub struct ScanRequest<'a> {
     pub selector: Selector<'a>,
@@ -80,7 +82,7 @@ impl Queries {
         let ScanRequest { selector, condition, limit, reader, at } = request;
         let (table, fanout) = (&selector.projection.table, &self.source.fanout);
         let (mut surplus, mut noted) = (NetChange::default(), Cut::at(at));
-        for _ in (0..ATTEMPTS).filter(|_| asker.may_scan) {
+        for _ in (0..ATTEMPTS).filter(|_| asker.lag < MAX_LAG) {
             // The long part of the way is gone before there is a snapshot to keep waiting.
             let head = Cut::at(fanout.reach(at).await.ok_or(QueryError::LogEnded)?.lsn());
             self.add_net_change(&mut surplus, &selector, [&noted, &head]).await?;

@@ -21,6 +21,7 @@ mod limits;
 mod memberships;
 mod migrations;
 mod monitoring;
+mod parents;
 mod partitions;
 mod permissions;
 mod proxy;

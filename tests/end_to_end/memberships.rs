@@ -100,7 +100,7 @@ async fn memberships_that_never_stop_changing_starve_no_one_and_leak_nothing() {
 }
 
 #[tokio::test]
-async fn resuming_replays_only_while_the_membership_stood_still() {
+async fn resuming_sends_the_difference_and_replays_nothing_that_was_lost() {
     let (db, wake) = read_only(&schema()).await;
     let mut replica = wake.member("ann").await.subscribed(tasks()).await;
     let mut changes =
@@ -108,23 +108,34 @@ async fn resuming_replays_only_while_the_membership_stood_still() {
     db.run("insert into seat values ('bob', 1); update task set body = 'missed'").await;
     for client in [&mut replica, &mut changes] {
         client.resume().await;
-        client.until_heard("missed").await;
-        assert_eq!(client.resets(), ["new"]);
+        assert_eq!(client.all("TXN").len(), 1);
     }
 
     for step in [
         "delete from seat",
-        "update task set body = 's3cret'",
-        "update task set body = ''",
-        "insert into seat values ('ann', 1)",
+        "update task set body = 's3cret' where id = 1",
+        "update task set body = 'missed' where id = 1",
+        "insert into seat values ('ann', 1), ('ann', 2)",
+        "update task set body = 'gained' where id = 2",
     ] {
         db.run(step).await;
     }
+    let before = replica.all("SNAPSHOT").len();
+    replica.resume().await;
+    changes.resume().await;
+    let sent = replica.all("SNAPSHOT").split_off(before).into_iter();
+    let sent = Vec::from_iter(sent.flat_map(|frame| frame["rows"].as_array().unwrap().clone()));
+    assert_eq!(sent, [json!({"id": 2, "project": 2, "body": "gained"})]);
+    assert_eq!(replica.rows("task"), db.rows(ANNS).await);
+    assert!(changes.heard("gained") && changes.errors() == json!({}));
+
+    db.run("update task set body = 's3cret' where id = 2").await;
+    db.run("delete from seat where project = 2").await;
     let replay = merged(&tasks(), json!({"from": {"lsn": replica.lsn}}));
     let replay = wake.member("ann").await.subscribed(replay).await;
     replica.resume().await;
     changes.resume().await;
-    assert_eq!(replica.resets(), ["new", "access"]);
+    assert_eq!((replica.resets(), replica.rows("task")), (vec!["new".into()], db.rows(ANNS).await));
     assert_eq!(
         [changes.errors(), replay.errors()],
         [(); 2].map(|()| json!({"task": "lsn_unavailable"}))

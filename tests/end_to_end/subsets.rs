@@ -166,6 +166,7 @@ async fn a_row_that_cannot_be_judged_is_left_to_postgres() {
     let mut client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
 
     db.run("insert into task values (3, 'never')").await;
+    client.until("ERROR").await;
     client.converge(&db, "task").await;
     assert_eq!(client.errors(), json!({"due": "invalid"}));
 }
@@ -189,7 +190,7 @@ async fn a_filter_on_changes_outlasts_a_migration() {
 #[tokio::test]
 async fn unindexed_filters_and_large_subqueries_are_capped() {
     let (db, mut wake) = read_only(&format!(
-        "{TASK}; create table big (id int primary key); insert into big select generate_series(0, 100000)"
+        "{TASK}; create table big (id int primary key, n int); insert into big select g, g from generate_series(0, 100000) g"
     ))
     .await;
     wake.stop().await;
@@ -204,8 +205,8 @@ async fn unindexed_filters_and_large_subqueries_are_capped() {
     let second = wake.visitor().await.subscribed(json!({"subsets": unindexed(2)})).await;
     assert_mentions(second.error("1")["message"].as_str().unwrap(), "--max-unindexed");
 
-    let all = subset("all", "id in (select id from big)", json!([]));
-    let one = subset("one", "id = 7 and id in (select id from big)", json!([]));
+    let all = subset("all", "id in (select n from big)", json!([]));
+    let one = subset("one", "id = 7 and id in (select n from big)", json!([]));
     first.subscribe(json!({"subsets": [all, one, unindexed(2)[1]]})).await;
     db.run("insert into task values (7)").await;
     first.until("TXN").await;

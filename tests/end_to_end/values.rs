@@ -163,7 +163,10 @@ async fn other_encodings_are_converted_and_bytes_that_are_no_text_end_only_their
                     "表",
                 );
             }
-            _ => assert_eq!(client.errors(), json!({"other": "unsupported"})),
+            _ => {
+                client.subscribe(json!({"subsets": [{"table": "note"}, {"table": "other"}]})).await;
+                assert_eq!(client.errors(), json!({"other": "unsupported"}));
+            }
         }
     }
 }

@@ -85,6 +85,10 @@ async fn find_filter(
             Code::LsnUnavailable.because("at this position, a lock hid the table's policies")
         ));
     };
+    if rule.inner_tables().any(|table| table.rules.is_withheld) {
+        let message = "at this position, it is not known what the subset's subqueries would find";
+        return Ok(Err(Code::LsnUnavailable.because(message)));
+    }
     let program = match context.compile(view, rule, answers).await {
         Ok(program) => program,
         Err(error) => return Ok(Err(error.downcast()?)),

@@ -6,7 +6,7 @@ use super::LoadContext;
 use crate::filter::{Filter, Parents};
 use crate::log::{Commit, Cut};
 use crate::protocol::{Refusal, SubsetId};
-use crate::query::{Asker, QueryError};
+use crate::query::{Asker, MAX_LAG, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::job::Step;
@@ -18,6 +18,8 @@ use std::time::{Duration, Instant};
 /// For a subset that has no other way to go on.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(200);
+/// Further behind, one amendment for all that has happened since is quicker than one for each step.
+const MAX_LAG_TO_AMEND: Duration = Duration::from_millis(500);
 
 /// With why some are missing, if they are.
 pub async fn parents(
@@ -67,13 +69,20 @@ async fn step(
     before: &Filter,
     commit: &Commit,
 ) -> Result<Step, QueryError> {
+    if asker.lag > MAX_LAG {
+        return Err(QueryError::Late);
+    }
     let (cuts, holds_rows) =
         ([commit.just_before(), commit.lsn].map(Cut::at), subscription.kind.holds_rows());
     let transition = queries.transition(asker, before, cuts.each_ref(), holds_rows).await?;
-    let mut memberships = Default::default();
+    let mut memberships = None;
     if holds_rows {
-        memberships =
+        let found =
             queries.memberships(asker, subscription.view(), &transition, cuts.each_ref()).await?;
+        memberships = (!found.is_empty() || transition.changes_a_membership()).then_some(found);
+    }
+    if memberships.is_some() && asker.lag > MAX_LAG_TO_AMEND {
+        return Err(QueryError::Late);
     }
     Ok(Step { transition, memberships })
 }

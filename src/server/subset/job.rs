@@ -81,7 +81,8 @@ pub struct Reached {
 /// What one transaction does to a subset's sets, and to rows that it does not write.
 pub struct Step {
     pub transition: Transition,
-    pub memberships: Arc<Vec<Membership>>,
+    /// `None` if the client need not hear of it, so that the transaction is sent like any other.
+    pub memberships: Option<Arc<Vec<Membership>>>,
 }
 
 pub struct Revalidated {

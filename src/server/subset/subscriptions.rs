@@ -318,7 +318,8 @@ impl Subscriptions {
             step: fed()
                 .find_map(|(_, subscription)| subscription.filter_state.known()?.awaited_step),
         };
-        self.is_any_in_a_step = all.iter().any(|subscription| subscription.filter_state.is_in_a_step());
+        self.is_any_in_a_step =
+            all.iter().any(|subscription| subscription.filter_state.is_in_a_step());
         self.are_all_live = self.all.iter().all(Subscription::is_live);
         self.valid_under = None;
         aside(self.upkeep_bytes(), || self.reindex());

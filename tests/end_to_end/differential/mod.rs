@@ -39,6 +39,8 @@ impl Bench {
         db.run(include_str!("schema.sql")).await;
         let mut wake = Sidecar::new(&db.url_for("wake"));
         wake.flags.extend(["--role", "staff,guest,app,auditor"]);
+        // One of the two runs looks parents up, and the other holds them.
+        wake.flags.extend(["--max-held-parents", if locale == C_LOCALE { "1000" } else { "1" }]);
         wake.succeeds(&["init"]).await;
         wake.succeeds(&["enable", "--all"]).await;
         wake.start().await;

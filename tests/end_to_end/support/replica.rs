@@ -69,6 +69,9 @@ pub struct Replica {
     pub frames: Vec<String>,
     /// Checked at every position.
     pub invariant: fn(&Replica),
+    pub keeps_a_trail: bool,
+    /// The rows of the live subsets at each position.
+    pub trail: Vec<HashMap<String, Vec<Value>>>,
     loading: HashMap<String, Rows>,
     keys: HashMap<String, Value>,
     parts: Vec<Value>,
@@ -87,6 +90,8 @@ impl Replica {
             messages: Vec::new(),
             frames: Vec::new(),
             invariant: |_| {},
+            keeps_a_trail: false,
+            trail: Vec::new(),
             loading: HashMap::new(),
             keys: HashMap::new(),
             parts: Vec::new(),
@@ -322,6 +327,10 @@ impl Replica {
     fn move_to(&mut self, message: &Value) {
         let before = std::mem::replace(&mut self.lsn, message["lsn"].as_u64().unwrap());
         assert!(before <= self.lsn, "the position went back");
+        if self.keeps_a_trail {
+            let live = self.handles.keys().map(|subset| (subset.clone(), self.rows(subset)));
+            self.trail.push(live.collect());
+        }
         if self.loading.is_empty() {
             (self.invariant)(self);
         }

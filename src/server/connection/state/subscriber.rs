@@ -269,12 +269,19 @@ impl Subscriber {
             let step = steps.remove(&subscription.id).filter(|_| subscription.waiting().is_none());
             let Some(Ok(Step { transition, memberships })) = step else { return Ok(()) };
             subscription.filter_state.step(transition, commit.lsn, &quota)?;
-            let mut frames = SnapshotFrames::new(subscription.id.clone());
-            for change in memberships.iter() {
-                frames.put_or_remove(subscription.shape(), change.row.row(), change.is_gained, out);
+            if let Some(memberships) = &memberships {
+                let mut frames = SnapshotFrames::announced(subscription.id.clone());
+                for change in memberships.iter() {
+                    frames.put_or_remove(
+                        subscription.shape(),
+                        change.row.row(),
+                        change.is_gained,
+                        out,
+                    );
+                }
+                frames.flush(out);
             }
-            frames.flush(out);
-            if !memberships.is_empty() || !subscription.is_live() {
+            if memberships.is_some() || !subscription.is_live() {
                 subscription.note_amendment_at(commit);
                 (subscription.phase, is_amended) =
                     (Phase::Loading(Cut::at(commit.just_before())), true);
