@@ -20,7 +20,6 @@
 //! | [`cli`] | the commands |
 
 pub mod access;
-mod bell;
 pub mod catalog;
 pub mod cli;
 pub mod digest;
@@ -29,6 +28,7 @@ pub mod fanout;
 pub mod filter;
 pub mod limits;
 pub mod log;
+mod notify;
 pub mod offload;
 pub mod pool;
 pub mod query;

@@ -1,6 +1,6 @@
 //! What clients may ask of a server. `docs/limits.md` says what happens past each limit.
 
-use crate::protocol::{Code, DEFAULT_MESSAGE_BYTES, Refusal};
+use crate::protocol::{Code, DEFAULT_MESSAGE_BYTES, ProtocolError};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use std::time::Duration;
@@ -76,7 +76,7 @@ impl Limits {
         self.max_message_bytes.max(DEFAULT_MESSAGE_BYTES)
     }
 
-    pub fn oversized_message(&self) -> Refusal {
+    pub fn oversized_message(&self) -> ProtocolError {
         Code::TooLarge.because(format!("a message has at most {} bytes", self.max_message_bytes))
     }
 }

@@ -33,7 +33,7 @@ use futures::future::LocalBoxFuture;
 use report::Row;
 use std::path::Path;
 
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(20 * 60);
+const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20 * 60);
 
 fn rounds() -> usize {
     let Ok(text) = std::env::var("PGWAKE_BENCH_ROUNDS") else { return 5 };
@@ -83,7 +83,7 @@ async fn main() {
     let mut rows = Vec::new();
     for (name, part) in parts {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
-            let measured = tokio::time::timeout(PATIENCE, part).await.expect("a row never came");
+            let measured = tokio::time::timeout(TIMEOUT, part).await.expect("a row never came");
             rows.extend(measured.into_iter().inspect(|row| println!("{row}")));
         }
     }

@@ -15,13 +15,13 @@ const FIELDS: usize = 9;
 #[derive(Clone)]
 pub struct Signer {
     pub history: HistoryId,
-    pub eras: Arc<Eras>,
+    pub epochs: Arc<Epochs>,
     key: hmac::Key,
 }
 
-/// An era is one run of one Postgres server.
+/// An epoch is one run of one Postgres server.
 #[derive(Debug, PartialEq)]
-pub struct Eras {
+pub struct Epochs {
     pub current: u64,
     /// For each earlier one, the last position that the database can still have.
     pub ended: HashMap<u64, Lsn>,
@@ -47,13 +47,13 @@ impl Receipt {
 }
 
 impl Signer {
-    pub fn new(history: HistoryId, eras: Eras, key: &[u8]) -> Signer {
-        Signer { history, eras: Arc::new(eras), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
+    pub fn new(history: HistoryId, epochs: Epochs, key: &[u8]) -> Signer {
+        Signer { history, epochs: Arc::new(epochs), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
     }
 
-    /// The history and the era.
+    /// The history and the epoch.
     pub fn identity(&self) -> (HistoryId, u64) {
-        (self.history, self.eras.current)
+        (self.history, self.epochs.current)
     }
 
     pub fn sign(
@@ -71,7 +71,7 @@ impl Signer {
             access,
             constants,
             role,
-            self.eras.current,
+            self.epochs.current,
         ];
         let mut bytes = Vec::new();
         fields.into_iter().for_each(|field| bytes.put_u64(field));
@@ -85,15 +85,16 @@ impl Signer {
     ///
     /// Needs no signature: another database has another key, and a forger gains only a reload.
     pub fn is_undone(&self, handle: &Handle, position: Lsn, confirmed: Lsn) -> bool {
-        let Some(([history, .., era], _)) = split(handle) else { return false };
-        // A client can be cut off between its first transaction of a new era and its new handle.
+        let Some(([history, .., epoch], _)) = split(handle) else { return false };
+        // A client can be cut off between its first transaction of a new epoch and its new handle.
         let is_within = |end: &Lsn| position <= *end || confirmed > *end;
         history != short_digest_of(&self.history)
-            || (era != self.eras.current && !self.eras.ended.get(&era).is_some_and(is_within))
+            || (epoch != self.epochs.current
+                && !self.epochs.ended.get(&epoch).is_some_and(is_within))
     }
 
-    pub fn is_of_this_era(&self, handle: &Handle) -> bool {
-        split(handle).is_some_and(|([.., era], _)| era == self.eras.current)
+    pub fn is_of_this_epoch(&self, handle: &Handle) -> bool {
+        split(handle).is_some_and(|([.., epoch], _)| epoch == self.epochs.current)
     }
 
     /// Succeeds if this history issued the handle for this selection, at or before `position`.

@@ -12,7 +12,7 @@ mod token;
 mod verifier;
 mod view;
 
-pub use handle::{Eras, Receipt, Signer};
+pub use handle::{Epochs, Receipt, Signer};
 pub use jwks::Jwks;
 pub use roles::{DEFAULT_ROLE_CLAIM, TokenRoles};
 pub use secret::Secret;

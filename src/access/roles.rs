@@ -1,6 +1,6 @@
 //! Which Postgres role a token's claims pick.
 
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use serde_json::value::RawValue;
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ pub struct TokenRoles {
 }
 
 impl TokenRoles {
-    pub(super) fn pick(&self, claims: &str) -> Result<&String, Refusal> {
+    pub(super) fn pick(&self, claims: &str) -> Result<&String, ProtocolError> {
         let refuse = |why: &str| {
             Code::Unauthorized.because(format!(
                 "the token's {} claim {why}; if the provider has its own use for that claim, \

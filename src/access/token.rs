@@ -1,7 +1,7 @@
 //! From a token, or the lack of one, to a role and claims.
 
 use super::{TokenRoles, Verifier};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -27,7 +27,7 @@ impl Identity {
         self.expires.is_some_and(|expiry| expiry <= SystemTime::now())
     }
 
-    pub fn expiry() -> Refusal {
+    pub fn expiry() -> ProtocolError {
         Code::Unauthorized.because("the token has expired")
     }
 }
@@ -79,7 +79,7 @@ impl Gate {
     }
 
     /// May wait for the provider's keys. Safe to cancel.
-    pub async fn verify(&self, token: &str) -> Result<Arc<Identity>, Refusal> {
+    pub async fn verify(&self, token: &str) -> Result<Arc<Identity>, ProtocolError> {
         #[derive(Deserialize)]
         struct Known {
             sub: Option<serde_json::Value>,

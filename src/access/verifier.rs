@@ -7,7 +7,7 @@ use super::jwks::{Jwks, KeySet};
 use super::jws::{Algorithm, Jws, VerifyingKey};
 use super::secret::Secret;
 use super::token::Identity;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
@@ -67,7 +67,7 @@ impl Verifier {
     }
 
     /// As JSON.
-    pub(super) async fn claims_of(&self, token: &str) -> Result<String, Refusal> {
+    pub(super) async fn claims_of(&self, token: &str) -> Result<String, ProtocolError> {
         let token = Jws::parse(token).ok_or_else(malformed)?;
         let is_ours = token.algorithm.takes_a_secret();
         let claims = match (is_ours, &self.secret, &self.jwks) {
@@ -91,7 +91,7 @@ impl Verifier {
 }
 
 impl Registered {
-    fn check_times(&self, now: f64) -> Result<(), Refusal> {
+    fn check_times(&self, now: f64) -> Result<(), ProtocolError> {
         let seconds = |claim: &str, value: &Value| {
             let seconds = value.as_f64();
             seconds.ok_or_else(|| {
@@ -112,7 +112,7 @@ impl Registered {
 }
 
 impl Parties {
-    fn check(&self, claims: Registered, is_ours: bool) -> Result<(), Refusal> {
+    fn check(&self, claims: Registered, is_ours: bool) -> Result<(), ProtocolError> {
         check_party("iss", claims.iss, "--jwt-issuer", &self.issuers)?;
         // RFC 7519, 4.1.3. A provider signs for many apps; the secret is shared with this one alone.
         if let Some(audience) = &claims.aud
@@ -133,7 +133,7 @@ fn check_party(
     value: Option<Value>,
     flag: &str,
     allowed: &[String],
-) -> Result<(), Refusal> {
+) -> Result<(), ProtocolError> {
     let is_allowed = |value: &Value| allowed.iter().any(|name| value == name);
     match value {
         _ if allowed.is_empty() => Ok(()),
@@ -146,7 +146,10 @@ fn check_party(
     }
 }
 
-async fn verify_with_provider<'a>(token: &'a Jws<'_>, jwks: &Jwks) -> Result<&'a str, Refusal> {
+async fn verify_with_provider<'a>(
+    token: &'a Jws<'_>,
+    jwks: &Jwks,
+) -> Result<&'a str, ProtocolError> {
     let (asked, mut latest) = (Instant::now(), jwks.latest());
     loop {
         if let Some(claims) = verify_with_set(token, &latest.keys)? {
@@ -166,7 +169,7 @@ async fn verify_with_provider<'a>(token: &'a Jws<'_>, jwks: &Jwks) -> Result<&'a
 }
 
 /// `None` if the token's key may be newer than the set.
-fn verify_with_set<'a>(token: &'a Jws, keys: &KeySet) -> Result<Option<&'a str>, Refusal> {
+fn verify_with_set<'a>(token: &'a Jws, keys: &KeySet) -> Result<Option<&'a str>, ProtocolError> {
     let id = token.key_id.as_deref();
     let mut fitting = keys.candidates(id, token.algorithm).peekable();
     let has_fitting_key = fitting.peek().is_some();
@@ -184,21 +187,21 @@ fn verify_with_set<'a>(token: &'a Jws, keys: &KeySet) -> Result<Option<&'a str>,
     }
 }
 
-fn refuse(why: impl Into<String>) -> Refusal {
+fn refuse(why: impl Into<String>) -> ProtocolError {
     Code::Unauthorized.because(why)
 }
 
-fn malformed() -> Refusal {
+fn malformed() -> ProtocolError {
     refuse(
         "the token is not a JWT signed with an algorithm that this server knows; \
          send it bare, without \"Bearer\" or quotes",
     )
 }
 
-fn needs(algorithm: Algorithm, flag: &str) -> Refusal {
+fn needs(algorithm: Algorithm, flag: &str) -> ProtocolError {
     refuse(format!("the token is signed with {algorithm}, and this server has no {flag}"))
 }
 
-fn keys_unavailable() -> Refusal {
+fn keys_unavailable() -> ProtocolError {
     Code::Unavailable.because("the server cannot fetch the keys for tokens just now; connect again")
 }

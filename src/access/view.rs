@@ -1,11 +1,11 @@
 //! What one role gets of one table.
 
-use crate::catalog::{CURRENT_VERSION, Catalog, Column, Library, PREVIOUS_VERSION, Table};
+use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, SchemaObjects, Table};
 use crate::digest::short_digest_of;
 use crate::filter::{Condition, MAX_NESTING, Rule, Texts};
 use crate::limits::Limits;
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
-use crate::protocol::{Code, ForeignKey, Refusal, Subset, TableName};
+use crate::protocol::{Code, ForeignKey, ProtocolError, Subset, TableName};
 use serde::Serialize;
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -47,7 +47,7 @@ pub struct View {
 }
 
 impl Selection {
-    pub fn of(subset: &Subset, with_rows: bool) -> Result<Selection, Refusal> {
+    pub fn of(subset: &Subset, with_rows: bool) -> Result<Selection, ProtocolError> {
         let params: Texts = subset.params.iter().flatten().map(|json| json.get()).collect();
         let condition = match (subset.condition.clone(), params) {
             (Some(sql), params) => Some(Condition { sql, params, max_depth: MAX_NESTING }),
@@ -68,7 +68,7 @@ impl Selection {
     }
 
     /// Its depth is checked when it is parsed.
-    pub fn within(mut self, limits: &Limits) -> Result<Selection, Refusal> {
+    pub fn within(mut self, limits: &Limits) -> Result<Selection, ProtocolError> {
         if let Some(condition) = &mut self.condition {
             if condition.sql.len() > limits.max_where_bytes {
                 return Err(Code::TooLarge.because(format!(
@@ -102,7 +102,7 @@ pub fn enabled_table<'a>(
     catalog: &'a Catalog,
     name: &TableName,
     role: &str,
-) -> Result<&'a Arc<Table>, Refusal> {
+) -> Result<&'a Arc<Table>, ProtocolError> {
     let is_offered = |table: &&Arc<Table>| {
         table.exposed && table.grants.get(role).is_some_and(|grant| grant.may_use_schema)
     };
@@ -114,7 +114,11 @@ fn state_of(column: &Column) -> (&str, u32, &str) {
 }
 
 impl View {
-    pub fn new(catalog: &Arc<Catalog>, selection: &Selection, role: &str) -> Result<View, Refusal> {
+    pub fn new(
+        catalog: &Arc<Catalog>,
+        selection: &Selection,
+        role: &str,
+    ) -> Result<View, ProtocolError> {
         let mut view = View::of_columns(catalog, selection, role)?;
         if catalog.library.roles.get(role).is_some_and(|it| !it.is_assumable) {
             return Err(Code::Forbidden.because(format!(
@@ -140,7 +144,7 @@ impl View {
         catalog: &Arc<Catalog>,
         selection: &Selection,
         role: &str,
-    ) -> Result<View, Refusal> {
+    ) -> Result<View, ProtocolError> {
         match self.is_under(catalog, role) {
             true => Ok(self.clone()),
             false => View::new(catalog, selection, role),
@@ -160,7 +164,7 @@ impl View {
         catalog: &Arc<Catalog>,
         selection: &Selection,
         role: &str,
-    ) -> Result<View, Refusal> {
+    ) -> Result<View, ProtocolError> {
         let table = enabled_table(catalog, &selection.table, role)?;
         let grant = &table.grants[role];
         if !grant.may_read_any() {
@@ -246,7 +250,7 @@ impl View {
             == other.rule.as_ref().map(|rule| &rule.constraints)
     }
 
-    pub fn library(&self) -> &Library {
+    pub fn library(&self) -> &SchemaObjects {
         &self.catalog.library
     }
 

@@ -4,7 +4,7 @@
 //! constant only where the result of that cast is known here.
 
 use super::sources::qualified;
-use super::{Column, DefaultValue, Library, Table, TableOid};
+use super::{Column, DefaultValue, SchemaObjects, Table, TableOid};
 use crate::postgres::Session;
 use crate::postgres::value::{Encoding, to_json};
 use anyhow::Result;
@@ -50,7 +50,7 @@ impl Defaults {
     }
 
     /// The columns must have their encodings.
-    pub fn fill_in(&self, table: &mut Table, library: &Library) {
+    pub fn fill_in(&self, table: &mut Table, library: &SchemaObjects) {
         let Some(entries) = self.0.get(&table.oid) else { return };
         for column in &mut table.columns {
             let Some(entry) = entries.iter().find(|it| it.column == column.name) else { continue };
@@ -65,7 +65,7 @@ impl Defaults {
 }
 
 impl Entry {
-    fn classify(&self, column: &Column, library: &Library) -> Option<DefaultValue> {
+    fn classify(&self, column: &Column, library: &SchemaObjects) -> Option<DefaultValue> {
         let Some(printed) = &self.printed else { return Some(DefaultValue::Other) };
         if printed.starts_with("NULL::") {
             return None;
@@ -101,7 +101,7 @@ impl Entry {
     }
 }
 
-fn base_type(library: &Library, oid: u32, modifier: i32) -> (u32, i32) {
+fn base_type(library: &SchemaObjects, oid: u32, modifier: i32) -> (u32, i32) {
     match library.types.iter().find(|it| it.oid == oid).and_then(|it| it.base) {
         Some((base, modifier)) => base_type(library, base, modifier),
         None => (oid, modifier),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Library {
+pub struct SchemaObjects {
     /// Of the server's sessions, as the setting has it.
     pub search_path: String,
     pub encoding: String,
@@ -124,7 +124,7 @@ impl Collation {
     pub const C: u32 = 950;
 }
 
-impl Library {
+impl SchemaObjects {
     pub fn collation(&self, oid: u32) -> Option<&Collation> {
         self.collations.iter().find(|collation| collation.oid == oid)
     }

@@ -13,14 +13,14 @@ mod rule_rows;
 mod sources;
 mod watcher;
 
-pub use library::{Builtin, Collation, Library, Parameter, Role, Routine, UserType};
+pub use library::{Builtin, Collation, Parameter, Role, Routine, SchemaObjects, UserType};
 pub use read::{describe_columns, read_once};
 pub use rule_check::RuleCheck;
 pub use rule_rows::RuleRow;
-pub use watcher::{Reading, Watcher};
+pub use watcher::{CatalogSnapshot, Watcher};
 
 use crate::postgres::value::{Encoding, RowEncoder};
-use crate::protocol::{Action, Code, Refusal, TableName};
+use crate::protocol::{Action, Code, ProtocolError, TableName};
 use postgres_protocol::escape::escape_identifier;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
@@ -36,7 +36,7 @@ pub struct TableOid(pub u32);
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub struct Catalog {
-    pub library: Arc<Library>,
+    pub library: Arc<SchemaObjects>,
     tables: BTreeMap<TableOid, Arc<Table>>,
     names: HashMap<TableName, TableOid>,
 }
@@ -44,7 +44,7 @@ pub struct Catalog {
 #[derive(Serialize, Deserialize)]
 struct Stored {
     tables: Vec<Arc<Table>>,
-    library: Arc<Library>,
+    library: Arc<SchemaObjects>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -183,7 +183,10 @@ pub struct Policy {
 }
 
 impl Catalog {
-    pub fn new(tables: impl IntoIterator<Item = Arc<Table>>, library: Arc<Library>) -> Catalog {
+    pub fn new(
+        tables: impl IntoIterator<Item = Arc<Table>>,
+        library: Arc<SchemaObjects>,
+    ) -> Catalog {
         let tables: BTreeMap<_, _> = tables.into_iter().map(|table| (table.oid, table)).collect();
         let names = tables.values().map(|table| (table.name(), table.oid)).collect();
         Catalog { library, tables, names }
@@ -255,7 +258,7 @@ impl Table {
         Vec::from_iter(columns.chain([self.revision.as_str()])).join(" ")
     }
 
-    pub fn require_followable(&self) -> Result<(), Refusal> {
+    pub fn require_followable(&self) -> Result<(), ProtocolError> {
         let refuse =
             |why| Err(Code::Unsupported.because(format!("table \"{}\" {why}", self.name())));
         self.obstacle.as_ref().map_or(Ok(()), refuse)

@@ -46,7 +46,7 @@ pub struct Moment {
 pub struct Server {
     /// `synchronous_standby_names`.
     pub standby_names: String,
-    /// The history and the era. `None` until an instance has first connected.
+    /// The history and the epoch. `None` until an instance has first connected.
     pub identity: Option<(HistoryId, u64)>,
     pub active_slots: Vec<String>,
 }

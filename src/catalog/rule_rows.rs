@@ -1,6 +1,6 @@
 //! The signs that access leaves behind when it is taken away and given back.
 
-use super::{Library, Table, TableOid};
+use super::{SchemaObjects, Table, TableOid};
 use crate::postgres::{Session, Text};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -41,7 +41,7 @@ struct OfRole {
 }
 
 impl RuleRows {
-    pub async fn read(session: &Session, library: &Library) -> Result<RuleRows> {
+    pub async fn read(session: &Session, library: &SchemaObjects) -> Result<RuleRows> {
         let roles = [Text::array(library.roles.keys())];
         Ok(serde_json::from_str(
             session.row(include_str!("rule_rows.sql"), &roles).await?.try_get(0)?,
@@ -55,7 +55,7 @@ impl RuleRows {
         }
     }
 
-    pub fn move_to_roles(self, library: &mut Library) {
+    pub fn move_to_roles(self, library: &mut SchemaObjects) {
         for (name, OfRole { groups, own, .. }) in self.0 {
             if let Some(role) = library.roles.get_mut(&name) {
                 (role.groups, role.rule_rows) = (groups, own);

@@ -1,9 +1,9 @@
-//! Reads the text of policies, and the [`Library`] of all that they refer to.
+//! Reads the text of policies, and the [`SchemaObjects`] of all that they refer to.
 //!
 //! Postgres locks the tables that an expression names in order to print it. So a text is printed
 //! once and kept, and one whose table is locked stays unknown for now instead of stalling the reader.
 
-use super::Library;
+use super::SchemaObjects;
 use crate::postgres::{Session, Text, explain, sqlstate};
 use anyhow::Result;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -31,7 +31,7 @@ impl Sources {
 
     /// Goes round until what it finds leads to the very names and roles that it asked for. Those of
     /// the last reading usually do.
-    pub async fn read(&mut self, session: &Session, roles: &[String]) -> Result<Library> {
+    pub async fn read(&mut self, session: &Session, roles: &[String]) -> Result<SchemaObjects> {
         let search_path: String = session.row("show search_path", &[]).await?.try_get(0)?;
         let mut present = HashSet::new();
         self.is_incomplete = false;
@@ -42,7 +42,7 @@ impl Sources {
                 [Text::array(all_roles), Text::array(&self.names), Text::of(&search_path)];
             let rows = qualified(session, include_str!("library.sql"), &parameters).await?;
             let json = rows.first().map(|row| row.try_get(0)).transpose()?.unwrap_or_default();
-            let mut library: Library = serde_json::from_str(json)?;
+            let mut library: SchemaObjects = serde_json::from_str(json)?;
             for routine in library.routines.iter_mut().filter(|routine| routine.is_parsed) {
                 routine.body = self.text(Object::Routine(routine.oid));
             }

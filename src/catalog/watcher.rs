@@ -22,13 +22,13 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const SHUTDOWN_PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// One repair can call for another, and more DDL can come meanwhile.
-const CHORE_ROUNDS: usize = 3;
+const REPAIR_ROUNDS: usize = 3;
 /// Only flushed WAL is streamed, and a commit flushes all that came before it.
 const FLUSH: &str = "select pg_logical_emit_message(true, 'pgwake', '')::text";
 const ANNOUNCE: &str = "insert into pgwake.announcement (digest) values ($1)
                         on conflict (only_row) do update set digest = $1 returning pg_current_wal_insert_lsn()::text";
 
-pub struct Reading {
+pub struct CatalogSnapshot {
     /// The same `Arc` as in the reading before, unless something changed.
     pub catalog: Arc<Catalog>,
     pub digest: u64,
@@ -48,12 +48,12 @@ pub struct Reading {
     pub server: Server,
 }
 
-type Reply = oneshot::Sender<Result<Arc<Reading>, String>>;
+type Reply = oneshot::Sender<Result<Arc<CatalogSnapshot>, String>>;
 
 #[derive(Clone)]
 pub struct Watcher {
     requests: mpsc::Sender<Reply>,
-    latest: watch::Receiver<Arc<Reading>>,
+    latest: watch::Receiver<Arc<CatalogSnapshot>>,
     failures: Arc<AtomicU32>,
     retries_repairs: Arc<AtomicBool>,
 }
@@ -85,7 +85,7 @@ impl Watcher {
         self.retries_repairs.store(retries, Ordering::Relaxed);
     }
 
-    pub fn latest(&self) -> Arc<Reading> {
+    pub fn latest(&self) -> Arc<CatalogSnapshot> {
         self.latest.borrow().clone()
     }
 
@@ -94,12 +94,12 @@ impl Watcher {
         self.failures.load(Ordering::Relaxed) > 1
     }
 
-    pub fn readings(&self) -> watch::Receiver<Arc<Reading>> {
+    pub fn readings(&self) -> watch::Receiver<Arc<CatalogSnapshot>> {
         self.latest.clone()
     }
 
     /// A reading that begins after this call.
-    pub async fn fresh(&self) -> Result<Arc<Reading>> {
+    pub async fn fresh(&self) -> Result<Arc<CatalogSnapshot>> {
         let (reply, answer) = oneshot::channel();
         self.requests.send(reply).await.ok().context("the catalog is no longer watched")?;
         answer.await?.map_err(|message| anyhow!(message))
@@ -142,7 +142,7 @@ impl Poller {
     async fn run(
         mut self,
         mut inbox: mpsc::Receiver<Reply>,
-        publisher: watch::Sender<Arc<Reading>>,
+        publisher: watch::Sender<Arc<CatalogSnapshot>>,
         failures: Arc<AtomicU32>,
     ) {
         let mut waiting = Vec::new();
@@ -173,7 +173,11 @@ impl Poller {
         }
     }
 
-    async fn read(&mut self, previous: Option<&Reading>, requested: bool) -> Result<Arc<Reading>> {
+    async fn read(
+        &mut self,
+        previous: Option<&CatalogSnapshot>,
+        requested: bool,
+    ) -> Result<Arc<CatalogSnapshot>> {
         let earlier = previous.map(|previous| previous.catalog.clone()).unwrap_or_default();
         let must_leave = self.is_shutting_down.swap(false, Ordering::Relaxed);
         // Put back only after success, so that a connection in doubt is never used again.
@@ -184,7 +188,7 @@ impl Poller {
         };
         let mut seen = reader.refresh(&self.roles).await?;
         let (began, retries) = (Instant::now(), self.retries_repairs.load(Ordering::Relaxed));
-        for _ in 0..CHORE_ROUNDS {
+        for _ in 0..REPAIR_ROUNDS {
             if !self.repairs.run(&reader.session, &reader.repairs, began, retries).await {
                 break;
             }
@@ -208,7 +212,7 @@ impl Poller {
             Some(same) => (same.announced, seen.inserted),
         };
         self.reader = Some(reader);
-        Ok(Arc::new(Reading {
+        Ok(Arc::new(CatalogSnapshot {
             catalog,
             digest,
             catalog_lsn: same.map_or(lsn, |same| same.catalog_lsn.min(lsn)),

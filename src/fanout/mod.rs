@@ -6,10 +6,10 @@
 //! Some interests are in rows with certain parents, which only Postgres knows. The stream does not
 //! wait for that: a router follows it, and wakes those listeners a little later.
 
-use crate::bell::Bell;
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::{Index, Interest, MAX_PROBED_BYTES, Parents, Path};
 use crate::log::{Block, Offset, Progress};
+use crate::notify::Notify;
 use crate::protocol::{Lsn, TxnId};
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
@@ -46,7 +46,7 @@ enum Attention {
 
 struct Entry {
     attention: Attention,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
     needs_parents: bool,
 }
 
@@ -63,7 +63,7 @@ struct State {
     routed: (Offset, Lsn),
     /// Whether a block since the last head is one for the router.
     has_unrouted: bool,
-    router: Arc<Bell>,
+    router: Arc<Notify>,
     /// Those waiting for a position, whom any progress concerns.
     eager: Vec<ListenerId>,
     writes: HashMap<TxnId, Vec<oneshot::Sender<Lsn>>>,
@@ -88,7 +88,7 @@ impl Entry {
         if let Attention::Parked = self.attention {
             let (offset, lsn) = self.unconcerned_until(head, routed);
             self.attention = Attention::Woken(offset, lsn);
-            self.bell.ring();
+            self.notify.notify();
         }
     }
 }
@@ -165,7 +165,7 @@ impl Fanout {
                 }
                 state.router.clone()
             };
-            router.rung().await;
+            router.notified().await;
         }
     }
 
@@ -209,7 +209,7 @@ impl Fanout {
             }
         }
         if std::mem::take(&mut state.has_unrouted) {
-            state.router.ring();
+            state.router.notify();
         } else if state.routed == (before.offset, before.lsn()) {
             state.routed = (state.head.offset, state.head.lsn());
         }
@@ -226,18 +226,18 @@ impl Fanout {
         let mut state = self.0.lock();
         state.closed = true;
         state.writes.clear();
-        state.router.ring();
-        state.entries.values().for_each(|entry| entry.bell.ring());
+        state.router.notify();
+        state.entries.values().for_each(|entry| entry.notify.notify());
     }
 
     pub fn listen(&self) -> Listener {
         let mut state = self.0.lock();
         state.next_id += 1;
-        let (id, bell) = (ListenerId(state.next_id), Arc::new(Bell::default()));
+        let (id, notify) = (ListenerId(state.next_id), Arc::new(Notify::default()));
         let entry =
-            Entry { attention: Attention::Reading, bell: bell.clone(), needs_parents: false };
+            Entry { attention: Attention::Reading, notify: notify.clone(), needs_parents: false };
         state.entries.insert(id, entry);
-        Listener { fanout: self.clone(), id, bell, interests: Vec::new() }
+        Listener { fanout: self.clone(), id, notify, interests: Vec::new() }
     }
 
     /// Waits until the log has reached `lsn`. `None` if it ends first.
@@ -269,7 +269,7 @@ impl Fanout {
 pub struct Listener {
     fanout: Fanout,
     id: ListenerId,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
     interests: Vec<Arc<Interest>>,
 }
 
@@ -306,7 +306,7 @@ impl Listener {
     }
 
     pub async fn woken(&self) {
-        self.bell.rung().await;
+        self.notify.notified().await;
     }
 
     /// Returns the head, and if the connection was parked, a place up to which it need not read. `None`

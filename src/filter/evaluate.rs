@@ -6,7 +6,7 @@ use super::level::Level;
 use super::node::{Field, RangeId};
 use super::parents::ParentsAt;
 use super::set::Set;
-use super::value::{Fault, Fuel, Step, Value, each_element, json, text};
+use super::value::{Conversion, Fault, Fuel, Value, each_element, json, text};
 use crate::log::Row;
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -48,7 +48,7 @@ impl Field {
     pub fn each_value<'s>(
         &self,
         json: Option<&str>,
-        steps: impl Iterator<Item = &'s Step> + Clone,
+        steps: impl Iterator<Item = &'s Conversion> + Clone,
         mut visit: impl FnMut(Value),
     ) -> Result<(), Fault> {
         let mut visit = |value: Value| {
@@ -157,7 +157,7 @@ impl Expr {
                 }
                 arg((place + 1).min(self.args.len() - 1))?.into_owned()
             }
-            Op::Step(step) => step.apply(&*arg(0)?)?,
+            Op::Conversion(step) => step.apply(&*arg(0)?)?,
             Op::Test(test) => Value::truth(test.apply(&*arg(0)?, &*arg(1)?, &run.fuel)?),
             Op::Any(test) => match &self.operands(frame, run)?.each_ref().map(Cow::as_ref) {
                 [value, Value::Array(array)] => {
@@ -222,7 +222,7 @@ impl Expr {
 
     fn long_array(&self, frame: Option<&Frame<'_>>) -> Option<LongArray<'_>> {
         match &self.op {
-            Op::Step(step) => {
+            Op::Conversion(step) => {
                 let mut array = self.args[0].long_array(frame)?;
                 array.steps.push(step);
                 Some(array)
@@ -265,7 +265,7 @@ impl Expr {
 /// A column, and the steps that each of its elements takes.
 struct LongArray<'e> {
     field: &'e Field,
-    steps: Vec<&'e Step>,
+    steps: Vec<&'e Conversion>,
 }
 
 impl LongArray<'_> {

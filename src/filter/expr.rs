@@ -1,8 +1,8 @@
 //! A typed condition. Every implicit cast is spelled out, and every constant is a value.
 
-use super::node::{Field, NODE_BYTES, RangeId, Source};
-use super::value::{Step, Value};
-use crate::protocol::Refusal;
+use super::node::{Field, NODE_BYTES, RangeId, TableSource};
+use super::value::{Conversion, Value};
+use crate::protocol::ProtocolError;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::hash::{Hash, Hasher};
@@ -21,7 +21,7 @@ pub struct Expr {
 pub enum Op {
     Value(Value),
     /// A constant on which Postgres raised an error. A constant guard may yet drop it.
-    Failed(Refusal),
+    Failed(ProtocolError),
     /// A constant that would come from claims, where there are none to go by.
     Placeholder,
     Column(Arc<Field>),
@@ -36,7 +36,7 @@ pub enum Op {
     Checked,
     /// Conditions and results in turn, then the default.
     Case,
-    Step(Step),
+    Conversion(Conversion),
     Test(Test),
     /// A value and an array.
     Any(Test),
@@ -73,7 +73,7 @@ pub enum Test {
 
 #[derive(Debug, Clone)]
 pub struct Query {
-    pub ranges: Vec<(RangeId, Source)>,
+    pub ranges: Vec<(RangeId, TableSource)>,
     pub mode: Mode,
     /// For messages.
     pub place: Arc<str>,
@@ -126,7 +126,7 @@ impl Hash for Expr {
                 // Equal numbers can print differently.
                 Op::Value(value) => format!("{value:?}").hash(hasher),
                 Op::Column(field) => field.hash(hasher),
-                Op::Step(step) => step.hash(hasher),
+                Op::Conversion(step) => step.hash(hasher),
                 Op::Test(test) | Op::Any(test) => test.hash(hasher),
                 Op::Among(values) => values.hash(hasher),
                 Op::JsonHas { needs_all } => needs_all.hash(hasher),
@@ -195,8 +195,8 @@ impl Expr {
         })
     }
 
-    pub fn then(self, step: Step) -> Expr {
-        Op::Step(step).of([self])
+    pub fn then(self, step: Conversion) -> Expr {
+        Op::Conversion(step).of([self])
     }
 
     pub fn negated(self) -> Expr {
@@ -268,7 +268,7 @@ impl Expr {
 
     pub fn can_fault(&self) -> bool {
         self.all().any(|expr| match &expr.op {
-            Op::Step(step) => step.can_fault(),
+            Op::Conversion(step) => step.can_fault(),
             // These can run out of fuel.
             Op::Lookup(_) => expr.args[1].value().is_none(),
             op => matches!(

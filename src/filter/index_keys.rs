@@ -181,7 +181,7 @@ impl Survey<'_> {
                 self.needing_a_row(&args[0], false)
             }
             (Op::Among(_), [value]) if is_test => self.needing_a_row(value, false),
-            (Op::Test(_) | Op::Step(_), args) => {
+            (Op::Test(_) | Op::Conversion(_), args) => {
                 args.iter().find_map(|arg| self.needing_a_row(arg, false))
             }
             _ => None,

@@ -1,6 +1,6 @@
 //! The types that conditions work with, and Postgres's rules for mixing them.
 
-use crate::catalog::{Library, UserType};
+use crate::catalog::{SchemaObjects, UserType};
 use crate::postgres::value::Encoding;
 use postgres_protocol::escape::escape_identifier;
 use serde::Serialize;
@@ -85,7 +85,7 @@ impl Kind {
     }
 
     /// `name` is for messages about a type that conditions cannot use.
-    pub fn of(oid: u32, name: &str, library: &Library) -> Kind {
+    pub fn of(oid: u32, name: &str, library: &SchemaObjects) -> Kind {
         Target::of(oid, -1, library).map_or_else(|| Kind::Other(name.into()), |target| target.kind)
     }
 
@@ -185,7 +185,7 @@ impl From<Kind> for Target {
 }
 
 impl Target {
-    pub fn of(oid: u32, modifier: i32, library: &Library) -> Option<Target> {
+    pub fn of(oid: u32, modifier: i32, library: &SchemaObjects) -> Option<Target> {
         let array_of = |element: u32| {
             let Target { kind, modifiers } = Target::of(element, modifier, library)?;
             kind.element().is_none().then(|| Target { kind: kind.array(), modifiers })

@@ -2,13 +2,13 @@
 
 use super::expr::{Expr, Op, Test};
 use super::kind::Kind;
-use super::node::{Field, RangeId, Source};
+use super::node::{Field, RangeId, TableSource};
 use super::parents::{Join, KeyedRows};
 use super::probe::{KeyProbes, Probe};
 use super::value::Value;
 use crate::digest::identity_of;
 use crate::log::Projection;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 
 #[derive(Debug)]
 pub struct Level {
-    pub source: Source,
+    pub source: TableSource,
     pub range: RangeId,
     pub filter: Expr,
     pub key: Vec<Expr>,
@@ -52,7 +52,7 @@ pub fn find_joins(sets: &mut [Level], filter: &Expr, range: RangeId) {
 
 impl Level {
     pub fn new(
-        source: Source,
+        source: TableSource,
         range: RangeId,
         filter: Expr,
         key: Vec<Expr>,
@@ -94,7 +94,7 @@ impl Level {
             .find(|name| !grant.may_read(name))
     }
 
-    pub(super) fn require_readable(&self) -> Result<(), Refusal> {
+    pub(super) fn require_readable(&self) -> Result<(), ProtocolError> {
         let Some(column) = self.unreadable_column() else { return Ok(()) };
         Err(Code::Unsupported.because(format!(
             "{}: row security hides rows of table \"{}\" from pgwake's own role, and the user's \

@@ -41,7 +41,7 @@ pub use index::{Index, Interest, MAX_PROBED_BYTES};
 pub use index_keys::IndexKeys;
 pub use level::Level;
 pub use live::Filter;
-pub use node::{Field, Form, Node, RangeId, Source};
+pub use node::{Field, Form, Node, RangeId, TableSource};
 pub use parents::{Histories, History, Join, KeyedRows, Parents, ParentsAt, Path, Route};
 pub use parse::MAX_NESTING;
 pub use probe::KeyProbes;
@@ -57,6 +57,6 @@ fn with_stack<T>(work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(256 << 10, 2 << 20, work)
 }
 
-fn too_many_parts() -> crate::protocol::Refusal {
+fn too_many_parts() -> crate::protocol::ProtocolError {
     crate::protocol::Code::TooLarge.because("written out in full, it has too many parts")
 }

@@ -118,12 +118,12 @@ pub struct Field {
 pub struct Range {
     pub id: RangeId,
     /// `None` for a function.
-    pub source: Option<Source>,
+    pub source: Option<TableSource>,
 }
 
 /// A table, and how the server gets at the rows that a role sees of it.
 #[derive(Debug, Clone, Serialize)]
-pub struct Source {
+pub struct TableSource {
     #[serde(serialize_with = "rows_of")]
     pub table: Arc<Table>,
     /// The role to act as, where row security hides rows from the server's own.
@@ -169,9 +169,12 @@ impl RangeId {
     pub const MAIN: RangeId = RangeId(0);
 }
 
-impl Source {
-    pub fn for_role(table: &Arc<Table>, role: &str) -> Source {
-        Source { table: table.clone(), reader: table.restricts_server.then(|| role.to_owned()) }
+impl TableSource {
+    pub fn for_role(table: &Arc<Table>, role: &str) -> TableSource {
+        TableSource {
+            table: table.clone(),
+            reader: table.restricts_server.then(|| role.to_owned()),
+        }
     }
 
     pub fn reader_grant(&self) -> Option<&Grant> {

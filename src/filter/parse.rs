@@ -1,7 +1,7 @@
 //! SQL text to sqlparser's tree: a condition, or the one statement of a function.
 
 use super::dialect::{Exhausted, metered};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::{Expr, Ident, ObjectName, Query};
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::keywords::Keyword;
@@ -17,7 +17,7 @@ const MAX_NAME_CHARS: usize = 63;
 /// No parameter can have this name.
 pub const VARIADIC: &str = "";
 
-pub fn too_deep() -> Refusal {
+pub fn too_deep() -> ProtocolError {
     Code::TooLarge.because("it has too many levels of nesting")
 }
 
@@ -27,7 +27,7 @@ pub fn with_stack_for<T>(sql: &str, work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(needed, 4 * needed, work)
 }
 
-pub fn condition(sql: &str, max_nesting: usize) -> Result<Expr, Refusal> {
+pub fn condition(sql: &str, max_nesting: usize) -> Result<Expr, ProtocolError> {
     let tokens = tokens(sql, max_nesting)?;
     match tokens.first() {
         None => Err(Code::Invalid.because("it is empty; leave it out to get every row")),
@@ -39,7 +39,7 @@ pub fn condition(sql: &str, max_nesting: usize) -> Result<Expr, Refusal> {
 }
 
 /// The body of a function in SQL.
-pub fn statement(sql: &str) -> Result<Box<Query>, Refusal> {
+pub fn statement(sql: &str) -> Result<Box<Query>, ProtocolError> {
     let tokens = tokens(sql, MAX_NESTING)?;
     let mut body = without_semicolons(&tokens);
     if let [begin, atomic, inner @ .., end] = body
@@ -55,12 +55,12 @@ pub fn statement(sql: &str) -> Result<Box<Query>, Refusal> {
     after(body, Keyword::RETURN).map_or_else(|| query(body.to_vec()), value)
 }
 
-pub fn query(tokens: Vec<Token>) -> Result<Box<Query>, Refusal> {
+pub fn query(tokens: Vec<Token>) -> Result<Box<Query>, ProtocolError> {
     whole(tokens, |parser| parser.parse_query())
 }
 
 /// The query that returns this expression.
-pub fn value(expression: &[Token]) -> Result<Box<Query>, Refusal> {
+pub fn value(expression: &[Token]) -> Result<Box<Query>, ProtocolError> {
     query([&[Token::make_keyword("SELECT")], expression].concat())
 }
 
@@ -73,7 +73,7 @@ pub fn name(identifier: &Ident) -> String {
 }
 
 /// The schema, if one is given, and the name.
-pub fn qualified_name(object: &ObjectName) -> Result<(Option<String>, String), Refusal> {
+pub fn qualified_name(object: &ObjectName) -> Result<(Option<String>, String), ProtocolError> {
     let parts: Option<Vec<&Ident>> = object.0.iter().map(|part| part.as_ident()).collect();
     match parts.as_deref() {
         Some([bare]) => Ok((None, name(bare))),
@@ -82,12 +82,12 @@ pub fn qualified_name(object: &ObjectName) -> Result<(Option<String>, String), R
     }
 }
 
-pub fn unsupported(part: impl ToString) -> Refusal {
+pub fn unsupported(part: impl ToString) -> ProtocolError {
     Code::Unsupported
         .because(format!("`{:.80}` is not among the forms that can be followed", part.to_string()))
 }
 
-pub fn tokens(sql: &str, max_nesting: usize) -> Result<Vec<Token>, Refusal> {
+pub fn tokens(sql: &str, max_nesting: usize) -> Result<Vec<Token>, ProtocolError> {
     if sql.contains('\0') {
         return Err(Code::Invalid.because("text cannot hold the character U+0000"));
     }
@@ -141,7 +141,7 @@ fn nesting(tokens: &[Token]) -> usize {
 pub fn whole<T>(
     tokens: Vec<Token>,
     parse: impl FnOnce(&mut Parser<'_>) -> Result<T, ParserError>,
-) -> Result<T, Refusal> {
+) -> Result<T, ProtocolError> {
     // The parser checks its stack at each level, but a subquery's frames outgrow its own margin.
     recursive::set_minimum_stack_size(512 << 10);
     let outcome = metered(tokens.len(), |dialect| {
@@ -164,7 +164,7 @@ pub fn whole<T>(
     }
 }
 
-fn syntax_error(cause: &str) -> Refusal {
+fn syntax_error(cause: &str) -> ProtocolError {
     Code::Invalid.because(format!("syntax error: {cause:.200}"))
 }
 

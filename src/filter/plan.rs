@@ -7,10 +7,10 @@
 use super::bind::located;
 use super::expr::{Expr, Lookup, Mode, Op, Query, Test};
 use super::level::{Level, distinct};
-use super::node::{RangeId, Source};
+use super::node::{RangeId, TableSource};
 use super::probe::Probe;
-use super::value::{Step, Value};
-use crate::protocol::{Code, Refusal};
+use super::value::{Conversion, Value};
+use crate::protocol::{Code, ProtocolError};
 use std::cell::Cell;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,7 +33,7 @@ pub struct Planner {
     spare_copies: usize,
 }
 
-type Ranges = Vec<(RangeId, Source)>;
+type Ranges = Vec<(RangeId, TableSource)>;
 
 impl Planner {
     pub fn new(spare_steps: usize) -> Planner {
@@ -46,7 +46,7 @@ impl Planner {
         }
     }
 
-    pub fn plan_main(&mut self, test: Expr) -> Result<Expr, Refusal> {
+    pub fn plan_main(&mut self, test: Expr) -> Result<Expr, ProtocolError> {
         let bound = |test: &Expr| match (&test.op, test.args.as_slice()) {
             (Op::Among(_), [value])
             | (Op::Test(Test::EQUAL), [value, Expr { op: Op::Value(_), .. }]) => {
@@ -60,7 +60,7 @@ impl Planner {
     }
 
     /// `is_test` says that null counts as false here, which spares the sets that tell them apart.
-    fn plan(&mut self, expr: Expr, is_test: bool) -> Result<Expr, Refusal> {
+    fn plan(&mut self, expr: Expr, is_test: bool) -> Result<Expr, ProtocolError> {
         self.spare_steps =
             self.spare_steps.checked_sub(expr.weight()).ok_or_else(super::too_many_parts)?;
         if self.sets.len() > MAX_SETS {
@@ -109,7 +109,7 @@ impl Planner {
         mut query: Query,
         output: Expr,
         conditions: Vec<Expr>,
-    ) -> Result<Expr, Refusal> {
+    ) -> Result<Expr, ProtocolError> {
         let size = conditions.iter().chain([&output]).map(Expr::size).sum();
         self.spare_visits =
             self.spare_visits.checked_sub(size).ok_or_else(super::too_many_parts)?;
@@ -179,7 +179,7 @@ impl Query {
     }
 }
 
-fn refused(place: &str, why: &str) -> Refusal {
+fn refused(place: &str, why: &str) -> ProtocolError {
     located(place, Code::Unsupported.because(why))
 }
 
@@ -216,7 +216,7 @@ fn through_key(test: &Expr) -> Option<Expr> {
     matches!(test.op, Op::Test(_) | Op::Among(_)).then_some(())?;
     test.args.iter().enumerate().find_map(|(place, operand)| {
         let (mut steps, mut operand) = (Vec::new(), operand);
-        while let Op::Step(step) = &operand.op {
+        while let Op::Conversion(step) = &operand.op {
             steps.push(step.clone());
             operand = &operand.args[0];
         }
@@ -245,7 +245,7 @@ fn counting(count: &Expr, ordering: Ordering, holds: bool, limit: &Expr) -> Opti
         _ => return None,
     };
     match (&count.op, count.args.first()?) {
-        (Op::Step(Step::Cast(_, to)), count) if to.kind.is_integer() => {
+        (Op::Conversion(Conversion::Cast(_, to)), count) if to.kind.is_integer() => {
             counting(count, ordering, holds, limit)
         }
         (Op::Count(_), exists) => {
@@ -260,7 +260,9 @@ fn among_rows(array: &Expr, test: &dyn Fn(Expr) -> Option<Expr>) -> Option<Expr>
         (Op::Query(query), [output, conditions @ ..]) if query.mode == Mode::Values => {
             Some(exists(query, conditions.iter().cloned().chain([test(output.clone())?])))
         }
-        (Op::Step(step), [inner]) => among_rows(inner, &|output| test(output.then(step.clone()))),
+        (Op::Conversion(step), [inner]) => {
+            among_rows(inner, &|output| test(output.then(step.clone())))
+        }
         (Op::NullIfEmpty, [inner]) => among_rows(inner, test),
         (Op::Coalesce, [inner, default])
             if default.value().is_some_and(|it| it.elements().is_empty()) =>
@@ -311,7 +313,7 @@ fn flattened(ranges: &mut Ranges, mut pending: Vec<Expr>) -> Vec<Expr> {
 }
 
 /// The place of the range that has the output, or else best one that an outer row is compared with.
-fn root(query: &Query, output: &Expr, conditions: &[Expr]) -> Result<usize, Refusal> {
+fn root(query: &Query, output: &Expr, conditions: &[Expr]) -> Result<usize, ProtocolError> {
     let (ranges, shown) = (&query.ranges, output.free_ranges());
     let mut showing = (0..ranges.len()).filter(|index| shown.contains(&ranges[*index].0));
     // For each range that a condition ties to an outer row, whether one does so by a key.
@@ -335,7 +337,7 @@ fn root(query: &Query, output: &Expr, conditions: &[Expr]) -> Result<usize, Refu
 }
 
 /// Of an equality between this range alone and ranges that are not `inner`: this range's side.
-fn key_side(condition: &Expr, range: RangeId, inner: &[(RangeId, Source)]) -> Option<usize> {
+fn key_side(condition: &Expr, range: RangeId, inner: &[(RangeId, TableSource)]) -> Option<usize> {
     let (Op::Test(Test::EQUAL), [left, right]) = (&condition.op, condition.args.as_slice()) else {
         return None;
     };

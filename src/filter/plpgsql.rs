@@ -1,7 +1,7 @@
 //! Reads the PL/pgSQL that is a condition in all but form: variables, `IF` and `RETURN`.
 
 use super::parse::{self, after, is, name};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::{DataType, Query};
 use sqlparser::keywords::Keyword;
 use sqlparser::tokenizer::Token;
@@ -36,7 +36,7 @@ pub enum Statement {
 
 struct Reader<'t>(&'t [Token]);
 
-pub fn block(body: &str) -> Result<Block, Refusal> {
+pub fn block(body: &str) -> Result<Block, ProtocolError> {
     let tokens = parse::tokens(body, parse::MAX_NESTING)?;
     let mut reader = Reader(&tokens);
     let mut conflict = Conflict::Error;
@@ -61,7 +61,7 @@ pub fn block(body: &str) -> Result<Block, Refusal> {
 }
 
 impl<'t> Reader<'t> {
-    fn declaration(&mut self) -> Result<(String, DataType, Option<Box<Query>>), Refusal> {
+    fn declaration(&mut self) -> Result<(String, DataType, Option<Box<Query>>), ProtocolError> {
         let variable = self.name()?;
         self.word("constant");
         let rest = self.until(|token| *token == Token::SemiColon)?;
@@ -74,7 +74,7 @@ impl<'t> Reader<'t> {
         Ok((variable, data_type, parts.next().map(parse::value).transpose()?))
     }
 
-    fn statements(&mut self) -> Result<Vec<Statement>, Refusal> {
+    fn statements(&mut self) -> Result<Vec<Statement>, ProtocolError> {
         let ends =
             |token: &Token| ["end", "else", "elsif", "elseif"].iter().any(|it| is_word(token, it));
         let mut statements = Vec::new();
@@ -91,7 +91,7 @@ impl<'t> Reader<'t> {
         Ok(statements)
     }
 
-    fn branches(&mut self) -> Result<Statement, Refusal> {
+    fn branches(&mut self) -> Result<Statement, ProtocolError> {
         let condition = parse::value(self.until(|token| is(token, Keyword::THEN))?)?;
         let then = super::with_stack(|| self.statements())?;
         let otherwise = if self.word("elsif") || self.word("elseif") {
@@ -105,14 +105,14 @@ impl<'t> Reader<'t> {
     }
 
     /// Takes the tokens before the first such one that is in no parentheses, and that one.
-    fn until(&mut self, is_last: impl Fn(&Token) -> bool) -> Result<&'t [Token], Refusal> {
+    fn until(&mut self, is_last: impl Fn(&Token) -> bool) -> Result<&'t [Token], ProtocolError> {
         let end = outermost(self.0, is_last).ok_or_else(|| self.unknown())?;
         let taken = &self.0[..end];
         self.0 = &self.0[end + 1..];
         Ok(taken)
     }
 
-    fn name(&mut self) -> Result<String, Refusal> {
+    fn name(&mut self) -> Result<String, ProtocolError> {
         let [Token::Word(word), rest @ ..] = self.0 else { return Err(self.unknown()) };
         self.0 = rest;
         Ok(name(&word.clone().into_ident(sqlparser::tokenizer::Span::empty())))
@@ -128,7 +128,7 @@ impl<'t> Reader<'t> {
         is_next
     }
 
-    fn unknown(&self) -> Refusal {
+    fn unknown(&self) -> ProtocolError {
         let start = Vec::from_iter(self.0.iter().take(4).map(Token::to_string)).join(" ");
         Code::Unsupported.because(format!(
             "`{start:.80} …` cannot be followed; a body may have variables, assignments, \
@@ -137,7 +137,7 @@ impl<'t> Reader<'t> {
     }
 }
 
-fn simple(tokens: &[Token]) -> Result<Statement, Refusal> {
+fn simple(tokens: &[Token]) -> Result<Statement, ProtocolError> {
     let mut reader = Reader(tokens);
     if let Some(returned) = after(tokens, Keyword::RETURN) {
         return Ok(match after(returned, Keyword::QUERY) {

@@ -4,7 +4,7 @@ use super::expr::{Expr, Op};
 use super::kind::Kind;
 use super::node::{Field, RangeId};
 use super::set::Key;
-use super::value::{Fault, Fuel, Step, Value};
+use super::value::{Conversion, Fault, Fuel, Value};
 use crate::log::Row;
 use crate::postgres::Text;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
@@ -17,7 +17,7 @@ const MAX_STEPS: usize = 2;
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Probe {
     field: Arc<Field>,
-    steps: Vec<Step>,
+    steps: Vec<Conversion>,
 }
 
 /// The parts of a key, none of them an array.
@@ -33,8 +33,8 @@ impl Probe {
                     let field = Arc::new(Field { range: RangeId::MAIN, ..Field::clone(field) });
                     return Some(Probe { field, steps });
                 }
-                Op::Step(Step::Cast(_, to)) if !to.modifiers.is_empty() => return None,
-                Op::Step(step) if steps.len() < MAX_STEPS && !step.can_fault() => {
+                Op::Conversion(Conversion::Cast(_, to)) if !to.modifiers.is_empty() => return None,
+                Op::Conversion(step) if steps.len() < MAX_STEPS && !step.can_fault() => {
                     steps.insert(0, step.clone())
                 }
                 _ => return None,
@@ -55,7 +55,7 @@ impl Probe {
     /// Whether an ordinary index on the column finds rows by it.
     pub(super) fn fits_an_index(&self) -> bool {
         let is_text = |kind: &Kind| matches!(kind, Kind::Text | Kind::Varchar);
-        let is_relabelling = |step: &Step| matches!(step, Step::Cast(from, to) if is_text(from) && is_text(&to.kind));
+        let is_relabelling = |step: &Conversion| matches!(step, Conversion::Cast(from, to) if is_text(from) && is_text(&to.kind));
         let kind = &self.field.kind;
         (kind.is_integer() || is_text(kind) || matches!(kind, Kind::Uuid | Kind::Numeric))
             && self.steps.iter().all(is_relabelling)
@@ -85,8 +85,8 @@ impl Probe {
         let mut sql = escape_identifier(&self.field.name);
         for step in &self.steps {
             sql = match step {
-                Step::Cast(from, to) => format!("{sql}::{}::{}", from.sql(), to.sql()),
-                Step::Lower(folding) => format!(
+                Conversion::Cast(from, to) => format!("{sql}::{}::{}", from.sql(), to.sql()),
+                Conversion::Lower(folding) => format!(
                     "pg_catalog.lower({sql}::pg_catalog.text collate {})",
                     folding.collation.sql_name()
                 ),

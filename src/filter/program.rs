@@ -10,8 +10,8 @@ use super::packed::Packed;
 use super::plan::Planner;
 use super::typing::{Answers, Question, Stop, Typer};
 use super::value::Value;
-use crate::catalog::Library;
-use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
+use crate::catalog::SchemaObjects;
+use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, ProtocolError};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -45,7 +45,11 @@ pub enum Compiled {
 }
 
 impl Program {
-    pub fn compile(rule: &Rule, library: &Library, answers: &Answers) -> Result<Compiled, Refusal> {
+    pub fn compile(
+        rule: &Rule,
+        library: &SchemaObjects,
+        answers: &Answers,
+    ) -> Result<Compiled, ProtocolError> {
         // Both passes repeat parts of the tree, which nesting must not multiply without end.
         let spare_steps = |size: usize| 2_000 + 16 * size;
         let trees = Vec::from_iter(rule.parts().map(Packed::unpack));
@@ -103,7 +107,7 @@ impl Program {
     }
 }
 
-pub fn too_much_memory() -> Refusal {
+pub fn too_much_memory() -> ProtocolError {
     Code::TooLarge.because(format!(
         "the conditions of a connection's subsets may take at most {} MiB once they are compiled; \
          use fewer values, or a subquery in place of a long list",

@@ -2,7 +2,7 @@
 
 use crate::filter::Fault;
 use crate::postgres::sqlstate;
-use crate::protocol::Refusal;
+use crate::protocol::ProtocolError;
 use tokio_postgres::error::SqlState;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +22,7 @@ pub enum QueryError {
     #[error("the subset's conditions fail on a row")]
     Fault,
     #[error(transparent)]
-    Refused(Refusal),
+    Refused(ProtocolError),
     #[error("the log has ended")]
     LogEnded,
     #[error(transparent)]

@@ -32,13 +32,13 @@ use crate::catalog::Watcher;
 use crate::filter::{Parents, Set};
 use crate::limits::Limits;
 use crate::pool::Pool;
-use crate::replication::Source;
+use crate::replication::LogSource;
 use memo::Memo;
 use std::sync::Arc;
 
 /// For one log.
 pub struct Queries {
-    pub source: Arc<Source>,
+    pub source: Arc<LogSource>,
     watcher: Watcher,
     limits: Limits,
     /// For scans of any size, and for lookups by key, which must not wait behind those.
@@ -54,7 +54,7 @@ pub struct Queries {
 impl Queries {
     /// Its router runs until the log ends.
     pub fn start(
-        source: Arc<Source>,
+        source: Arc<LogSource>,
         watcher: Watcher,
         limits: Limits,
         [snapshots, lookups]: [Pool; 2],

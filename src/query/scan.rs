@@ -6,7 +6,7 @@
 use super::changes::{NetChange, Selector};
 use super::{Asker, Queries, QueryError};
 use crate::access::Identity;
-use crate::catalog::{Reading, Table};
+use crate::catalog::{CatalogSnapshot, Table};
 use crate::filter::Filter;
 use crate::log::{Cut, RowBuf};
 use crate::pool::Pool;
@@ -53,7 +53,7 @@ impl Queries {
         &self,
         identity: &Arc<Identity>,
         tables: Vec<&Arc<Table>>,
-    ) -> Result<(Snapshot, Cut, Arc<Reading>), QueryError> {
+    ) -> Result<(Snapshot, Cut, Arc<CatalogSnapshot>), QueryError> {
         self.snapshot_from(&self.snapshots, Some(identity), tables).await
     }
 
@@ -62,7 +62,7 @@ impl Queries {
         pool: &Pool,
         identity: Option<&Arc<Identity>>,
         tables: Vec<&Arc<Table>>,
-    ) -> Result<(Snapshot, Cut, Arc<Reading>), QueryError> {
+    ) -> Result<(Snapshot, Cut, Arc<CatalogSnapshot>), QueryError> {
         let settled = self.source.fanout.head().progress.settled;
         let snapshot = Snapshot::begin(pool, &self.limits, identity, tables).await?;
         let reading = self.watcher.fresh().await?;

@@ -8,7 +8,7 @@ use super::doubts::{Doubts, Moment};
 use super::interim;
 use super::pgoutput::Relation;
 use super::vouching::Vouching;
-use crate::catalog::{self, Catalog, Column, Reading, Table, TableOid, Watcher};
+use crate::catalog::{self, Catalog, CatalogSnapshot, Column, Table, TableOid, Watcher};
 use crate::log::Commit;
 use crate::postgres::value::RowEncoder;
 use crate::postgres::{Database, Session};
@@ -40,21 +40,21 @@ pub struct Definitions {
     pub in_force: Arc<Catalog>,
     /// No catalog that was announced up to here is newer than `in_force`.
     pub reflected: Lsn,
-    pub latest: Arc<Reading>,
+    pub latest: Arc<CatalogSnapshot>,
     /// The last reading's catalog that took effect, from which `in_force` derives.
     adopted: Arc<Catalog>,
     pub vouching: Vouching,
     /// Readings yet to take effect, whose rules the vouched transactions may have had. Oldest first.
-    possible: Vec<Arc<Reading>>,
+    possible: Vec<Arc<CatalogSnapshot>>,
     /// How many of those `in_force` and `doubts` have taken in.
     taken_in: usize,
     doubts: Doubts,
     reached: Lsn,
     /// Catalogs before the latest that the stream has yet to reach, oldest first.
-    superseded: VecDeque<Arc<Reading>>,
+    superseded: VecDeque<Arc<CatalogSnapshot>>,
     /// Where the WAL stood when this stream began.
     watched_from: Lsn,
-    readings: watch::Receiver<Arc<Reading>>,
+    readings: watch::Receiver<Arc<CatalogSnapshot>>,
     described: HashMap<TableOid, Described>,
     watcher: Watcher,
     database: Arc<Database>,
@@ -117,7 +117,7 @@ impl Definitions {
         Ok(())
     }
 
-    fn adopt(&mut self, reading: &Reading, reflected: Lsn) {
+    fn adopt(&mut self, reading: &CatalogSnapshot, reflected: Lsn) {
         self.reflected = self.reflected.max(reflected);
         if !Arc::ptr_eq(&self.in_force, &reading.catalog) {
             (self.in_force, self.adopted) = (reading.catalog.clone(), reading.catalog.clone());
@@ -178,7 +178,7 @@ impl Definitions {
         }
     }
 
-    fn was_unwatched(&self, commit: &Commit, reading: &Reading) -> bool {
+    fn was_unwatched(&self, commit: &Commit, reading: &CatalogSnapshot) -> bool {
         commit.lsn < self.watched_from || reading.time.duration_since(commit.time) > PROMPT
     }
 

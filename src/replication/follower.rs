@@ -9,7 +9,7 @@ use super::recorder::Recorder;
 use super::sink::{Fence, Store};
 use super::slot::{self, Busy};
 use super::wire::{Connection, SENDER_TIMEOUT};
-use super::{Source, check_settings, pump, settings, standby, transaction};
+use super::{LogSource, check_settings, pump, settings, standby, transaction};
 use crate::access::Signer;
 use crate::catalog::{Catalog, Watcher};
 use crate::client::backoff;
@@ -42,7 +42,7 @@ pub struct Follower {
     pub max_row_bytes: usize,
     pub watcher: Watcher,
     /// `Some` while the stream is followed, by this instance or by one whose log it shares.
-    pub following: watch::Sender<Option<Arc<Source>>>,
+    pub following: watch::Sender<Option<Arc<LogSource>>>,
     pub holds_slot: Arc<AtomicBool>,
 }
 

@@ -5,7 +5,7 @@
 
 use super::slot::System;
 use super::wire::Connection;
-use crate::access::{Eras, Signer};
+use crate::access::{Epochs, Signer};
 use crate::postgres::{Session, Text, explain, sqlstate};
 use crate::protocol::{HistoryId, Lsn};
 use anyhow::Result;
@@ -73,7 +73,7 @@ async fn ancestors(connection: &mut Connection, system: &System) -> Result<Vec<(
     Ok(forks.collect())
 }
 
-/// A shutdown or a recovery ends with a checkpoint, so the era before ended no later than this.
+/// A shutdown or a recovery ends with a checkpoint, so the epoch before ended no later than this.
 async fn end_of_checkpoint(session: &Session) -> Result<Option<Lsn>> {
     // The record's length, with the header of a new WAL segment.
     let sql = "select (nullif(checkpoint_lsn, '0/0') + 160)::text from pg_control_checkpoint()";
@@ -83,7 +83,7 @@ async fn end_of_checkpoint(session: &Session) -> Result<Option<Lsn>> {
     }
 }
 
-/// If this era is new, the one before has ended by `bound`, and at the latest where the WAL is now.
+/// If this epoch is new, the one before has ended by `bound`, and at the latest where the WAL is now.
 async fn begin_era(session: &Session, lineage: &str, bound: Option<Lsn>) -> Result<()> {
     let sql = "with began as (insert into pgwake.eras (id) select pgwake.era($1) on conflict do nothing returning 1)
                update pgwake.eras set ended = least($2::pg_lsn, pg_current_wal_flush_lsn())
@@ -103,8 +103,8 @@ pub async fn signer(session: &Session) -> Result<Signer> {
         Ok((row.try_get::<_, i64>(0)?.cast_unsigned(), row.try_get::<_, &str>(1)?.parse()?))
     });
     let current = row.try_get::<_, i64>(1)?.cast_unsigned();
-    let eras = Eras { current, ended: ended.collect::<Result<_>>()? };
-    Ok(Signer::new(HistoryId(row.try_get(0)?), eras, row.try_get(2)?))
+    let epochs = Epochs { current, ended: ended.collect::<Result<_>>()? };
+    Ok(Signer::new(HistoryId(row.try_get(0)?), epochs, row.try_get(2)?))
 }
 
 /// Does nothing if another instance has already replaced `old`.

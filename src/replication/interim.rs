@@ -4,7 +4,7 @@
 //! and the latest one, so a role gets only what both allow. It keeps the earlier rule rows, so that
 //! a stream which starts again from it comes to the same doubts.
 
-use crate::catalog::{Catalog, Column, Grant, Library, Routine, Table};
+use crate::catalog::{Catalog, Column, Grant, Routine, SchemaObjects, Table};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -86,9 +86,9 @@ pub fn withhold(routine: &mut Routine) {
 }
 
 /// A new policy may need what is as new as itself. Routines that there were before stay as they were.
-pub fn library(before: &Library, now: &Library) -> Library {
+pub fn library(before: &SchemaObjects, now: &SchemaObjects) -> SchemaObjects {
     let mut both = now.clone();
-    both.is_interim = Library { roles: now.roles.clone(), ..before.clone() } != *now;
+    both.is_interim = SchemaObjects { roles: now.roles.clone(), ..before.clone() } != *now;
     for (name, role) in &mut both.roles {
         if let Some(earlier) = before.roles.get(name) {
             role.rule_rows.clone_from(&earlier.rule_rows);
@@ -102,8 +102,8 @@ pub fn library(before: &Library, now: &Library) -> Library {
 }
 
 /// A routine that was replaced is kept in both forms.
-fn note_replacements(both: &mut Library, now: &Library) {
-    let Library { routines, later_routines, .. } = both;
+fn note_replacements(both: &mut SchemaObjects, now: &SchemaObjects) {
+    let SchemaObjects { routines, later_routines, .. } = both;
     for old in routines.iter_mut() {
         let has_had_a_third_form = |new: &Routine| {
             later_routines.iter().any(|later| later.oid == new.oid && later.version != new.version)

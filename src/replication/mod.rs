@@ -35,4 +35,4 @@ pub use follower::Follower;
 pub use settings::check_settings;
 pub use sink::Store;
 pub use slot::{check_login, remove as remove_slot};
-pub use source::Source;
+pub use source::LogSource;

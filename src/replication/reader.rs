@@ -1,6 +1,6 @@
 //! Feeds an instance's connections from the shared log, whichever instance writes it.
 
-use super::{Source, history};
+use super::{LogSource, history};
 use crate::catalog::Watcher;
 use crate::fanout::{Fanout, Head};
 use crate::log::Log;
@@ -21,7 +21,7 @@ pub struct Reader {
     pub database: Arc<Database>,
     pub stream: Arc<Stream>,
     pub watcher: Watcher,
-    pub following: watch::Sender<Option<Arc<Source>>>,
+    pub following: watch::Sender<Option<Arc<LogSource>>>,
     pub presence: watch::Sender<Presence>,
 }
 
@@ -134,12 +134,12 @@ impl Reader {
         &self,
         log: &Arc<SharedLog>,
         fanout: &Fanout,
-    ) -> Result<Arc<Source>> {
-        let (identity, mut readings) = ((log.label.history, log.era), self.watcher.readings());
+    ) -> Result<Arc<LogSource>> {
+        let (identity, mut readings) = ((log.label.history, log.epoch), self.watcher.readings());
         self.watcher.fresh().await?;
         readings.wait_for(|reading| reading.server.identity == Some(identity)).await?;
         let signer = history::signer(&Session::open(&self.database).await?).await?;
         ensure!(signer.identity() == identity, "Postgres has started anew");
-        Ok(Source::new(Log::Shared(log.clone()), fanout.clone(), signer))
+        Ok(LogSource::new(Log::Shared(log.clone()), fanout.clone(), signer))
     }
 }

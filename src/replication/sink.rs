@@ -1,6 +1,6 @@
 //! Either log, for writing.
 
-use super::Source;
+use super::LogSource;
 use crate::access::Signer;
 use crate::catalog::Catalog;
 use crate::fanout::{Fanout, Head};
@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 /// What is not stored by then, Postgres sends again.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Where the log is kept.
 #[derive(Clone)]
@@ -32,7 +32,11 @@ pub struct Fence {
 
 pub enum Sink {
     /// Connections are told of each block at once.
-    Embedded { log: Arc<EmbeddedLog>, source: Option<Arc<Source>>, unannounced: Option<Arc<Block>> },
+    Embedded {
+        log: Arc<EmbeddedLog>,
+        source: Option<Arc<LogSource>>,
+        unannounced: Option<Arc<Block>>,
+    },
     /// They hear of it from the stream, as on any other instance.
     Shared(Box<Publisher>),
 }
@@ -111,7 +115,7 @@ impl Sink {
         }
     }
 
-    pub fn source(&self) -> Option<Arc<Source>> {
+    pub fn source(&self) -> Option<Arc<LogSource>> {
         match self {
             Sink::Embedded { source, .. } => source.clone(),
             Sink::Shared(_) => None,
@@ -122,18 +126,18 @@ impl Sink {
     pub fn begin(&mut self, signer: Signer, progress: Progress) -> Result<()> {
         match self {
             Sink::Embedded { log, source, .. } => {
-                // The handles that connections hold do not reach into a new era.
+                // The handles that connections hold do not reach into a new epoch.
                 if let Some(ended) = source.take_if(|it| it.signer.identity() != signer.identity())
                 {
                     ended.fanout.close();
                 }
                 let fanout = || Fanout::new(Head::after(&log.last(), progress));
                 source.get_or_insert_with(|| {
-                    Source::new(Log::Embedded(log.clone()), fanout(), signer)
+                    LogSource::new(Log::Embedded(log.clone()), fanout(), signer)
                 });
                 Ok(())
             }
-            Sink::Shared(publisher) => publisher.begin(signer.eras.current),
+            Sink::Shared(publisher) => publisher.begin(signer.epochs.current),
         }
     }
 
@@ -192,7 +196,7 @@ impl Sink {
         match self {
             Sink::Embedded { log, .. } => log.close(),
             Sink::Shared(publisher) => {
-                drop(tokio::time::timeout(CLOSING_PATIENCE, publisher.flush()).await)
+                drop(tokio::time::timeout(CLOSING_TIMEOUT, publisher.flush()).await)
             }
         }
     }

@@ -4,7 +4,7 @@ use crate::log::shared::Unanswered;
 use crate::log::{Expired, NoRoom};
 use crate::pool::Crowded;
 use crate::postgres::ServerError;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use crate::query::QueryError;
 use crate::snapshot;
 use std::time::Duration;
@@ -14,19 +14,19 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 pub enum CloseReason {
     /// No one is left to tell.
     Gone,
-    Refused(Refusal),
+    Refused(ProtocolError),
     /// Of the WebSocket's own rules.
-    Violation(Refusal, CloseCode),
+    Violation(ProtocolError, CloseCode),
     /// The server is stopping.
     SentAway,
     /// With the time after which the client may come back.
-    Throttled(Refusal, Duration),
+    Throttled(ProtocolError, Duration),
     /// The cause is for the operator; the client hears only `unavailable`.
     Failed(anyhow::Error),
 }
 
-impl From<Refusal> for CloseReason {
-    fn from(refusal: Refusal) -> CloseReason {
+impl From<ProtocolError> for CloseReason {
+    fn from(refusal: ProtocolError) -> CloseReason {
         CloseReason::Refused(refusal)
     }
 }
@@ -61,7 +61,7 @@ impl From<QueryError> for CloseReason {
 }
 
 /// What a subset is told, unless the error is one that ends its connection.
-pub fn refusal_for(error: QueryError) -> Result<Refusal, CloseReason> {
+pub fn refusal_for(error: QueryError) -> Result<ProtocolError, CloseReason> {
     // Postgres's own words could quote a value that the user may not read.
     let lies_in_the_query =
         |error: &ServerError| snapshot::refusal(error).is_some() || error.code.code() == "57014";
@@ -83,10 +83,10 @@ pub fn refusal_for(error: QueryError) -> Result<Refusal, CloseReason> {
     Ok(code.because(error.to_string()))
 }
 
-pub fn log_ended() -> Refusal {
+pub fn log_ended() -> ProtocolError {
     Code::Unavailable.because("Postgres or the server's log has started anew; connect again")
 }
 
-pub fn not_following() -> Refusal {
+pub fn not_following() -> ProtocolError {
     Code::Unavailable.because("the server is not following Postgres just now; connect again")
 }

@@ -20,9 +20,9 @@ use crate::limits::Limits;
 use crate::log::Scratch;
 use crate::pool::{Pool, PoolLimits};
 use crate::postgres::Database;
-use crate::protocol::{Lsn, Refusal};
+use crate::protocol::{Lsn, ProtocolError};
 use crate::query::Queries;
-use crate::replication::{Follower, Source, Store};
+use crate::replication::{Follower, LogSource, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
 use anyhow::{Result, anyhow};
@@ -88,7 +88,7 @@ struct Shared {
     /// A permit for each subset that no index serves.
     unindexed: Arc<Semaphore>,
     writer: Writer,
-    following: watch::Receiver<Option<Arc<Source>>>,
+    following: watch::Receiver<Option<Arc<LogSource>>>,
     holds_slot: Arc<AtomicBool>,
     is_stuck: AtomicBool,
     drain: Drain,
@@ -126,13 +126,13 @@ impl Shared {
         }
     }
 
-    async fn source(&self) -> Result<Arc<Source>, Refusal> {
+    async fn source(&self) -> Result<Arc<LogSource>, ProtocolError> {
         let mut following = self.following.clone();
         let source = tokio::time::timeout(OUTAGE_GRACE, following.wait_for(Option::is_some)).await;
         source.ok().and_then(|source| source.ok()?.clone()).ok_or_else(not_following)
     }
 
-    fn queries(&self, source: &Arc<Source>) -> Arc<Queries> {
+    fn queries(&self, source: &Arc<LogSource>) -> Arc<Queries> {
         let mut current = self.queries.lock();
         current.upgrade().filter(|queries| Arc::ptr_eq(&queries.source, source)).unwrap_or_else(
             || {
@@ -151,7 +151,7 @@ impl Shared {
     }
 
     /// Returns once the stream has been away for longer than requests wait for it.
-    async fn outage(&self) -> Refusal {
+    async fn outage(&self) -> ProtocolError {
         loop {
             drop(self.following.clone().wait_for(Option::is_none).await);
             if let Err(refusal) = self.source().await {

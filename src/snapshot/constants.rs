@@ -2,13 +2,13 @@
 //!
 //! Constants call only Postgres's own pure functions, so they need no role.
 
-use crate::catalog::{Collation, Library};
+use crate::catalog::{Collation, SchemaObjects};
 use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule, too_much_memory};
 use crate::offload::offload;
 use crate::pool::Pool;
 use crate::postgres::value::exponents;
 use crate::postgres::{ServerError, Session, Text};
-use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, Refusal};
+use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, ProtocolError};
 use crate::turns::User;
 use anyhow::Result;
 use std::collections::HashMap;
@@ -29,18 +29,18 @@ pub struct Compiler {
     case_maps: Mutex<HashMap<Collation, Arc<CaseMap>>>,
 }
 
-type Answer = Result<Option<String>, Refusal>;
+type Answer = Result<Option<String>, ProtocolError>;
 
 impl Compiler {
     pub fn new(pool: Pool) -> Compiler {
         Compiler { pool, case_maps: Mutex::default() }
     }
 
-    /// `answers` can be kept for further rules with the same claims. The error may be a [`Refusal`].
+    /// `answers` can be kept for further rules with the same claims. The error may be a [`ProtocolError`].
     pub async fn compile(
         &self,
         rule: &Rule,
-        library: &Library,
+        library: &SchemaObjects,
         (user, claims): (User, &str),
         answers: &mut Answers,
     ) -> Result<Arc<Program>> {
@@ -88,7 +88,7 @@ impl Compiler {
             }
             let values = answer(&lease, &texts, claims).await?;
             lease.release();
-            let values = values.map_err(|Refusal { code, message }| {
+            let values = values.map_err(|ProtocolError { code, message }| {
                 code.because(format!("{}: {message}", rule.places()))
             })?;
             answers.kept_bytes += asked.iter().zip(&values).map(size).sum::<usize>();
@@ -113,7 +113,7 @@ async fn answer(
     session: &Session,
     constants: &[String],
     claims: &str,
-) -> Result<Result<Vec<Answer>, Refusal>> {
+) -> Result<Result<Vec<Answer>, ProtocolError>> {
     match evaluate(session, constants, claims).await? {
         Ok(values) => Ok(Ok(values.into_iter().map(Ok).collect())),
         Err(refusal) if refusal.code == Code::TooLarge || constants.len() > MAX_SINGLE_TRIES => {
@@ -133,7 +133,7 @@ async fn evaluate(
     session: &Session,
     constants: &[String],
     claims: &str,
-) -> Result<Result<Vec<Option<String>>, Refusal>> {
+) -> Result<Result<Vec<Option<String>>, ProtocolError>> {
     if constants.is_empty() {
         return Ok(Ok(Vec::new()));
     }

@@ -18,7 +18,7 @@ use crate::offload::off_thread_if_large;
 use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
 use crate::postgres::value::RowError;
 use crate::postgres::{ServerError, Visibility, explain, sqlstate};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::Result;
 use bytes::Bytes;
@@ -97,7 +97,7 @@ impl Snapshot {
     }
 
     /// If this error is the time limit's. One that comes sooner is an operator's doing.
-    pub fn overtime(&self, error: &anyhow::Error) -> Option<Refusal> {
+    pub fn overtime(&self, error: &anyhow::Error) -> Option<ProtocolError> {
         let is_late = self.last_query_began.elapsed() >= self.timeout;
         (is_late && sqlstate(error) == Some(&SqlState::QUERY_CANCELED)).then(|| {
             Code::TooLarge.because(format!(
@@ -107,7 +107,7 @@ impl Snapshot {
         })
     }
 
-    pub fn oversize(&self, error: &anyhow::Error) -> Option<Refusal> {
+    pub fn oversize(&self, error: &anyhow::Error) -> Option<ProtocolError> {
         is_oversized(error).then(|| {
             Code::TooLarge.because(format!(
                 "one of its rows has more than the {} bytes of --max-row-bytes; \
@@ -200,7 +200,7 @@ impl Rows {
 }
 
 /// For an error that lies in the query or the data, and so would come again.
-pub fn refusal(error: &ServerError) -> Option<Refusal> {
+pub fn refusal(error: &ServerError) -> Option<ProtocolError> {
     let code = match (error.code.code(), error.code.code().get(..2)?) {
         ("42501", _) => Code::Forbidden,
         ("22021" | "22P05" | "0A000", _) => Code::Unsupported,

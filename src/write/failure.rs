@@ -1,11 +1,11 @@
 //! Why an attempt at a write ended, and so what happens next. Never decided by an error's text.
 
 use super::migration::Unready;
-use super::plan::Step;
+use super::plan::PlannedChange;
 use super::tactics::Tactic;
 use crate::catalog::TableOid;
 use crate::postgres::{explain, sqlstate};
-use crate::protocol::{ChangeKind, Code, Refusal, Rejected, TxnId};
+use crate::protocol::{ChangeKind, Code, ProtocolError, Rejected, TxnId};
 use tokio_postgres::error::{DbError, Severity, SqlState};
 
 const DEFERRABLE: [SqlState; 3] =
@@ -36,7 +36,7 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn refused(id: TxnId, change: Option<usize>, refusal: Refusal) -> Failure {
+    pub fn refused(id: TxnId, change: Option<usize>, refusal: ProtocolError) -> Failure {
         Failure::Rejected(Box::new(Rejected::new(id, change, refusal)))
     }
 
@@ -53,7 +53,12 @@ impl Failure {
     }
 
     /// For an error in a step's statement.
-    pub fn in_step(id: TxnId, index: usize, step: &Step, error: tokio_postgres::Error) -> Failure {
+    pub fn in_step(
+        id: TxnId,
+        index: usize,
+        step: &PlannedChange,
+        error: tokio_postgres::Error,
+    ) -> Failure {
         let table = &step.target.table;
         // One with a context comes from a trigger, and is the application's.
         match error.as_db_error().filter(|reported| reported.where_().is_none()) {
@@ -77,7 +82,7 @@ impl Failure {
     }
 
     /// For the failure of the statement that changes a row: another way may work.
-    pub fn or_tactic(self, index: usize, step: &Step) -> Failure {
+    pub fn or_tactic(self, index: usize, step: &PlannedChange) -> Failure {
         let Failure::Rejected(rejected) = &self else { return self };
         let is_read = step.kind == ChangeKind::Insert && step.may_be_read;
         let may_be_deferrable = DEFERRABLE.iter().any(|code| self.is(code));

@@ -4,7 +4,7 @@
 //! the text alone, so that Postgres never has to print it. All other growth is a few times at most,
 //! and is left to [`super::size`].
 
-use crate::catalog::{Column, Library};
+use crate::catalog::{Column, SchemaObjects};
 use crate::postgres::value::{Encoding, exponents};
 use tokio_postgres::types::{Kind, Type};
 
@@ -29,7 +29,7 @@ enum Numbers {
 }
 
 impl Growth {
-    pub fn of(column: &Column, library: &Library) -> Growth {
+    pub fn of(column: &Column, library: &SchemaObjects) -> Growth {
         let (mut oid, mut modifier) = (column.type_oid, column.type_modifier);
         while let Some(known) =
             library.types.iter().find(|known| known.oid == oid || known.array_oid == oid)

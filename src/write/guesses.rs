@@ -8,7 +8,7 @@ use super::digest::short_hash;
 use super::failure::Failure;
 use super::judge::Probed;
 use super::layout::{Layout, Layouts};
-use super::plan::{Key, Step};
+use super::plan::{Key, PlannedChange};
 use crate::catalog::TableOid;
 use crate::postgres::{Session, Text};
 use crate::protocol::ChangeKind;
@@ -52,7 +52,7 @@ pub struct Earlier {
 }
 
 impl Guesses {
-    pub fn cover(&self, step: &Step, column: &str) -> bool {
+    pub fn cover(&self, step: &PlannedChange, column: &str) -> bool {
         match self {
             Guesses::All => true,
             Guesses::Only(columns) => {
@@ -64,7 +64,7 @@ impl Guesses {
 
 impl Earlier {
     /// Call under the server's role. It sends its statements at once.
-    pub async fn read(session: &Session, steps: &[Step]) -> Result<Earlier, Failure> {
+    pub async fn read(session: &Session, steps: &[PlannedChange]) -> Result<Earlier, Failure> {
         let ids = BTreeSet::from_iter(steps.iter().filter_map(|step| Some(step.builds_on?.0)));
         let entries = async {
             if ids.is_empty() {
@@ -122,7 +122,7 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn note(&mut self, step: &Step, probed: Option<&Probed>, key_after: &Key) {
+    pub fn note(&mut self, step: &PlannedChange, probed: Option<&Probed>, key_after: &Key) {
         let rows = self.tables.entry(step.target.table.oid).or_default();
         let own = rows.remove(&row_id(probed.map_or(&step.key, |probed| &probed.key)));
         let mut guesses = match (step.kind, own, probed) {

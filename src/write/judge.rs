@@ -4,10 +4,10 @@
 //! put under a key has no probe, and is judged by its statement's own condition.
 
 use super::guesses::Guesses;
-use super::plan::{Expected, Key, Step};
+use super::plan::{Expected, Key, PlannedChange};
 use crate::catalog::TableOid;
 use crate::postgres::Text;
-use crate::protocol::{ChangeKind, Code, Refusal};
+use crate::protocol::{ChangeKind, Code, ProtocolError};
 use std::collections::{HashMap, HashSet};
 
 /// A row as it stood before the write.
@@ -23,7 +23,7 @@ pub struct Probed {
 }
 
 impl Probed {
-    pub fn differs(&self, step: &Step) -> bool {
+    pub fn differs(&self, step: &PlannedChange) -> bool {
         !step.unfit_priors.is_empty() || self.holds.contains(&false)
     }
 }
@@ -69,7 +69,7 @@ pub struct Past {
     pub is_superseded: bool,
 }
 
-pub fn pasts(steps: &[Step]) -> Vec<Past> {
+pub fn pasts(steps: &[PlannedChange]) -> Vec<Past> {
     let mut rows: HashMap<(TableOid, Key), (usize, Past)> = HashMap::new();
     let mut pasts: Vec<Past> = Vec::with_capacity(steps.len());
     for (index, step) in steps.iter().enumerate() {
@@ -87,16 +87,16 @@ pub fn pasts(steps: &[Step]) -> Vec<Past> {
     pasts
 }
 
-fn changed_meanwhile() -> Refusal {
+fn changed_meanwhile() -> ProtocolError {
     Code::Conflict.because("the row has changed since this write's version of it")
 }
 
-fn skipped() -> Refusal {
+fn skipped() -> ProtocolError {
     Code::Constraint.because("a trigger skipped this change")
 }
 
 impl<'a> Judge<'a> {
-    pub fn before(&mut self, step: &Step, probed: &Probed) -> Result<(), Refusal> {
+    pub fn before(&mut self, step: &PlannedChange, probed: &Probed) -> Result<(), ProtocolError> {
         let known = self.known(step, &probed.key);
         if !known.is_checked && !probed.has_version {
             return Err(changed_meanwhile());
@@ -127,10 +127,10 @@ impl<'a> Judge<'a> {
 
     pub fn after(
         &mut self,
-        step: &'a Step,
+        step: &'a PlannedChange,
         probed: Option<&Probed>,
         effect: &Effect,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ProtocolError> {
         let key = probed.map_or(&step.key, |probed| &probed.key);
         let may_have_moved =
             step.target.table.key_follows.iter().any(|table| self.cascaded.contains(table));
@@ -173,7 +173,13 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn note(&mut self, step: &'a Step, key: &Key, was_probed: bool, key_now: Option<&Key>) {
+    fn note(
+        &mut self,
+        step: &'a PlannedChange,
+        key: &Key,
+        was_probed: bool,
+        key_now: Option<&Key>,
+    ) {
         let is_update = step.kind == ChangeKind::Update;
         if is_update && step.values.iter().any(|(column, _)| column.cascades) {
             self.cascaded.insert(step.target.table.oid);
@@ -193,7 +199,7 @@ impl<'a> Judge<'a> {
         }
     }
 
-    fn known(&mut self, step: &Step, key: &Key) -> &mut Known<'a> {
+    fn known(&mut self, step: &PlannedChange, key: &Key) -> &mut Known<'a> {
         self.rows.entry((step.target.table.oid, key.clone())).or_default()
     }
 }

@@ -5,7 +5,7 @@
 
 use super::digest::short_hash;
 use super::failure::Failure;
-use super::plan::Step;
+use super::plan::PlannedChange;
 use crate::catalog::TableOid;
 use crate::postgres::{Session, Text};
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ struct Versions {
 }
 
 impl Layouts {
-    pub async fn read(session: &Session, steps: &[Step]) -> Result<Layouts, Failure> {
+    pub async fn read(session: &Session, steps: &[PlannedChange]) -> Result<Layouts, Failure> {
         let mut tables = BTreeMap::new();
         tables.extend(steps.iter().map(|step| (step.target.table.oid.0, &step.target.table)));
         let parts = tables.values().flat_map(|table| {

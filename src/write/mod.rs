@@ -31,7 +31,7 @@ use crate::limits::Limits;
 use crate::offload::offload;
 use crate::pool::Pool;
 use crate::postgres::Session;
-use crate::protocol::{Code, Refusal, Rejected, Response, TxnId, Write, Xid};
+use crate::protocol::{Code, ProtocolError, Rejected, Response, TxnId, Write, Xid};
 use anyhow::{Result, bail};
 use failure::Failure;
 use ledger::{Claim, Unrecorded};
@@ -81,7 +81,7 @@ pub enum Answer {
     Empty(TxnId),
     /// No outcome yet, because a table is in the midst of a migration.
     Postponed {
-        refusal: Refusal,
+        refusal: ProtocolError,
         /// The migration has lasted too long to hold up other writes.
         is_overdue: bool,
     },

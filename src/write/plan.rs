@@ -13,7 +13,7 @@ use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, Table, 
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
 use crate::protocol::{
-    Action, ChangeKind, ChangeRequest, Check, Code, Refusal, Row, TableName, TxnId, Write,
+    Action, ChangeKind, ChangeRequest, Check, Code, ProtocolError, Row, TableName, TxnId, Write,
 };
 use serde_json::value::RawValue;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -23,7 +23,7 @@ pub type Key = Vec<Text>;
 
 #[derive(Default)]
 pub struct Plan {
-    pub steps: Vec<Step>,
+    pub steps: Vec<PlannedChange>,
     /// Each row is measured exactly.
     pub measures: bool,
     /// The steps run one at a time, and the rows that their triggers and rules write are counted.
@@ -32,7 +32,7 @@ pub struct Plan {
     pub defers: bool,
 }
 
-pub struct Step {
+pub struct PlannedChange {
     pub kind: ChangeKind,
     pub target: Arc<Target>,
     /// As sent. An INSERT may leave parts to their defaults, which are NULL here.
@@ -72,7 +72,7 @@ impl Plan {
     }
 }
 
-impl Step {
+impl PlannedChange {
     /// The key as sent, with what the step writes into it.
     pub fn key_after(&self) -> Key {
         let parts = self.target.table.key.iter().zip(&self.key);
@@ -144,14 +144,18 @@ impl<'a> Planner<'a> {
         Ok(plan)
     }
 
-    fn table(&self, name: &TableName) -> Result<&'a Arc<Table>, Refusal> {
+    fn table(&self, name: &TableName) -> Result<&'a Arc<Table>, ProtocolError> {
         match access::enabled_table(self.catalog, name, self.role) {
             Ok(table) if table.grants[self.role].may_write => Ok(table),
             _ => Err(not_writable(name, self.role)),
         }
     }
 
-    fn step(&mut self, target: &Arc<Target>, change: &ChangeRequest) -> Result<Step, Refusal> {
+    fn step(
+        &mut self,
+        target: &Arc<Target>,
+        change: &ChangeRequest,
+    ) -> Result<PlannedChange, ProtocolError> {
         let (prior, post) = (change.prior.as_ref(), change.post.as_ref());
         if change.check.is_some() && change.kind != ChangeKind::Update {
             return Err(invalid("only an UPDATE takes `check`"));
@@ -199,7 +203,7 @@ impl<'a> Planner<'a> {
         let base = base.or_else(|| post?.get(PREVIOUS_VERSION));
         let builds_on = base.and_then(|json| serde_json::from_str::<TxnId>(json.get()).ok());
         let (key, sent_key) = key(target, change.kind, keyed)?;
-        Ok(Step {
+        Ok(PlannedChange {
             kind: change.kind,
             target: target.clone(),
             key,
@@ -222,7 +226,7 @@ impl<'a> Planner<'a> {
         target: &Target,
         change: &ChangeRequest,
         post: &Row,
-    ) -> Result<Values, Refusal> {
+    ) -> Result<Values, ProtocolError> {
         let mut values = Values::default();
         for (name, json) in post.iter().filter(|(name, _)| !is_version(name)) {
             let (column, is_key) = (target.column(name)?, target.table.key.contains(name));
@@ -250,7 +254,7 @@ impl<'a> Planner<'a> {
         target: &Target,
         prior: Option<&Row>,
         written: &Values,
-    ) -> Result<Values, Refusal> {
+    ) -> Result<Values, ProtocolError> {
         let prior = prior.ok_or_else(|| invalid("\"check\": \"columns\" needs `prior`"))?;
         let mut values = Values::default();
         for (Column { name, .. }, _) in written.iter() {
@@ -304,7 +308,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-pub fn not_writable(name: &TableName, role: &str) -> Refusal {
+pub fn not_writable(name: &TableName, role: &str) -> ProtocolError {
     Code::Forbidden.because(format!(
         "table \"{name:.200}\" does not exist, is not enabled as writable, or is not granted to role \"{role}\""
     ))
@@ -315,7 +319,11 @@ fn is_version(name: &str) -> bool {
 }
 
 /// For Postgres, and as it was sent.
-fn key(target: &Target, kind: ChangeKind, row: &Row) -> Result<(Key, Box<RawValue>), Refusal> {
+fn key(
+    target: &Target,
+    kind: ChangeKind,
+    row: &Row,
+) -> Result<(Key, Box<RawValue>), ProtocolError> {
     let (mut key, mut sent, mut growth) = (Vec::new(), BTreeMap::new(), 0);
     for name in &target.table.key {
         let text = match target.value(row, name)? {
@@ -333,7 +341,7 @@ fn key(target: &Target, kind: ChangeKind, row: &Row) -> Result<(Key, Box<RawValu
     Ok((key, sent))
 }
 
-fn base_version(target: &Target, prior: Option<&Row>, post: &Row) -> Result<Text, Refusal> {
+fn base_version(target: &Target, prior: Option<&Row>, post: &Row) -> Result<Text, ProtocolError> {
     let base = target.value(post, PREVIOUS_VERSION)?.ok_or_else(|| {
         invalid("an UPDATE needs post.prvTxnId: the curTxnId of the row that it changes")
     })?;
@@ -345,6 +353,6 @@ fn base_version(target: &Target, prior: Option<&Row>, post: &Row) -> Result<Text
     }
 }
 
-fn invalid(message: impl Into<String>) -> Refusal {
+fn invalid(message: impl Into<String>) -> ProtocolError {
     Code::Invalid.because(message)
 }

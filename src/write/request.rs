@@ -1,6 +1,6 @@
 //! Reads a write's changes one at a time, since a parsed change is many times the size of its text.
 
-use crate::protocol::{ChangeRequest, Code, Refusal, TableName, Write, parse_strictly};
+use crate::protocol::{ChangeRequest, Code, ProtocolError, TableName, Write, parse_strictly};
 use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -9,7 +9,7 @@ use std::collections::HashSet;
 /// Postgres's own limit.
 const MAX_COLUMNS: usize = 1_600;
 
-pub fn parse(change: &RawValue) -> Result<ChangeRequest, Refusal> {
+pub fn parse(change: &RawValue) -> Result<ChangeRequest, ProtocolError> {
     // A field takes at least five bytes.
     if change.get().len() > 5 * MAX_COLUMNS && widest_row(change) > MAX_COLUMNS {
         return Err(Code::Invalid.because(format!("a row has at most {MAX_COLUMNS} columns")));

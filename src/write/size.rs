@@ -11,7 +11,7 @@ use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION, Table};
 use crate::limits::Limits;
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;
-use crate::protocol::{Code, Refusal, TxnId};
+use crate::protocol::{Code, ProtocolError, TxnId};
 use postgres_protocol::escape::escape_identifier as quoted;
 use tokio_postgres::types::Type;
 
@@ -41,11 +41,11 @@ impl Sizes {
         Sizes { row: limits.max_row_bytes, growth, write: 8 * growth }
     }
 
-    pub fn check_growth(&self, bytes: usize) -> Result<(), Refusal> {
+    pub fn check_growth(&self, bytes: usize) -> Result<(), ProtocolError> {
         require(bytes, self.growth, "printing a write's numbers and padding may add")
     }
 
-    pub fn check_row(&self, bytes: usize, table: &Table) -> Result<(), Refusal> {
+    pub fn check_row(&self, bytes: usize, table: &Table) -> Result<(), ProtocolError> {
         if bytes > self.row {
             return Err(Code::TooLarge.because(format!(
                 "a row of table \"{}\", as JSON, has at most {} bytes, as set by --max-row-bytes",
@@ -56,7 +56,7 @@ impl Sizes {
         Ok(())
     }
 
-    pub fn check_write(&self, bytes: usize) -> Result<(), Refusal> {
+    pub fn check_write(&self, bytes: usize) -> Result<(), ProtocolError> {
         require(bytes, self.write, "the rows of one write, as JSON, have")
     }
 
@@ -71,16 +71,16 @@ impl Sizes {
     }
 }
 
-pub fn check_key(bytes: usize) -> Result<(), Refusal> {
+pub fn check_key(bytes: usize) -> Result<(), ProtocolError> {
     require(bytes, MAX_KEY_BYTES, "a key, as JSON, has")
 }
 
-pub fn check_keys(bytes: usize, sent_bytes: usize, changes: usize) -> Result<(), Refusal> {
+pub fn check_keys(bytes: usize, sent_bytes: usize, changes: usize) -> Result<(), ProtocolError> {
     let most = sent_bytes + MAX_KEY_BYTES + changes * MADE_KEY_BYTES;
     require(bytes, most, "the keys of this write, as JSON, may have")
 }
 
-fn require(bytes: usize, most: usize, subject: &str) -> Result<(), Refusal> {
+fn require(bytes: usize, most: usize, subject: &str) -> Result<(), ProtocolError> {
     if bytes > most {
         return Err(Code::TooLarge.because(format!("{subject} at most {most} bytes")));
     }

@@ -1,7 +1,7 @@
 //! The SQL of a step. Names come from the catalog and are quoted; values are always parameters,
 //! never cast, since a cast to `varchar(n)` would cut them short in silence.
 
-use super::plan::{Expected, Key, Step};
+use super::plan::{Expected, Key, PlannedChange};
 use super::size;
 use super::target::Target;
 use crate::access::View;
@@ -19,7 +19,7 @@ pub struct Statement {
 
 impl Statement {
     /// Returns the row's key and version, whether that is as expected, and whether each prior holds.
-    pub fn probe(step: &Step, locks: bool) -> Statement {
+    pub fn probe(step: &PlannedChange, locks: bool) -> Statement {
         let mut statement = Statement::default();
         let has_version = match &step.expected {
             Expected::Version(version) => {
@@ -37,7 +37,7 @@ impl Statement {
     }
 
     /// Returns the new row's key, or NULL to a role that may not read it.
-    pub fn insert(step: &Step) -> Statement {
+    pub fn insert(step: &PlannedChange) -> Statement {
         let mut statement = Statement::default();
         let (names, values) = statement.new_row(step);
         let row = match step.values.is_empty() {
@@ -55,7 +55,12 @@ impl Statement {
 
     /// An UPDATE or DELETE, which returns the key of the row that it changed. `probed` is the row's
     /// version if the probe found it.
-    pub fn modify(step: &Step, id: TxnId, probed: Option<&Text>, is_checked: bool) -> Statement {
+    pub fn modify(
+        step: &PlannedChange,
+        id: TxnId,
+        probed: Option<&Text>,
+        is_checked: bool,
+    ) -> Statement {
         let (mut statement, id) = (Statement::default(), Text::of(id));
         let guard = statement.guard(step, &id, probed, is_checked);
         let table = &step.target.table;
@@ -67,7 +72,7 @@ impl Statement {
     }
 
     /// The step's statement for no row at all, so that only the triggers of whole statements fire.
-    pub fn idle(step: &Step, id: TxnId) -> Statement {
+    pub fn idle(step: &PlannedChange, id: TxnId) -> Statement {
         let mut statement = Statement::default();
         let action = if step.kind == ChangeKind::Insert {
             let (names, values) = statement.new_row(step);
@@ -79,7 +84,12 @@ impl Statement {
     }
 
     /// Returns, if the row is there, whether [`Statement::modify`] would take it, and its version.
-    pub fn exists(step: &Step, id: TxnId, probed: Option<&Text>, is_checked: bool) -> Statement {
+    pub fn exists(
+        step: &PlannedChange,
+        id: TxnId,
+        probed: Option<&Text>,
+        is_checked: bool,
+    ) -> Statement {
         let mut statement = Statement::default();
         let (guard, row) = (
             statement.guard(step, &Text::of(id), probed, is_checked),
@@ -89,7 +99,7 @@ impl Statement {
     }
 
     /// Returns the columns of the view, unless they take more than `most` bytes.
-    pub fn current(step: &Step, view: &View, most: usize) -> Statement {
+    pub fn current(step: &PlannedChange, view: &View, most: usize) -> Statement {
         let mut statement = Statement::default();
         let row = statement.row(&step.target, &step.key);
         let columns = texts(view.columns().map(|column| &column.name));
@@ -98,7 +108,7 @@ impl Statement {
     }
 
     /// Returns the short id of the transaction that last wrote the row, with a stamp or without.
-    pub fn last_writer(step: &Step) -> Statement {
+    pub fn last_writer(step: &PlannedChange) -> Statement {
         let mut statement = Statement::default();
         let row = statement.row(&step.target, &step.key);
         statement.with(format!("select xmin::text from {row}"))
@@ -107,7 +117,7 @@ impl Statement {
     /// Returns a count that grows with each row that the transaction writes, or NULL if Postgres does
     /// not count. Under policies, only the table's own rows count: a rule acts even if a policy
     /// withholds the row.
-    pub fn rows_written(step: &Step) -> Statement {
+    pub fn rows_written(step: &PlannedChange) -> Statement {
         let (mut statement, table) = (Statement::default(), &step.target.table);
         let mut tables = "relkind = 'r'".to_owned();
         if step.target.has_policies && step.kind != ChangeKind::Insert {
@@ -136,7 +146,7 @@ impl Statement {
     }
 
     /// The list of columns, if there are any, and the values.
-    fn new_row(&mut self, step: &Step) -> (String, String) {
+    fn new_row(&mut self, step: &PlannedChange) -> (String, String) {
         if step.values.is_empty() {
             return Default::default();
         }
@@ -145,7 +155,7 @@ impl Statement {
         (format!("({})", names.join(", ")), values.join(", "))
     }
 
-    fn action(&mut self, step: &Step, id: &Text) -> String {
+    fn action(&mut self, step: &PlannedChange, id: &Text) -> String {
         let rows = step.target.table.sql_rows();
         match step.kind {
             ChangeKind::Delete => format!("delete from {rows}"),
@@ -154,7 +164,7 @@ impl Statement {
     }
 
     /// A condition for each of the step's priors.
-    fn priors_hold(&mut self, step: &Step) -> Vec<String> {
+    fn priors_hold(&mut self, step: &PlannedChange) -> Vec<String> {
         let mut written = step.values.iter();
         let holds = step.priors.iter().map(|(column, before)| {
             let is_unchanged = self.equals(column, before);
@@ -175,7 +185,13 @@ impl Statement {
         holds.collect()
     }
 
-    fn guard(&mut self, step: &Step, id: &Text, probed: Option<&Text>, is_checked: bool) -> String {
+    fn guard(
+        &mut self,
+        step: &PlannedChange,
+        id: &Text,
+        probed: Option<&Text>,
+        is_checked: bool,
+    ) -> String {
         let is_own = format!("\"curTxnId\" = {}", self.bind(id));
         match (probed, &step.expected) {
             (Some(version), _) => {
@@ -219,7 +235,7 @@ impl Statement {
         terms.collect::<Vec<_>>().join(" and ")
     }
 
-    fn assignments(&mut self, step: &Step, id: &Text) -> String {
+    fn assignments(&mut self, step: &PlannedChange, id: &Text) -> String {
         if step.values.is_empty() {
             return match step.target.touchable.as_deref().unwrap_or(CURRENT_VERSION) {
                 // The stamp would set it anyway, but earlier triggers may skip a row that looks unchanged.
@@ -289,7 +305,7 @@ fn is_lossy(column: &Column) -> String {
     )
 }
 
-fn returning(step: &Step, key: &str) -> String {
+fn returning(step: &PlannedChange, key: &str) -> String {
     if step.returns { format!("returning {key}") } else { String::new() }
 }
 

@@ -5,7 +5,7 @@ use super::failure::Failure;
 use super::guesses::{Earlier, Tracker};
 use super::ledger::{Claim, Lookup, Outcome, Recorded};
 use super::migration::{self, Unready};
-use super::plan::{self, Plan, Step};
+use super::plan::{self, Plan, PlannedChange};
 use super::rights::Rights;
 use super::statement::Statement;
 use super::{Answer, Writer, request};
@@ -236,7 +236,7 @@ impl Submission<'_> {
     async fn examine(
         &self,
         mut rejected: Rejected,
-        steps: &[Step],
+        steps: &[PlannedChange],
     ) -> Result<(Rejected, Option<Box<RawValue>>), Failure> {
         let is_duplicate = rejected.sqlstate.as_deref() == Some(SqlState::UNIQUE_VIOLATION.code());
         let mut current = None;
@@ -301,7 +301,7 @@ impl Submission<'_> {
     }
 
     /// The step's row as the user may read it now.
-    async fn current(&self, step: &Step) -> Result<Option<Box<RawValue>>, Failure> {
+    async fn current(&self, step: &PlannedChange) -> Result<Option<Box<RawValue>>, Failure> {
         let Some(view) = &step.target.view else { return Ok(None) };
         let Statement { sql, parameters } = Statement::current(step, view, self.writer.sizes.row);
         let (session, begin) = (self.claim.session, self.claim.opening("read only"));

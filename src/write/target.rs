@@ -5,7 +5,7 @@ use crate::access::{Selection, View};
 use crate::catalog::{Catalog, Column, Table};
 use crate::postgres::Text;
 use crate::postgres::value::from_json;
-use crate::protocol::{Code, Refusal, Row};
+use crate::protocol::{Code, ProtocolError, Row};
 use postgres_protocol::escape::escape_identifier;
 use serde_json::value::RawValue;
 use std::collections::HashMap;
@@ -57,7 +57,7 @@ impl Target {
         self.columns.get(name).map(|(place, _)| *place)
     }
 
-    pub fn column(&self, name: &str) -> Result<&Arc<Column>, Refusal> {
+    pub fn column(&self, name: &str) -> Result<&Arc<Column>, ProtocolError> {
         self.place(name).map(|place| &self.table.columns[place]).ok_or_else(|| {
             let table = self.table.name();
             Code::Invalid.because(format!("table \"{table}\" has no column \"{name:.80}\""))
@@ -65,7 +65,7 @@ impl Target {
     }
 
     /// `None` if the row lacks the column.
-    pub fn value(&self, row: &Row, name: &str) -> Result<Option<Text>, Refusal> {
+    pub fn value(&self, row: &Row, name: &str) -> Result<Option<Text>, ProtocolError> {
         row.get(name).map(|json| text(self.column(name)?, json)).transpose()
     }
 
@@ -76,7 +76,7 @@ impl Target {
     }
 }
 
-pub fn text(column: &Column, json: &RawValue) -> Result<Text, Refusal> {
+pub fn text(column: &Column, json: &RawValue) -> Result<Text, ProtocolError> {
     let Column { name, type_name, encoding, .. } = column;
     from_json(encoding, json).map(Text).map_err(|mismatch| {
         Code::Invalid.because(format!("column \"{name}\" ({type_name}): {mismatch}"))

@@ -123,7 +123,7 @@ async fn tail_prints_each_transaction_once_across_a_restart_and_replays_from_an_
         .spawn()
         .unwrap();
     let mut notices = BufReader::new(tail.stderr.take().unwrap()).lines();
-    let notice = tokio::time::timeout(PATIENCE, notices.next_line()).await.unwrap();
+    let notice = tokio::time::timeout(TIMEOUT, notices.next_line()).await.unwrap();
     assert_mentions(&notice.unwrap().unwrap(), "following note");
     db.run("insert into other values (1); insert into note values (1, 'a\nb')").await;
     wake.kill().await;
@@ -136,7 +136,7 @@ async fn tail_prints_each_transaction_once_across_a_restart_and_replays_from_an_
             (BufReader::new(tail.stdout.take().unwrap()).lines(), Vec::<Value>::new());
         while printed.len() < count {
             let line =
-                tokio::time::timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap();
+                tokio::time::timeout(TIMEOUT, lines.next_line()).await.unwrap().unwrap().unwrap();
             printed.push(serde_json::from_str::<Value>(&line).unwrap()["payload"].take());
         }
         printed

@@ -31,7 +31,7 @@ impl Dev {
         let (mut lines, mut printed) =
             (BufReader::new(process.stdout.as_mut().unwrap()).lines(), String::new());
         while !printed.contains("postgres://") {
-            printed += &tokio::time::timeout(PATIENCE, lines.next_line())
+            printed += &tokio::time::timeout(TIMEOUT, lines.next_line())
                 .await
                 .unwrap()
                 .unwrap()
@@ -63,7 +63,7 @@ impl Dev {
         let request = format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
         stream.write_all(request.as_bytes()).await.unwrap();
         let mut answer = String::new();
-        tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
+        tokio::time::timeout(TIMEOUT, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
         let (head, body) = answer.split_once("\r\n\r\n").unwrap();
         (head.to_lowercase(), body.into())
     }

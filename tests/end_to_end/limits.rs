@@ -89,7 +89,7 @@ async fn a_connection_that_does_not_sign_in_is_closed_however_much_it_pings() {
     })
     .await;
     assert_refused(&stranger.farewell().await, "unauthorized", "within 2s");
-    tokio::time::timeout(PATIENCE, mute.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, mute.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
     member.subscribe(json!({})).await;
 }
 

@@ -87,7 +87,7 @@ async fn send(socket: &mut Socket, kind: &str, payload: Value) {
 
 async fn until(socket: &mut Socket, kind: &str) -> Value {
     loop {
-        let frame = tokio::time::timeout(PATIENCE, socket.next()).await.expect(kind);
+        let frame = tokio::time::timeout(TIMEOUT, socket.next()).await.expect(kind);
         if let Message::Text(frame) = frame.unwrap().unwrap() {
             let mut message: Value = serde_json::from_str(&frame).unwrap();
             if message["type"] == kind {
@@ -123,7 +123,7 @@ async fn the_committed_nginx_conf_carries_subsets_writes_and_origins_over_tls() 
     tail.env("SSL_CERT_FILE", nginx.folder.path().join("fullchain.pem"));
     let mut tail = tail.stderr(Stdio::piped()).spawn().unwrap();
     let mut notices = BufReader::new(tail.stderr.take().unwrap()).lines();
-    let notice = tokio::time::timeout(PATIENCE, notices.next_line()).await.unwrap();
+    let notice = tokio::time::timeout(TIMEOUT, notices.next_line()).await.unwrap();
     assert_mentions(&notice.unwrap().unwrap(), "following note");
 }
 

@@ -400,7 +400,7 @@ async fn the_token_command_that_dev_prints_signs_tail_in_across_restarts() {
 async fn read_through(output: impl tokio::io::AsyncRead + Unpin, text: &str) -> String {
     let (mut output, mut printed) = (BufReader::new(output), String::new());
     while !printed.contains(text) {
-        let read = tokio::time::timeout(PATIENCE, output.read_line(&mut printed)).await;
+        let read = tokio::time::timeout(TIMEOUT, output.read_line(&mut printed)).await;
         assert!(read.unwrap().unwrap() > 0, "no {text:?} in: {printed}");
     }
     printed

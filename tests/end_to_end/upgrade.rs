@@ -13,7 +13,7 @@
 //! checks them together, and `--ignored record` writes the last two anew.
 
 use crate::support::*;
-use pgwake::access::{Eras, Selection, Signer, View};
+use pgwake::access::{Epochs, Selection, Signer, View};
 use pgwake::catalog::read_once;
 use pgwake::log::embedded::{EmbeddedLog, Folder};
 use pgwake::log::{Log, Retention};
@@ -153,7 +153,7 @@ async fn a_released_log_opens_and_its_clients_handles_hold_under_its_catalog() {
     let database = Arc::new(Database::parse_exactly(&db.url()).unwrap());
     let compiler = Compiler::new(Pool::new(database, 1, PoolLimits::NONE).unwrap());
     let key: Vec<u8> = serde_json::from_value(recorded["handle_key"].clone()).unwrap();
-    let signer = Signer::new(history, Eras { current: 0, ended: Default::default() }, &key);
+    let signer = Signer::new(history, Epochs { current: 0, ended: Default::default() }, &key);
     let catalog = log.catalog_at(position).unwrap();
     for subset in subsets().as_array().unwrap() {
         let handle =

@@ -72,7 +72,7 @@ fn at<'a>(json: &'a str, path: &[&str]) -> &'a str {
 async fn next_frame(client: &mut Replica, kind: &str) -> String {
     loop {
         let frame =
-            tokio::time::timeout(PATIENCE, client.client.receive_frame()).await.unwrap().unwrap();
+            tokio::time::timeout(TIMEOUT, client.client.receive_frame()).await.unwrap().unwrap();
         assert!(!frame.contains(r#""code":"invalid""#), "{frame}");
         if at(&frame, &["type"]) == format!("\"{kind}\"") {
             return at(&frame, &["payload"]).into();

@@ -24,8 +24,7 @@ async fn pongs_come_between_frames_and_a_close_is_answered() {
         .unwrap();
     let (mut rows, mut pings, mut pongs, mut is_ready) = (0, 0, 0, false);
     while !is_ready || pongs < pings {
-        let message =
-            tokio::time::timeout(PATIENCE, socket.next()).await.unwrap().unwrap().unwrap();
+        let message = tokio::time::timeout(TIMEOUT, socket.next()).await.unwrap().unwrap().unwrap();
         if message.is_pong() {
             pongs += 1;
             assert_eq!(message.into_data(), pongs.to_string());
@@ -141,7 +140,7 @@ async fn unfinished_large_messages_give_way_to_those_that_wait() {
     let mut client = wake.subscriber().await;
     client.accepted(&[insert("note", json!({"id": 1}))]).await;
     let mut endings = futures::stream::select_all(stalled);
-    let ending = tokio::time::timeout(PATIENCE, endings.next()).await.unwrap().unwrap().unwrap();
+    let ending = tokio::time::timeout(TIMEOUT, endings.next()).await.unwrap().unwrap().unwrap();
     assert_mentions(ending.to_text().unwrap(), "sends a large message too slowly");
     client.accepted(&[insert("note", json!({"id": 2, "body": "x".repeat(2_000_000)}))]).await;
 }

@@ -26,7 +26,7 @@ use tokio::time::timeout;
 const MAX_BODY_BYTES: usize = 8 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Refusal = (StatusCode, String);
+type ProtocolError = (StatusCode, String);
 
 pub struct Inbound {
     pub bridge: Arc<Bridge>,
@@ -63,7 +63,7 @@ impl Inbound {
         verify_slices_are_equal(given.as_ref(), wanted.as_ref()).ok()
     }
 
-    async fn take(&self, request: Request<Incoming>) -> Result<String, Refusal> {
+    async fn take(&self, request: Request<Incoming>) -> Result<String, ProtocolError> {
         self.has_the_secret(&request).ok_or((
             StatusCode::UNAUTHORIZED,
             "send the secret as `Authorization: Bearer …`".into(),

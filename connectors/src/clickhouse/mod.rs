@@ -11,7 +11,6 @@
 
 mod batch;
 mod copier;
-mod course;
 mod destination;
 mod document;
 mod dump;
@@ -25,6 +24,7 @@ mod patterns;
 mod pgwake;
 mod plan;
 mod rules;
+mod scheduler;
 mod schema;
 mod server;
 mod settings;
@@ -38,10 +38,10 @@ pub use options::Options;
 use crate::progress::say;
 use crate::stop;
 use anyhow::{Context, Result, bail, ensure};
-use course::Course;
 use lease::Lease;
 use metrics::Metrics;
 use rules::Rules;
+use scheduler::Scheduler;
 use server::{Server, quoted};
 use source::Source;
 use std::sync::Arc;
@@ -74,7 +74,7 @@ async fn copy(mut source: impl Source, options: &Options, rules: Rules) -> Resul
     if let Some(address) = &options.metrics_listen {
         metrics.clone().serve(address).await?;
     }
-    let mut course = Course::new(source, options, rules, lease.clone(), metrics.clone());
+    let mut course = Scheduler::new(source, options, rules, lease.clone(), metrics.clone());
     let outcome =
         if options.once { course.run().await } else { stop::at_a_signal(course.run()).await };
     lease.give_back().await;

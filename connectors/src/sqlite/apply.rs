@@ -1,6 +1,6 @@
 //! Writes the server's rows and changes into one table. Those at claimed keys are held aside.
 
-use super::claims::{Claims, Edit};
+use super::dirty_rows::{DirtyRows, Edit};
 use super::guard::{delete, require_obeyed};
 use super::sql::{Names, equal, list, numbered};
 use super::table::Table;
@@ -13,7 +13,7 @@ use rusqlite::{CachedStatement, Connection, params_from_iter};
 pub struct Applier<'a> {
     db: &'a Connection,
     table: &'a Table,
-    claims: Option<Claims<'a>>,
+    claims: Option<DirtyRows<'a>>,
     /// For the table, and for what is held aside.
     upserts: [CachedStatement<'a>; 2],
     /// Likewise, what follows `FROM` to find a key's row.
@@ -25,7 +25,7 @@ pub struct Applier<'a> {
 
 impl<'a> Applier<'a> {
     pub fn new(db: &'a Connection, table: &'a Table) -> Result<Applier<'a>> {
-        let (Names { rows, held, .. }, claims) = (Names::of(&table.name), Claims::of(db, table));
+        let (Names { rows, held, .. }, claims) = (Names::of(&table.name), DirtyRows::of(db, table));
         Ok(Applier {
             db,
             table,

@@ -1,9 +1,9 @@
 //! Turns edits into the changes of a write.
 
-use super::claims::{ClaimId, Claims, Edit};
 use super::conflicts::Reason;
+use super::dirty_rows::{DirtyRowId, DirtyRows, Edit};
 use super::keys::{Keys, Meaning};
-use super::order::Step;
+use super::order::OrderedEdit;
 use super::table::{PREVIOUS_VERSION, Table, VERSION};
 use super::value::{Form, Row, Value};
 use anyhow::Result;
@@ -18,7 +18,7 @@ const MAX_PRIOR_BYTES: usize = 64 << 10;
 #[derive(Serialize, Deserialize)]
 pub struct Sent {
     pub table: TableName,
-    pub anchor: ClaimId,
+    pub anchor: DirtyRowId,
     pub row: Option<Row>,
     pub is_provisional: bool,
     /// The place of the change whose key is the row's.
@@ -52,12 +52,12 @@ struct Move<'a> {
 
 impl Encoder<'_> {
     /// Reads the edits as they are now. In a circle, references are lifted first and put in last.
-    pub fn changes(&self, steps: &[Step]) -> Result<Result<Changes, Unsendable>> {
+    pub fn changes(&self, steps: &[OrderedEdit]) -> Result<Result<Changes, Unsendable>> {
         let (mut lifts, mut mains, mut fills, mut sent) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (step, Step { table: name, anchor, blanks }) in steps.iter().enumerate() {
+        for (step, OrderedEdit { table: name, anchor, blanks }) in steps.iter().enumerate() {
             let Some(table) = self.keys.tables.get(name) else { continue };
-            let edit = Claims::of(self.keys.db, table).edit(*anchor)?;
+            let edit = DirtyRows::of(self.keys.db, table).edit(*anchor)?;
             if !edit.is_due(table) {
                 continue;
             }
@@ -170,7 +170,7 @@ impl Encoder<'_> {
     }
 
     /// Whether it refers to a new row that other steps have yet to get a key for.
-    fn must_wait(&self, Move { table, to, .. }: &Move<'_>, steps: &[Step]) -> Result<bool> {
+    fn must_wait(&self, Move { table, to, .. }: &Move<'_>, steps: &[OrderedEdit]) -> Result<bool> {
         for (place, value) in to.iter().flatten().enumerate() {
             if let Meaning::Awaited(name, anchor) = self.keys.meaning(table, place, value)?
                 && !steps.iter().any(|step| (&step.table, step.anchor) == (name, anchor))

@@ -1,6 +1,6 @@
 //! Edits that the server does not get. Each is kept in `pgwake_conflicts`.
 
-use super::claims::{ClaimId, Claims, Edit};
+use super::dirty_rows::{DirtyRowId, DirtyRows, Edit};
 use super::table::Table;
 use super::value::Row;
 use anyhow::Result;
@@ -62,8 +62,13 @@ pub fn record(db: &Connection, table: &Table, edit: &Edit, reason: &Reason) -> R
 
 /// Records the edit as it is now, and undoes it. So too for any row that has taken its key. Returns
 /// how many it recorded.
-pub fn refuse(db: &Connection, table: &Table, anchor: ClaimId, reason: &Reason) -> Result<usize> {
-    let (claims, following) = (Claims::of(db, table), Reason::following(table));
+pub fn refuse(
+    db: &Connection,
+    table: &Table,
+    anchor: DirtyRowId,
+    reason: &Reason,
+) -> Result<usize> {
+    let (claims, following) = (DirtyRows::of(db, table), Reason::following(table));
     let (mut refused, mut next) =
         (Vec::new(), Some(claims.edit(anchor)?).filter(|edit| edit.is_due(table)));
     while let Some(edit) = next.take() {

@@ -1,7 +1,7 @@
 //! Keys that the server numbers. A new row has a provisional one until its insert is accepted, and
 //! `pgwake_keys` keeps the pairs.
 
-use super::claims::{ClaimId, Claims, Edit};
+use super::dirty_rows::{DirtyRowId, DirtyRows, Edit};
 use super::file::Tables;
 use super::sql::quoted;
 use super::table::Table;
@@ -20,12 +20,12 @@ pub enum Meaning<'a> {
     Itself,
     Assigned(Value),
     /// The key of this new row, which has not been accepted yet.
-    Awaited(&'a TableName, ClaimId),
+    Awaited(&'a TableName, DirtyRowId),
 }
 
 /// An edit, and its rows with the server's keys in them.
 struct Renumbered<'a> {
-    claims: Claims<'a>,
+    claims: DirtyRows<'a>,
     edit: Edit,
     base: Option<Row>,
     local: Option<Row>,
@@ -57,7 +57,7 @@ impl<'a> Keys<'a> {
         let Some(table) = numbering.filter(|it| it.provisional_from <= Some(*number)) else {
             return Ok(Meaning::Itself);
         };
-        let (claims, key) = (Claims::of(self.db, table), vec![value.clone()]);
+        let (claims, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
         match claims.edit_at(&key)? {
             Some(edit) if edit.is_provisional => Ok(Meaning::Awaited(&table.name, edit.anchor)),
             Some(Edit { base: Some(base), key: assigned, .. }) if table.key_of(&base) == key => {
@@ -129,11 +129,16 @@ impl<'a> Keys<'a> {
         for table in self.tables.values() {
             let translated =
                 |row: &Option<Row>| row.as_ref().map(|it| self.translated(table, it)).transpose();
-            for edit in Claims::of(self.db, table).edits()? {
+            for edit in DirtyRows::of(self.db, table).edits()? {
                 let edit = edit?;
                 let (base, local) = (translated(&edit.base)?, translated(&edit.local)?);
                 if (&base, &local) != (&edit.base, &edit.local) {
-                    all.push(Renumbered { claims: Claims::of(self.db, table), edit, base, local });
+                    all.push(Renumbered {
+                        claims: DirtyRows::of(self.db, table),
+                        edit,
+                        base,
+                        local,
+                    });
                 }
             }
         }

@@ -5,7 +5,7 @@ use super::file::{self, Applying, Tables};
 use super::guard::Guard;
 use super::reshape;
 use super::selection::Selection;
-use super::session::{Session, Tally};
+use super::session::{Syncer, Tally};
 use super::table::Table;
 use crate::fields::{Change, Message, Snapshot, Txn};
 use crate::progress::Progress;
@@ -39,7 +39,7 @@ pub fn forget_handle(db: &Connection, name: &TableName) -> Result<()> {
         .map(drop)?)
 }
 
-impl Session<'_> {
+impl Syncer<'_> {
     pub fn save(
         &mut self,
         position: Option<Lsn>,

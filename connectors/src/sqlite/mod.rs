@@ -2,14 +2,14 @@
 //!
 //! ```text
 //! triggers ─► claims ─► order ─► changes ─► outbox ─► push ─► pgwake
-//!               ▲  └──────── verdict, conflicts ◄──────┘        │
+//!               ▲  └──────── resolution, conflicts ◄──────┘        │
 //!               └── apply ◄── load, reshape ◄── pull ◄──────────┘
 //! ```
 
 mod apply;
 mod changes;
-mod claims;
 mod conflicts;
+mod dirty_rows;
 mod file;
 mod guard;
 mod keys;
@@ -17,16 +17,16 @@ mod load;
 mod options;
 mod order;
 mod outbox;
-mod pass;
 mod pull;
 mod push;
+mod push_round;
 mod reshape;
+mod resolution;
 mod selection;
 mod session;
 mod sql;
 mod table;
 mod value;
-mod verdict;
 
 pub use options::Options;
 
@@ -37,7 +37,7 @@ use anyhow::{Result, ensure};
 use file::File;
 use options::Settings;
 use pgwake_protocol::Code;
-use session::{Session, Tally};
+use session::{Syncer, Tally};
 
 pub async fn run(options: Options) -> Result<()> {
     let settings = options.settings()?;
@@ -65,7 +65,7 @@ async fn connect(
     tally: &mut Tally,
 ) -> Result<()> {
     let mut session =
-        Session::open(file, settings, options.token.login(&settings.url)?, tally).await?;
+        Syncer::open(file, settings, options.token.login(&settings.url)?, tally).await?;
     let unsent = session.sync().await?;
     let (is_any_synced, refused) =
         (!session.selection.subsets.is_empty(), &session.selection.refused);

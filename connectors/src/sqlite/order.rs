@@ -1,6 +1,6 @@
 //! An order for edits that foreign keys and keys accept. No I/O.
 
-use super::claims::{ClaimId, Edit};
+use super::dirty_rows::{DirtyRowId, Edit};
 use super::file::Tables;
 use super::table::Table;
 use super::value::{Row, Value};
@@ -11,16 +11,16 @@ use pgwake_protocol::{Action, ForeignKey, TableName};
 use std::collections::HashMap;
 
 #[derive(Clone)]
-pub struct Step {
+pub struct OrderedEdit {
     pub table: TableName,
-    pub anchor: ClaimId,
+    pub anchor: DirtyRowId,
     /// Columns that are NULL at first, since rows refer to each other in a circle.
     pub blanks: Vec<usize>,
 }
 
 /// Edits that must go in one write; nearly always one.
 pub struct Group {
-    pub steps: Vec<Step>,
+    pub steps: Vec<OrderedEdit>,
     /// It needs only groups of lower levels.
     pub level: usize,
     /// Within a level, lower ones had better go first.
@@ -51,11 +51,11 @@ struct Need {
 #[derive(Default)]
 pub struct Planner<'a> {
     referenced: HashMap<&'a TableName, Vec<&'a [String]>>,
-    graph: DiGraph<Step, Need>,
+    graph: DiGraph<OrderedEdit, Need>,
     is_provisional: Vec<bool>,
-    anchors: HashMap<(&'a TableName, ClaimId), NodeIndex>,
+    anchors: HashMap<(&'a TableName, DirtyRowId), NodeIndex>,
     /// Edits whose row is at another claim's key.
-    arrivals: Vec<(&'a TableName, ClaimId, NodeIndex)>,
+    arrivals: Vec<(&'a TableName, DirtyRowId, NodeIndex)>,
     provided: HashMap<Target<'a>, NodeIndex>,
     /// Each with what it has become.
     removed: HashMap<Target<'a>, (NodeIndex, Option<Row>)>,
@@ -86,8 +86,11 @@ impl<'a> Planner<'a> {
 
     pub fn add(&mut self, table: &'a Table, edit: &Edit, has_failed: bool) {
         let (name, Edit { anchor, place, base, local, .. }) = (&table.name, edit);
-        let node =
-            self.graph.add_node(Step { table: name.clone(), anchor: *anchor, blanks: Vec::new() });
+        let node = self.graph.add_node(OrderedEdit {
+            table: name.clone(),
+            anchor: *anchor,
+            blanks: Vec::new(),
+        });
         self.is_provisional.push(edit.is_provisional);
         if let Some((base, local)) = base.as_ref().zip(local.as_ref()).filter(|_| has_failed) {
             self.add_handovers(table, node, base, local);

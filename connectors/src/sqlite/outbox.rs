@@ -2,8 +2,8 @@
 //! its answer has been stored. So it is neither lost nor applied twice.
 
 use super::changes::Sent;
-use super::claims::Claims;
 use super::conflicts::{self, Reason};
+use super::dirty_rows::DirtyRows;
 use super::file::Tables;
 use super::value::Value;
 use anyhow::{Context, Result};
@@ -41,7 +41,7 @@ pub fn accept(db: &Connection, tables: &Tables, sent: &[Sent], accepted: &Accept
     let id = accepted.id.to_string();
     let mut known = Vec::new();
     for sent in sent {
-        let Some(claims) = tables.get(&sent.table).map(|table| Claims::of(db, table)) else {
+        let Some(claims) = tables.get(&sent.table).map(|table| DirtyRows::of(db, table)) else {
             continue;
         };
         // First of all, since the server may give a row the key that another of these has here.

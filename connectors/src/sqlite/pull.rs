@@ -2,7 +2,7 @@
 //! locked while the network is awaited.
 
 use super::load::{self, Load};
-use super::session::Session;
+use super::session::Syncer;
 use crate::link::subscription;
 use crate::progress::Progress;
 use crate::spool::Spool;
@@ -83,7 +83,7 @@ fn resume(db: &Connection, subsets: &mut [Subset]) -> Result<Option<Resume>> {
     }))
 }
 
-impl Session<'_> {
+impl Syncer<'_> {
     /// Returns once the file has all that was committed before this call.
     pub async fn catch_up(&mut self) -> Result<()> {
         let (mut subsets, mut from) =

@@ -1,15 +1,15 @@
 //! Sends the local edits, in batches, and deals with each answer.
 
 use super::changes::{Changes, Encoder, Sent};
-use super::claims::Claims;
 use super::conflicts::{self, Reason};
+use super::dirty_rows::DirtyRows;
 use super::file::Applying;
 use super::keys::Keys;
-use super::order::{Group, Planner, Step};
+use super::order::{Group, OrderedEdit, Planner};
 use super::outbox::{self, Outbox};
-use super::pass::{Failures, MAX_GROUPS, Pass};
-use super::session::Session;
-use super::verdict::{Verdict, judge};
+use super::push_round::{Failures, MAX_GROUPS, PushRound};
+use super::resolution::{Resolution, judge};
+use super::session::Syncer;
 use crate::progress::Progress;
 use anyhow::Result;
 use pgwake_protocol::{Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TxnId, Write};
@@ -31,7 +31,7 @@ struct Batch {
     outbox: Outbox,
 }
 
-impl Session<'_> {
+impl Syncer<'_> {
     /// A write that was rejected has done nothing, and its edits are simply due again.
     pub async fn finish_earlier_write(&mut self) -> Result<()> {
         let Some(outbox) = Outbox::read(&self.file.db)? else { return Ok(()) };
@@ -46,11 +46,11 @@ impl Session<'_> {
     pub async fn push(&mut self, may_catch_up: bool) -> Result<()> {
         let (mut failed_before, mut progress) = (Failures::new(), Progress::default());
         for number in 1.. {
-            let mut pass = Pass::new(self.plan(&failed_before)?, number % 2 == 0);
+            let mut pass = PushRound::new(self.plan(&failed_before)?, number % 2 == 0);
             // What one write's cascades do to a later one's rows shows in a transaction, but not in a reload.
             if may_catch_up && self.stream.is_none() && pass.needs_several_writes() {
                 self.catch_up().await?;
-                pass = Pass::new(self.plan(&failed_before)?, false);
+                pass = PushRound::new(self.plan(&failed_before)?, false);
             }
             while let Some(batch) = self.next_batch(&mut pass)? {
                 let (done, total) = (pass.groups.len() - pass.queue.len(), pass.groups.len());
@@ -85,7 +85,7 @@ impl Session<'_> {
             .values()
             .filter(|table| self.selection.subsets.contains_key(&table.name))
         {
-            let claims = Claims::of(&self.file.db, table);
+            let claims = DirtyRows::of(&self.file.db, table);
             claims.untangle()?;
             for edit in claims.edits()? {
                 let edit = edit?;
@@ -99,7 +99,7 @@ impl Session<'_> {
     }
 
     /// Stores it in the outbox. A batch has one level, since later ones may need the keys that it gets.
-    fn next_batch(&mut self, pass: &mut Pass) -> Result<Option<Batch>> {
+    fn next_batch(&mut self, pass: &mut PushRound) -> Result<Option<Batch>> {
         if pass.queue.is_empty() {
             return Ok(None);
         }
@@ -158,7 +158,7 @@ impl Session<'_> {
     async fn send(
         &mut self,
         Batch { mut groups, authors, outbox }: Batch,
-        pass: &mut Pass,
+        pass: &mut PushRound,
     ) -> Result<()> {
         let Some(rejected) = self.exchange(outbox).await? else {
             (pass.has_advanced, pass.batch_size) = (true, MAX_GROUPS.min(2 * pass.batch_size));
@@ -182,7 +182,7 @@ impl Session<'_> {
                     self.catch_up().await?;
                     pass.has_advanced = true;
                     if self.file.version("schema_version")? != schema {
-                        *pass = Pass::void();
+                        *pass = PushRound::void();
                         return Ok(());
                     }
                     false
@@ -239,7 +239,7 @@ impl Session<'_> {
             // Until the server has been asked, any may be synced.
             let subsets = &self.selection.subsets;
             let is_synced = subsets.is_empty() || subsets.contains_key(&table.name);
-            if is_synced && Claims::of(&self.file.db, table).count_due()? > 0 {
+            if is_synced && DirtyRows::of(&self.file.db, table).count_due()? > 0 {
                 return Ok(true);
             }
         }
@@ -249,53 +249,61 @@ impl Session<'_> {
     /// Returns whether the group is done with.
     fn resolve(
         &mut self,
-        pass: &mut Pass,
+        pass: &mut PushRound,
         group: usize,
         step: usize,
         rejected: &Rejected,
     ) -> Result<bool> {
-        let (db, Step { table, anchor, .. }) =
+        let (db, OrderedEdit { table, anchor, .. }) =
             (&self.file.db, pass.groups[group].steps[step].clone());
         let Some(table) = self.file.tables.get(&table) else { return Ok(true) };
-        let (applying, claims) = (Applying::begin(db)?, Claims::of(db, table));
+        let (applying, claims) = (Applying::begin(db)?, DirtyRows::of(db, table));
         let current = rejected
             .current
             .as_ref()
             .map(|json| table.decode_row(&serde_json::from_str(json.get())?))
             .transpose()?;
         let attempts = *pass.attempts.entry(group).and_modify(|count| *count += 1).or_insert(1);
-        let verdict = match attempts > MAX_ATTEMPTS + pass.groups[group].steps.len() {
-            true => Verdict::Refused,
+        let resolution = match attempts > MAX_ATTEMPTS + pass.groups[group].steps.len() {
+            true => Resolution::Refused,
             false => judge(table, &claims.edit(anchor)?, current.as_ref(), self.winner),
         };
-        match (&verdict, &current) {
-            (Verdict::Agreed(Some(base)) | Verdict::Overwrite(Some(base)), Some(current)) => {
+        match (&resolution, &current) {
+            (Resolution::Agreed(Some(base)) | Resolution::Overwrite(Some(base)), Some(current)) => {
                 claims.rebase(anchor, &table.key_of(current), base)?
             }
-            (Verdict::Agreed(_) | Verdict::Overwrite(_), _) => claims.set_base(anchor, None)?,
-            (Verdict::Unchanged, _) => pass.batch_size = 1,
-            (Verdict::Refused, _) => {
+            (Resolution::Agreed(_) | Resolution::Overwrite(_), _) => {
+                claims.set_base(anchor, None)?
+            }
+            (Resolution::Unchanged, _) => pass.batch_size = 1,
+            (Resolution::Refused, _) => {
                 self.tally.conflicts += self.refuse(pass, group, step, &Reason::of(rejected))?
             }
         }
         applying.commit()?;
-        pass.has_advanced |= !matches!(verdict, Verdict::Unchanged);
-        if matches!(verdict, Verdict::Overwrite(_)) {
+        pass.has_advanced |= !matches!(resolution, Resolution::Unchanged);
+        if matches!(resolution, Resolution::Overwrite(_)) {
             pass.overwriting.entry(group).or_default().insert(step);
         }
-        Ok(matches!(verdict, Verdict::Refused))
+        Ok(matches!(resolution, Resolution::Refused))
     }
 
     /// With all that builds on it. Otherwise new rows would join a parent that someone else made under the
     /// same key, or a delete would cascade to a row that has won its conflict.
-    fn refuse(&self, pass: &mut Pass, group: usize, step: usize, reason: &Reason) -> Result<usize> {
+    fn refuse(
+        &self,
+        pass: &mut PushRound,
+        group: usize,
+        step: usize,
+        reason: &Reason,
+    ) -> Result<usize> {
         let (db, tables, first) =
             (&self.file.db, &self.file.tables, pass.groups[group].steps[step].clone());
         let Some(table) = tables.get(&first.table) else { return Ok(0) };
         let (mut count, following) =
             (conflicts::refuse(db, table, first.anchor, reason)?, Reason::following(table));
         for group in pass.refuse(group) {
-            for Step { table, anchor, .. } in &pass.groups[group].steps {
+            for OrderedEdit { table, anchor, .. } in &pass.groups[group].steps {
                 count += tables
                     .get(table)
                     .map_or(Ok(0), |table| conflicts::refuse(db, table, *anchor, &following))?;

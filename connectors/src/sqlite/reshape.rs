@@ -1,7 +1,7 @@
 //! Makes a table anew for a new definition, and carries over its edits and the program's indexes and triggers.
 
-use super::claims::{Claims, Edit};
 use super::conflicts::{self, Reason};
+use super::dirty_rows::{DirtyRows, Edit};
 use super::sql::Names;
 use super::table::{DefaultValue, Table};
 use super::value::{Row, Value};
@@ -18,7 +18,7 @@ pub struct Former {
 }
 
 pub fn drop_table(db: &Connection, table: &Table) -> Result<Former> {
-    let edits = Claims::of(db, table).edits()?.collect::<Result<_>>()?;
+    let edits = DirtyRows::of(db, table).edits()?.collect::<Result<_>>()?;
     let sql = "SELECT name, sql FROM sqlite_master
                WHERE type IN ('index', 'trigger') AND tbl_name = ? COLLATE NOCASE AND sql IS NOT NULL AND name NOT GLOB 'pgwake_*'";
     let objects = db
@@ -75,7 +75,7 @@ impl Former {
     /// Call once the new table has the server's rows. Returns how many conflicts it recorded.
     pub fn restore_edits(self, db: &Connection, table: &Table) -> Result<usize> {
         let (claims, mut conflicts, mut bases, mut locals) =
-            (Claims::of(db, table), 0, HashSet::new(), Vec::new());
+            (DirtyRows::of(db, table), 0, HashSet::new(), Vec::new());
         let mut record = |edit: &Edit, message: String| {
             conflicts += usize::from(edit.is_due(&self.table));
             edit.is_due(&self.table)

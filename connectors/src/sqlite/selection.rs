@@ -7,7 +7,7 @@ use crate::link::subscription;
 use anyhow::Result;
 use pgwake_client::Connection;
 use pgwake_protocol::{
-    Code, ForeignKey, Lsn, Refusal, Request, Response, Subscribe, Subset, TableName,
+    Code, ForeignKey, Lsn, ProtocolError, Request, Response, Subscribe, Subset, TableName,
 };
 use serde_json::value::to_raw_value;
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 #[derive(Default)]
 pub struct Selection {
     pub subsets: BTreeMap<TableName, (Subset, Table)>,
-    pub refused: BTreeMap<TableName, Refusal>,
+    pub refused: BTreeMap<TableName, ProtocolError>,
     /// The server's position.
     pub lsn: Lsn,
 }
@@ -112,7 +112,7 @@ impl Selection {
         Ok(if differing.iter().all(|it| fits(&now, it)) { Fit::Reselected } else { Fit::Migrated })
     }
 
-    pub fn refuse(&mut self, name: TableName, refusal: Refusal) {
+    pub fn refuse(&mut self, name: TableName, refusal: ProtocolError) {
         self.subsets.remove(&name);
         self.refused.insert(name, refusal);
     }

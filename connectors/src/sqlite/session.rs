@@ -2,7 +2,7 @@
 //! its answer, so a write's changes never come before it is known to be ours.
 
 use super::apply::Applier;
-use super::claims::Claims;
+use super::dirty_rows::DirtyRows;
 use super::file::{self, Applying, File};
 use super::keys::Keys;
 use super::load::forget_handle;
@@ -31,7 +31,7 @@ pub struct Tally {
     pub overwritten: usize,
 }
 
-pub struct Session<'a> {
+pub struct Syncer<'a> {
     pub file: &'a mut File,
     pub tally: &'a mut Tally,
     pub winner: Winner,
@@ -72,17 +72,17 @@ impl fmt::Display for Tally {
     }
 }
 
-impl<'a> Session<'a> {
+impl<'a> Syncer<'a> {
     pub async fn open(
         file: &'a mut File,
         settings: &'a Settings,
         login: Login,
         tally: &'a mut Tally,
-    ) -> Result<Session<'a>> {
+    ) -> Result<Syncer<'a>> {
         file.check_schema()?;
         file.require_owner(subject(&login)?)?;
         let (writer, selection) = (Connection::open(&login).await?, Selection::default());
-        let mut session = Session {
+        let mut session = Syncer {
             file,
             tally,
             winner: settings.winner,
@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
         let (applying, mut unsent) = (Applying::begin(db)?, 0);
         let is_renumbered = Keys { db, tables }.renumber()?;
         for table in tables.values() {
-            let claims = Claims::of(db, table);
+            let claims = DirtyRows::of(db, table);
             if is_renumbered && self.selection.subsets.contains_key(&table.name) {
                 claims.release()?;
             }
@@ -159,8 +159,9 @@ impl<'a> Session<'a> {
             .tables
             .values()
             .filter(|table| self.selection.subsets.contains_key(&table.name));
-        selected
-            .try_fold(false, |any, table| Ok(any || !Claims::of(&self.file.db, table).is_empty()?))
+        selected.try_fold(false, |any, table| {
+            Ok(any || !DirtyRows::of(&self.file.db, table).is_empty()?)
+        })
     }
 
     async fn describe(&mut self) -> Result<()> {
@@ -207,7 +208,7 @@ impl<'a> Session<'a> {
             self.selection.refused.iter().filter(|(_, refusal)| refusal.code == Code::Forbidden);
         for table in forbidden.filter_map(|(name, _)| self.file.tables.get(name)) {
             Applier::new(db, table)?.remove_all_but(None)?;
-            Claims::of(db, table).release()?;
+            DirtyRows::of(db, table).release()?;
             db.execute(
                 "UPDATE pgwake_tables SET parked_at = NULL WHERE name = ?",
                 [&table.name.0],

@@ -17,8 +17,8 @@ pub use request::{
     Write,
 };
 pub use response::{
-    Accepted, Action, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, ForeignKey, Ready,
-    Refusal, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
+    Accepted, Action, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, ForeignKey,
+    ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
 };
 
 use serde::{Deserialize, Serialize};

@@ -6,7 +6,7 @@
 use super::count::Count;
 use super::{
     ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_COLUMNS, MAX_PARAMS,
-    MAX_SUBSET_ID_BYTES, Refusal, Rejected, Row, SubsetId, TableName, TxnId,
+    MAX_SUBSET_ID_BYTES, ProtocolError, Rejected, Row, SubsetId, TableName, TxnId,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -91,7 +91,7 @@ pub struct Cached {
 }
 
 /// A subset as asked for, or why it could not be read.
-pub type SubsetRequest = (SubsetId, Result<Subset, Refusal>);
+pub type SubsetRequest = (SubsetId, Result<Subset, ProtocolError>);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
@@ -103,7 +103,7 @@ pub struct Write {
     pub since: Option<Lsn>,
     /// Why it must be rejected, whatever its changes are.
     #[serde(skip)]
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<ProtocolError>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -127,7 +127,7 @@ pub enum Check {
 }
 
 impl Request {
-    pub fn parse(frame: &str, max_subsets: usize) -> Result<Request, Refusal> {
+    pub fn parse(frame: &str, max_subsets: usize) -> Result<Request, ProtocolError> {
         let (envelope, _) = parse_object::<Envelope<'_>>(frame, "frame", &[])?;
         let (kind, payload) = (envelope.kind.as_str(), envelope.payload());
         match kind {
@@ -159,7 +159,7 @@ impl Subset {
         Subset { id: None, table, condition: None, params: None, columns: None, from: None }
     }
 
-    fn parse(json: &str) -> Result<Subset, Refusal> {
+    fn parse(json: &str) -> Result<Subset, ProtocolError> {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Counts {
@@ -180,7 +180,7 @@ impl Subset {
 }
 
 impl Subscribe {
-    fn parse(json: &str, most: usize) -> Result<Subscribe, Refusal> {
+    fn parse(json: &str, most: usize) -> Result<Subscribe, ProtocolError> {
         #[derive(Default, Deserialize)]
         #[serde(default)]
         struct Counts {
@@ -208,7 +208,7 @@ impl Subscribe {
     pub fn take_subsets(
         &mut self,
         most: usize,
-    ) -> Result<Option<impl Iterator<Item = SubsetRequest> + use<>>, Refusal> {
+    ) -> Result<Option<impl Iterator<Item = SubsetRequest> + use<>>, ProtocolError> {
         #[derive(Deserialize)]
         struct Named {
             id: Option<String>,
@@ -241,12 +241,12 @@ impl Subscribe {
     }
 }
 
-fn too_many_subsets(most: usize) -> Refusal {
+fn too_many_subsets(most: usize) -> ProtocolError {
     Code::TooLarge.because(format!("a connection has at most {most} subsets"))
 }
 
 impl Write {
-    pub fn each_change(&self, most: usize) -> Result<Vec<&RawValue>, Refusal> {
+    pub fn each_change(&self, most: usize) -> Result<Vec<&RawValue>, ProtocolError> {
         let malformed = |_| Code::Invalid.because("`changes` must be an array");
         // Counted first, which takes no memory.
         let count =
@@ -278,7 +278,7 @@ fn parse_object<'a, T: Deserialize<'a>>(
     json: &'a str,
     what: &str,
     ignored: &[&str],
-) -> Result<(T, Option<String>), Refusal> {
+) -> Result<(T, Option<String>), ProtocolError> {
     let malformed =
         |cause: String| Code::Invalid.because(format!("malformed {what}: {cause:.200}"));
     // serde would also fill a struct from an array.
@@ -296,13 +296,16 @@ fn parse_object<'a, T: Deserialize<'a>>(
     Ok((value.map_err(|error| malformed(error.to_string()))?, unknown))
 }
 
-pub fn parse_strictly<'a, T: Deserialize<'a>>(json: &'a str, what: &str) -> Result<T, Refusal> {
+pub fn parse_strictly<'a, T: Deserialize<'a>>(
+    json: &'a str,
+    what: &str,
+) -> Result<T, ProtocolError> {
     match parse_object(json, what, &[])? {
         (value, None) => Ok(value),
         (_, Some(field)) => Err(unknown_field(what, &field)),
     }
 }
 
-fn unknown_field(what: &str, field: &str) -> Refusal {
+fn unknown_field(what: &str, field: &str) -> ProtocolError {
     Code::Unsupported.because(format!("this server knows no field \"{field:.80}\" in a {what}"))
 }

@@ -215,20 +215,20 @@ pub enum Code {
 /// Why a connection, a subset or a write cannot go on, in words that the client may read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct ProtocolError {
     pub code: Code,
     pub message: String,
 }
 
 impl Code {
-    pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { code: self, message: message.into() }
+    pub fn because(self, message: impl Into<String>) -> ProtocolError {
+        ProtocolError { code: self, message: message.into() }
     }
 }
 
 impl TableName {
     /// For a role with column grants, which does not learn what other columns there are.
-    pub fn column_forbidden_to(&self, column: &str, role: &str) -> Refusal {
+    pub fn column_forbidden_to(&self, column: &str, role: &str) -> ProtocolError {
         Code::Forbidden.because(format!(
             "column \"{column:.80}\" of table \"{self}\" does not exist, \
              or is not granted to role \"{role}\""
@@ -236,7 +236,7 @@ impl TableName {
     }
 
     /// One answer for every cause, so that no one learns which tables exist.
-    pub fn forbidden_to(&self, role: &str) -> Refusal {
+    pub fn forbidden_to(&self, role: &str) -> ProtocolError {
         Code::Forbidden.because(format!(
             "table \"{self:.200}\" does not exist, is not enabled, or is not granted to role \"{role}\""
         ))
@@ -244,13 +244,20 @@ impl TableName {
 }
 
 impl Rejected {
-    pub fn new(id: TxnId, change: Option<usize>, Refusal { code, message }: Refusal) -> Rejected {
+    pub fn new(
+        id: TxnId,
+        change: Option<usize>,
+        ProtocolError { code, message }: ProtocolError,
+    ) -> Rejected {
         Rejected { id, code, message, change, current: None, sqlstate: None, constraint: None }
     }
 }
 
 impl Response {
-    pub fn error(subset: Option<SubsetId>, Refusal { code, message }: Refusal) -> Response {
+    pub fn error(
+        subset: Option<SubsetId>,
+        ProtocolError { code, message }: ProtocolError,
+    ) -> Response {
         let retry_after = (code == Code::Unavailable).then_some(1_000);
         Response::Error(ErrorReport { code, message, subset, retry_after })
     }

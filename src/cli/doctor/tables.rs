@@ -8,7 +8,7 @@ use crate::cli::say;
 use crate::filter::{Answers, Rule};
 use crate::pool::{Pool, PoolLimits};
 use crate::postgres::{Database, Session};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use crate::snapshot::Compiler;
 use crate::turns::User;
 use anyhow::{Result, ensure};
@@ -83,14 +83,14 @@ impl Examiner<'_> {
                 let lead = format!("  {role:width$}  ");
                 match self.access(table, role).await {
                     Ok(access) => say(lead + &access),
-                    Err(error) => report.problem_after(&lead, error.downcast::<Refusal>()?),
+                    Err(error) => report.problem_after(&lead, error.downcast::<ProtocolError>()?),
                 }
             }
         }
         Ok(())
     }
 
-    /// The error may be a [`Refusal`].
+    /// The error may be a [`ProtocolError`].
     async fn access(&self, table: &Table, role: &str) -> Result<String> {
         let Some(grant) = table.grants.get(role).filter(|grant| grant.may_read_any()) else {
             return Ok("nothing: no SELECT grant".into());

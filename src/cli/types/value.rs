@@ -1,6 +1,6 @@
 //! The TypeScript type of a column's values, after the table "Values" in `docs/protocol.md`.
 
-use crate::catalog::{Column, Library, Table, TableOid};
+use crate::catalog::{Column, SchemaObjects, Table, TableOid};
 use crate::postgres::Session;
 use crate::postgres::value::{Encoding, MAX_DIMENSIONS};
 use anyhow::Result;
@@ -47,7 +47,7 @@ pub enum Direction {
 }
 
 pub struct ValueTypes<'a> {
-    pub library: &'a Library,
+    pub library: &'a SchemaObjects,
     pub declared: Declared,
 }
 

@@ -11,14 +11,14 @@ use super::{DatabaseOption, say};
 use crate::catalog::install;
 use crate::postgres::{Session, explain, sqlstate};
 use anyhow::{Result, anyhow, bail};
-use plan::{Plan, Step};
+use plan::{Plan, Removal};
 use slots::Slots;
 use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
 /// For all locks together, since the application waits behind those that are already held.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
-const LEAST_LOCK_PATIENCE: Duration = Duration::from_millis(100);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const LEAST_LOCK_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[command(after_help = "Stop every pgwake on this database first. Safe to repeat.")]
@@ -54,8 +54,8 @@ fn unchanged(error: anyhow::Error) -> anyhow::Error {
 }
 
 async fn remove_objects(session: &Session) -> Result<Plan> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    let run = async |steps: &[Step]| {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    let run = async |steps: &[Removal]| {
         for statement in steps.iter().filter_map(|step| step.statement.as_ref()) {
             execute(session, statement, deadline).await?;
         }
@@ -93,7 +93,7 @@ async fn upgrade_records(session: &Session, deadline: Instant) -> Result<()> {
 }
 
 fn within(deadline: Instant, statement: &str) -> String {
-    let patience = deadline.saturating_duration_since(Instant::now()).max(LEAST_LOCK_PATIENCE);
+    let patience = deadline.saturating_duration_since(Instant::now()).max(LEAST_LOCK_TIMEOUT);
     format!("set local lock_timeout = {}; {statement}", patience.as_millis())
 }
 

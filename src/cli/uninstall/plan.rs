@@ -63,7 +63,7 @@ const LEFTOVERS: &str = "
     where attname in ('curTxnId', 'prvTxnId') and attinhcount = 0 and relkind in ('r', 'p')
     group by attrelid order by 1";
 
-pub struct Step {
+pub struct Removal {
     /// `None` where something stays.
     pub statement: Option<String>,
     pub report: Option<String>,
@@ -71,8 +71,8 @@ pub struct Step {
 
 #[derive(Default)]
 pub struct Plan {
-    pub triggers: Vec<Step>,
-    pub rest: Vec<Step>,
+    pub triggers: Vec<Removal>,
+    pub rest: Vec<Removal>,
     added_columns: Vec<(u32, String)>,
 }
 
@@ -101,7 +101,7 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+    pub fn steps(&self) -> impl Iterator<Item = &Removal> {
         self.triggers.iter().chain(&self.rest)
     }
 
@@ -143,10 +143,10 @@ pub async fn has_table(session: &Session, name: &str) -> Result<bool> {
     Ok(session.optional_row(sql, &[Text::of(name)]).await?.is_some())
 }
 
-async fn steps(session: &Session, sql: &str, parameters: &[Text]) -> Result<Vec<Step>> {
+async fn steps(session: &Session, sql: &str, parameters: &[Text]) -> Result<Vec<Removal>> {
     let rows = session.rows(sql, parameters).await.map_err(explain)?;
     rows.iter()
-        .map(|row| Ok(Step { statement: row.try_get(0)?, report: row.try_get(1)? }))
+        .map(|row| Ok(Removal { statement: row.try_get(0)?, report: row.try_get(1)? }))
         .collect()
 }
 

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio_postgres::error::SqlState;
 
 /// Postgres takes a moment to notice that a slot's reader has gone.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 const SLOTS: &str = r#"
     select slot_name::text, slot_name = any ($1::name[]), active_pid,
@@ -35,7 +35,7 @@ impl Slots {
             let recorded = recorded.context("connect as the role that ran `pgwake init`")?;
             names.extend(recorded.try_get::<_, Vec<String>>(0)?);
         }
-        let deadline = Instant::now() + RELEASE_PATIENCE;
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
         loop {
             let (mut slots, mut in_use) = (Slots::default(), Vec::new());
             for row in session.rows(SLOTS, &[Text::array(&names)]).await.map_err(explain)? {

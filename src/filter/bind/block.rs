@@ -8,7 +8,7 @@ use super::scope::{Arguments, Context, Scope};
 use crate::filter::kind::{Kind, Target};
 use crate::filter::node::{Form, Node};
 use crate::filter::plpgsql::{Block, Conflict, Statement};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::Query;
 
 const FOUND: &str = "found";
@@ -27,7 +27,7 @@ impl Binder<'_> {
         call: &Call<'_>,
         mut values: Vec<Argument>,
         context: &Context<'_>,
-    ) -> Result<Rows, Refusal> {
+    ) -> Result<Rows, ProtocolError> {
         let frame = Frame { block, call, context };
         let has_named_outputs = call.routine.outputs.iter().any(|output| output.name.is_some());
         if has_named_outputs && block.conflict == Conflict::Variable {
@@ -57,7 +57,7 @@ impl Binder<'_> {
         mut pending: Vec<&Statement>,
         mut values: Vec<Argument>,
         frame: Frame<'_>,
-    ) -> Result<Rows, Refusal> {
+    ) -> Result<Rows, ProtocolError> {
         let returns_set = frame.call.routine.returns_set;
         while let Some(statement) = pending.pop() {
             match statement {
@@ -118,7 +118,7 @@ impl Binder<'_> {
         query: &Query,
         values: &[Argument],
         frame: Frame<'_>,
-    ) -> Result<Rows, Refusal> {
+    ) -> Result<Rows, ProtocolError> {
         let (name, conflict) = (frame.call.routine.name.as_str(), frame.block.conflict);
         let arguments = Arguments::Routine { name, values, conflict };
         self.query(query, &Scope::new(&Context { arguments, ..frame.context.clone() }))
@@ -131,7 +131,7 @@ impl Binder<'_> {
         value: Node,
         values: &mut [Argument],
         frame: Frame<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ProtocolError> {
         let held = values.iter_mut().find(|(known, _)| known.as_deref() == Some(name));
         let (_, held) =
             held.ok_or_else(|| refuse(&format!("it sets \"{name}\", which it does not declare")))?;
@@ -158,6 +158,6 @@ fn domain_of(variable: &Node) -> u32 {
     }
 }
 
-fn refuse(why: &str) -> Refusal {
+fn refuse(why: &str) -> ProtocolError {
     Code::Unsupported.because(why)
 }

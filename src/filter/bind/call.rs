@@ -8,7 +8,7 @@ use crate::catalog::{Builtin, Routine};
 use crate::filter::kind::Kind;
 use crate::filter::node::{Aggregate, Form, Node};
 use crate::filter::parse::{VARIADIC, name, qualified_name, unsupported};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::{
     DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName,
     TrimWhereField,
@@ -62,7 +62,7 @@ impl Callee<'_> {
     }
 }
 
-pub fn reads_the_clock(part: &str) -> Refusal {
+pub fn reads_the_clock(part: &str) -> ProtocolError {
     Code::Unsupported.because(format!(
         "{part:.80} reads the clock, so rows would come and go with no change to tell of it; \
          test a column that a job keeps current, or pass the time as a parameter"
@@ -70,7 +70,11 @@ pub fn reads_the_clock(part: &str) -> Refusal {
 }
 
 impl<'a> Binder<'a> {
-    pub(super) fn call(&mut self, function: &Function, scope: &Scope<'_>) -> Result<Node, Refusal> {
+    pub(super) fn call(
+        &mut self,
+        function: &Function,
+        scope: &Scope<'_>,
+    ) -> Result<Node, ProtocolError> {
         let args = plain_arguments(function)?;
         let word = qualified_name(&function.name)?;
         let is_star = matches!(args, [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)]);
@@ -111,7 +115,11 @@ impl<'a> Binder<'a> {
     }
 
     /// Functions with a syntax of their own, for constants.
-    pub(super) fn keyword_call(&mut self, expr: &Expr, scope: &Scope<'_>) -> Result<Node, Refusal> {
+    pub(super) fn keyword_call(
+        &mut self,
+        expr: &Expr,
+        scope: &Scope<'_>,
+    ) -> Result<Node, ProtocolError> {
         let (name, args) = match expr {
             Expr::Trim { trim_where, trim_what, expr, trim_characters: None } => {
                 let name = match trim_where {
@@ -135,7 +143,7 @@ impl<'a> Binder<'a> {
         Ok(Form::Call(name.into()).of(args))
     }
 
-    pub(super) fn current_user(&mut self, scope: &Scope<'_>) -> Result<Node, Refusal> {
+    pub(super) fn current_user(&mut self, scope: &Scope<'_>) -> Result<Node, ProtocolError> {
         let name = DataType::Custom(vec!["name".into()].into(), Vec::new());
         self.cast(Form::Text(scope.context.role.into()).leaf(), &name, scope.context)
     }
@@ -144,7 +152,7 @@ impl<'a> Binder<'a> {
         &self,
         function: &ObjectName,
         scope: &Scope<'_>,
-    ) -> Result<Callee<'a>, Refusal> {
+    ) -> Result<Callee<'a>, ProtocolError> {
         let (qualifier, name) = qualified_name(function)?;
         let is_own = qualifier.as_deref().is_none_or(|schema| schema == OWN_SCHEMA);
         if is_own && CLOCKS.contains(&name.as_str()) {
@@ -189,7 +197,7 @@ impl<'a> Binder<'a> {
         &mut self,
         args: &[FunctionArg],
         scope: &Scope<'_>,
-    ) -> Result<Vec<Argument>, Refusal> {
+    ) -> Result<Vec<Argument>, ProtocolError> {
         let argument = |arg: &FunctionArg| {
             let (named, value) = match arg {
                 FunctionArg::Unnamed(value) => (None, value),
@@ -211,7 +219,7 @@ impl<'a> Binder<'a> {
         builtin: Option<Builtin>,
         args: Vec<Argument>,
         scope: &Scope<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let args = positional(args)?;
         match builtin {
             _ if name == "current_setting" => self.setting(args),
@@ -224,7 +232,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    fn setting(&mut self, args: Vec<Node>) -> Result<Node, Refusal> {
+    fn setting(&mut self, args: Vec<Node>) -> Result<Node, ProtocolError> {
         let mut named = args.first();
         while let Some(Node { form: Form::Cast(_) | Form::Checked(_), args }) = named {
             named = args.first();
@@ -250,7 +258,7 @@ impl<'a> Binder<'a> {
     }
 }
 
-pub fn plain_arguments(function: &Function) -> Result<&[FunctionArg], Refusal> {
+pub fn plain_arguments(function: &Function) -> Result<&[FunctionArg], ProtocolError> {
     let Function {
         uses_odbc_syntax,
         parameters,
@@ -272,7 +280,7 @@ pub fn plain_arguments(function: &Function) -> Result<&[FunctionArg], Refusal> {
     }
 }
 
-fn positional(args: Vec<Argument>) -> Result<Vec<Node>, Refusal> {
+fn positional(args: Vec<Argument>) -> Result<Vec<Node>, ProtocolError> {
     let mut values = Vec::new();
     for (named, value) in args {
         match (named.as_deref(), &value.form) {
@@ -285,7 +293,7 @@ fn positional(args: Vec<Argument>) -> Result<Vec<Node>, Refusal> {
     Ok(values)
 }
 
-fn no_function(name: impl std::fmt::Display, scope: &Scope<'_>) -> Refusal {
+fn no_function(name: impl std::fmt::Display, scope: &Scope<'_>) -> ProtocolError {
     let role = scope.context.role;
     Code::Unsupported.because(format!(
         "role \"{role}\" finds no function {name}(); check its schema, and the role's USAGE on that"

@@ -2,11 +2,11 @@
 
 use super::Binder;
 use super::scope::{Arguments, Context, Scope};
-use crate::catalog::{Library, UserType};
+use crate::catalog::{SchemaObjects, UserType};
 use crate::filter::kind::Kind;
 use crate::filter::node::{Domain, Form, Node};
 use crate::filter::plpgsql::Conflict;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use postgres_protocol::escape::escape_identifier;
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ impl Binder<'_> {
         value: Node,
         oid: u32,
         convert: impl FnOnce(Node) -> Node,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let library = &self.catalog.library;
         let layers = constrained_layers(oid, library);
         let Some(named) = user_type(oid, library).filter(|_| !layers.is_empty()) else {
@@ -59,7 +59,11 @@ impl Binder<'_> {
     }
 
     /// What is false for a value that breaks a constraint. `None` if that cannot be followed.
-    fn test_of(&mut self, layers: &[Layer<'_>], value: &Node) -> Result<Option<Node>, Refusal> {
+    fn test_of(
+        &mut self,
+        layers: &[Layer<'_>],
+        value: &Node,
+    ) -> Result<Option<Node>, ProtocolError> {
         if layers.iter().any(|layer| layer.is_of_elements) {
             return Ok(None);
         }
@@ -90,11 +94,11 @@ impl Binder<'_> {
     }
 }
 
-fn user_type(oid: u32, library: &Library) -> Option<&UserType> {
+fn user_type(oid: u32, library: &SchemaObjects) -> Option<&UserType> {
     library.types.iter().find(|known| [known.oid, known.array_oid].contains(&oid))
 }
 
-fn constrained_layers(mut oid: u32, library: &Library) -> Vec<Layer<'_>> {
+fn constrained_layers(mut oid: u32, library: &SchemaObjects) -> Vec<Layer<'_>> {
     let (mut layers, mut is_of_elements) = (Vec::new(), false);
     while let Some(domain @ UserType { base: Some((base, _)), .. }) = user_type(oid, library) {
         is_of_elements |= domain.array_oid == oid;

@@ -6,7 +6,7 @@ use super::scope::Scope;
 use crate::filter::kind::Kind;
 use crate::filter::node::{COMPARISONS, Form, Node};
 use crate::filter::parse::{name, unsupported};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::{
     BinaryOperator, CaseWhen, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr,
     FunctionArguments, InTarget, Interval, TypedString, UnaryOperator,
@@ -21,7 +21,7 @@ const COSTLY_OPERATORS: [&str; 7] = ["*", "/", "%", "~", "~*", "!~", "!~*"];
 
 const MAX_SHORT_OPERAND_BYTES: usize = 1024;
 
-pub type Bound = Result<Node, Refusal>;
+pub type Bound = Result<Node, ProtocolError>;
 
 impl Binder<'_> {
     pub(super) fn expression(&mut self, expr: &Expr, scope: &Scope<'_>) -> Bound {
@@ -32,7 +32,7 @@ impl Binder<'_> {
         &mut self,
         exprs: impl IntoIterator<Item = &'e Expr>,
         scope: &Scope<'_>,
-    ) -> Result<Vec<Node>, Refusal> {
+    ) -> Result<Vec<Node>, ProtocolError> {
         exprs.into_iter().map(|expr| self.expression(expr, scope)).collect()
     }
 
@@ -251,7 +251,7 @@ fn chain<'e>(mut expr: &'e Expr, joiner: &BinaryOperator) -> Vec<&'e Expr> {
     operands
 }
 
-fn operator(op: &BinaryOperator, scope: &Scope<'_>) -> Result<&'static str, Refusal> {
+fn operator(op: &BinaryOperator, scope: &Scope<'_>) -> Result<&'static str, ProtocolError> {
     let written = op.to_string();
     let costly = COSTLY_OPERATORS.into_iter().filter(|_| !scope.context.is_clients());
     let mut known = COMPARISONS.into_iter().chain(OPERATORS).chain(costly);
@@ -265,7 +265,7 @@ fn operator(op: &BinaryOperator, scope: &Scope<'_>) -> Result<&'static str, Refu
 }
 
 /// Matches take Postgres the product of their operands' sizes. Returns the bytes of its constants.
-pub fn require_cheap(node: &Node) -> Result<usize, Refusal> {
+pub fn require_cheap(node: &Node) -> Result<usize, ProtocolError> {
     let text_bytes = |node: &Node| if let Form::Text(text) = &node.form { text.len() } else { 0 };
     // A policy is not the client's text.
     if let Form::Origin { .. } = node.form {

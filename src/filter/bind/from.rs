@@ -7,7 +7,7 @@ use super::routine::Argument;
 use super::scope::{Arguments, Context, Item, Scope};
 use crate::filter::node::{Form, Node, Range, RangeId};
 use crate::filter::parse::{name, qualified_name, unsupported};
-use crate::protocol::Refusal;
+use crate::protocol::ProtocolError;
 use sqlparser::ast::{
     Join, JoinConstraint, JoinOperator, ObjectName, TableAlias, TableFactor, TableWithJoins,
 };
@@ -54,7 +54,7 @@ impl Arm {
     }
 }
 
-type Arms = Result<Vec<Arm>, Refusal>;
+type Arms = Result<Vec<Arm>, ProtocolError>;
 
 impl Binder<'_> {
     pub(super) fn from(&mut self, list: &[TableWithJoins], scope: &Scope<'_>) -> Arms {
@@ -69,7 +69,7 @@ impl Binder<'_> {
         Ok(arms)
     }
 
-    pub(super) fn joined(&mut self, left: &Arm, right: Arm) -> Result<Arm, Refusal> {
+    pub(super) fn joined(&mut self, left: &Arm, right: Arm) -> Result<Arm, ProtocolError> {
         let nodes = left.conditions.iter().chain(left.ranges.iter().map(|(_, extra)| extra));
         nodes.into_iter().try_for_each(|node| self.spend_on(node))?;
         self.spend(1 + left.items.len())?;
@@ -135,7 +135,7 @@ impl Binder<'_> {
         left: &Arm,
         right: &mut Arm,
         scope: &Scope<'_>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ProtocolError> {
         let context = Context { arguments: Arguments::None, ..scope.context.clone() };
         let alone = Scope::new(&context);
         let sides = [
@@ -205,7 +205,7 @@ impl Binder<'_> {
         object: &ObjectName,
         alias: Option<&TableAlias>,
         scope: &Scope<'_>,
-    ) -> Result<Arm, Refusal> {
+    ) -> Result<Arm, ProtocolError> {
         let (source, id) = (self.source(object, scope.context)?, self.new_range()?);
         let mut item = Item::table(&source.table, id, scope.context.role);
         match alias {
@@ -223,7 +223,7 @@ impl Binder<'_> {
         function: &ObjectName,
         args: Vec<Argument>,
         scope: &Scope<'_>,
-    ) -> Result<Rows, Refusal> {
+    ) -> Result<Rows, ProtocolError> {
         let callee = self.callee(function, scope)?;
         let returns_set = callee.returns_set();
         match callee {

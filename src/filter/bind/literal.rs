@@ -7,7 +7,7 @@ use crate::filter::kind::Kind;
 use crate::filter::node::{COMPARISONS, Form, NODE_BYTES, Node};
 use crate::filter::parse::unsupported;
 use crate::postgres::value::{Encoding, from_json};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use serde_json::value::RawValue;
 use sqlparser::ast::{Expr, Value};
 
@@ -18,7 +18,7 @@ impl Binder<'_> {
         operator: &str,
         right: &Expr,
         scope: &Scope<'_>,
-    ) -> Result<[Node; 2], Refusal> {
+    ) -> Result<[Node; 2], ProtocolError> {
         let takes_json = |other: &Node| {
             other.evident_kind() == Some(Kind::Jsonb)
                 && (COMPARISONS.contains(&operator) || ["@>", "<@"].contains(&operator))

@@ -18,13 +18,13 @@ mod scope;
 pub use call::reads_the_clock;
 
 use super::kind::Target;
-use super::node::{Field, Form, NODE_BYTES, Node, RangeId, Source};
+use super::node::{Field, Form, NODE_BYTES, Node, RangeId, TableSource};
 use super::packed::Packed;
 use super::parse;
 use super::texts::Texts;
 use crate::catalog::{Catalog, Policy, Table, TableOid};
 use crate::digest::short_digest_of;
-use crate::protocol::{Code, MAX_PARAMS_BYTES, Refusal};
+use crate::protocol::{Code, MAX_PARAMS_BYTES, ProtocolError};
 use scope::{Arguments, Context, Item, Scope};
 use serde::Serialize;
 use std::cell::Cell;
@@ -49,7 +49,7 @@ pub struct Condition {
 /// Which rows of a table a subset has, for whatever claims.
 #[derive(Debug)]
 pub struct Rule {
-    pub source: Source,
+    pub source: TableSource,
     pub policy: Option<Packed>,
     pub condition: Option<Packed>,
     /// Of those two, for handles. `policy_digest` is 0 without a policy.
@@ -100,7 +100,7 @@ impl Rule {
         table: &Arc<Table>,
         role: &str,
         condition: Option<&Condition>,
-    ) -> Result<Option<Rule>, Refusal> {
+    ) -> Result<Option<Rule>, ProtocolError> {
         let mut binder = Binder {
             catalog,
             users_role: role,
@@ -127,7 +127,7 @@ impl Rule {
         if policy.is_none() && condition.is_none() {
             return Ok(None);
         }
-        let source = Source::for_role(table, role);
+        let source = TableSource::for_role(table, role);
         Ok(Some(Rule {
             policy_digest: policy.as_ref().map_or(0, short_digest_of),
             condition_digest: short_digest_of(&(&condition, source.reader.is_some())),
@@ -179,7 +179,7 @@ impl Rule {
 
     /// Whether both pick the same rows, though they may have been bound under different catalogs.
     pub fn is_equivalent_to(&self, other: &Rule) -> bool {
-        let is_same_source = |range: RangeId, own: &Source, theirs: &Source| {
+        let is_same_source = |range: RangeId, own: &TableSource, theirs: &TableSource| {
             own.reader == theirs.reader
                 && own.table.has_the_values_of(&theirs.table, self.columns_of(range).into_iter())
         };
@@ -201,7 +201,7 @@ impl Rule {
         names.collect()
     }
 
-    fn inner_sources(&self) -> impl Iterator<Item = (RangeId, &Source)> {
+    fn inner_sources(&self) -> impl Iterator<Item = (RangeId, &TableSource)> {
         let ranges = self.forms().flat_map(|form| match form {
             Form::Select(ranges) => ranges.as_slice(),
             _ => &[],
@@ -222,7 +222,7 @@ fn places(mut pending: Vec<&Node>) -> String {
 }
 
 /// Puts the place in front of the message. Only a client can be at fault for its own condition.
-pub fn located(place: &str, Refusal { code, message }: Refusal) -> Refusal {
+pub fn located(place: &str, ProtocolError { code, message }: ProtocolError) -> ProtocolError {
     let is_servers = place != CLIENTS_PLACE && matches!(code, Code::Invalid | Code::TooLarge);
     if is_servers { Code::Unsupported } else { code }.because(format!("{place}: {message}"))
 }
@@ -233,8 +233,8 @@ impl Binder<'_> {
     /// Where a routine was replaced at an unknown moment, requires what both of its forms do.
     fn under_each_form(
         &mut self,
-        bind: impl Fn(&mut Self) -> Result<Option<Node>, Refusal>,
-    ) -> Result<Option<Node>, Refusal> {
+        bind: impl Fn(&mut Self) -> Result<Option<Node>, ProtocolError>,
+    ) -> Result<Option<Node>, ProtocolError> {
         self.takes_later_routines = false;
         self.has_met_a_replacement.set(false);
         let earlier = bind(self)?;
@@ -250,7 +250,7 @@ impl Binder<'_> {
         table: &Arc<Table>,
         Condition { sql, params, max_depth }: &Condition,
         context: &Context<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let params_bytes = params.bytes();
         if params_bytes > MAX_PARAMS_BYTES {
             return Err(
@@ -274,11 +274,16 @@ impl Binder<'_> {
         }
     }
 
-    fn text(&mut self, sql: &str, scope: &Scope<'_>) -> Result<Node, Refusal> {
+    fn text(&mut self, sql: &str, scope: &Scope<'_>) -> Result<Node, ProtocolError> {
         self.text_within(sql, parse::MAX_NESTING, scope)
     }
 
-    fn text_within(&mut self, sql: &str, depth: usize, scope: &Scope<'_>) -> Result<Node, Refusal> {
+    fn text_within(
+        &mut self,
+        sql: &str,
+        depth: usize,
+        scope: &Scope<'_>,
+    ) -> Result<Node, ProtocolError> {
         let bind = || self.expression(&parse::condition(sql, depth)?, scope);
         let bound = parse::with_stack_for(sql, bind)?;
         overrides::require_builtin_meaning(&bound, &self.catalog.library).map(|()| bound)
@@ -290,7 +295,7 @@ impl Binder<'_> {
         table: &Arc<Table>,
         range: RangeId,
         context: &Context<'_>,
-    ) -> Result<Option<Node>, Refusal> {
+    ) -> Result<Option<Node>, ProtocolError> {
         let sets = table.grants.get(context.role).map_or(&[][..], |grant| &grant.policies);
         if sets.is_empty() {
             return Ok(None);
@@ -329,7 +334,7 @@ impl Binder<'_> {
         table: &Arc<Table>,
         range: RangeId,
         context: &Context<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let place = format!("policy \"{}\" on table \"{}\"", policy.name, table.name());
         let Some(sql) = &policy.condition else { return Ok(self.pending()) };
         // A policy needs no grant on the columns of its own table.
@@ -344,14 +349,14 @@ impl Binder<'_> {
         Form::Null.leaf()
     }
 
-    fn new_range(&mut self) -> Result<RangeId, Refusal> {
+    fn new_range(&mut self) -> Result<RangeId, ProtocolError> {
         self.ranges += 1;
         (self.ranges <= MAX_RANGES)
             .then_some(RangeId(self.ranges))
             .ok_or_else(super::too_many_parts)
     }
 
-    fn spend(&mut self, nodes: usize) -> Result<(), Refusal> {
+    fn spend(&mut self, nodes: usize) -> Result<(), ProtocolError> {
         let spare = if self.open.is_empty() {
             &mut self.clients_spare_nodes
         } else {
@@ -361,21 +366,21 @@ impl Binder<'_> {
         Ok(())
     }
 
-    fn copy(&mut self, node: &Node) -> Result<Node, Refusal> {
+    fn copy(&mut self, node: &Node) -> Result<Node, ProtocolError> {
         if self.depth + node.height() > 2 * parse::MAX_TREE_DEPTH {
             return Err(parse::too_deep());
         }
         self.spend_on(node).map(|()| node.clone())
     }
 
-    fn spend_on(&mut self, node: &Node) -> Result<(), Refusal> {
+    fn spend_on(&mut self, node: &Node) -> Result<(), ProtocolError> {
         self.spend(node.all().map(Node::weight).sum())
     }
 
     fn nested<T>(
         &mut self,
-        work: impl FnOnce(&mut Self) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        work: impl FnOnce(&mut Self) -> Result<T, ProtocolError>,
+    ) -> Result<T, ProtocolError> {
         self.spend(1)?;
         if self.depth == parse::MAX_TREE_DEPTH {
             return Err(parse::too_deep());

@@ -4,9 +4,9 @@ use super::Binder;
 use super::scope::Context;
 use crate::catalog::{Collation, Grant, Table, UserType};
 use crate::filter::kind::{Kind, Target};
-use crate::filter::node::{Form, Node, Source};
+use crate::filter::node::{Form, Node, TableSource};
 use crate::filter::parse::{qualified_name, unsupported};
-use crate::protocol::{Code, Refusal, TableName};
+use crate::protocol::{Code, ProtocolError, TableName};
 use postgres_protocol::escape::escape_identifier;
 use sqlparser::ast::{ArrayElemTypeDef, DataType, Ident, ObjectName};
 use sqlparser::dialect::PostgreSqlDialect;
@@ -33,7 +33,7 @@ impl<'a> Binder<'a> {
         &self,
         name: &ObjectName,
         context: &Context<'_>,
-    ) -> Result<Source, Refusal> {
+    ) -> Result<TableSource, ProtocolError> {
         let table = self.table(name, context)?;
         let (name, role) = (table.name(), context.role);
         table.require_followable()?;
@@ -44,10 +44,14 @@ impl<'a> Binder<'a> {
                  act as \"{role}\" either; give it BYPASSRLS, or grant it that role"
             )));
         }
-        Ok(Source::for_role(table, role))
+        Ok(TableSource::for_role(table, role))
     }
 
-    fn table(&self, name: &ObjectName, context: &Context<'_>) -> Result<&'a Arc<Table>, Refusal> {
+    fn table(
+        &self,
+        name: &ObjectName,
+        context: &Context<'_>,
+    ) -> Result<&'a Arc<Table>, ProtocolError> {
         let (qualifier, relation) = qualified_name(name)?;
         let (catalog, role) = (self.catalog, context.role);
         let found = self.schemas(qualifier.clone(), context).into_iter().find_map(|schema| {
@@ -91,7 +95,7 @@ impl<'a> Binder<'a> {
         value: Node,
         data_type: &DataType,
         context: &Context<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let (target, named) = self.target(data_type, context).ok_or_else(|| {
             let name = data_type.to_string();
             Code::Unsupported
@@ -160,7 +164,7 @@ impl<'a> Binder<'a> {
         &self,
         name: &ObjectName,
         context: &Context<'_>,
-    ) -> Result<Collation, Refusal> {
+    ) -> Result<Collation, ProtocolError> {
         let (qualifier, bare) = qualified_name(name)?;
         let collations = &self.catalog.library.collations;
         let found = self

@@ -1,11 +1,11 @@
 //! Refuses what a cast or an operator of the user's own may have given another meaning.
 
-use crate::catalog::Library;
+use crate::catalog::SchemaObjects;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Form, Node};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 
-pub fn require_builtin_meaning(tree: &Node, library: &Library) -> Result<(), Refusal> {
+pub fn require_builtin_meaning(tree: &Node, library: &SchemaObjects) -> Result<(), ProtocolError> {
     if library.casts.is_empty() && library.operators.is_empty() {
         return Ok(());
     }

@@ -8,7 +8,7 @@ use super::scope::Scope;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Aggregate, Form, NODE_BYTES, Node};
 use crate::filter::parse::{name, unsupported};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use sqlparser::ast::{
     CastKind, Distinct, Expr, GroupByExpr, LimitClause, OrderByKind, Query, Select, SelectItem,
     SelectItemQualifiedWildcardKind, SetExpr, SetOperator, SetQuantifier,
@@ -37,7 +37,7 @@ impl Rows {
         Rows { names, arms, ..Rows::default() }
     }
 
-    pub fn require_unlimited(&self) -> Result<(), Refusal> {
+    pub fn require_unlimited(&self) -> Result<(), ProtocolError> {
         match self.is_limited {
             true => {
                 Err(Code::Unsupported
@@ -47,12 +47,12 @@ impl Rows {
         }
     }
 
-    fn into_arms(self, width: usize) -> Result<Vec<Node>, Refusal> {
+    fn into_arms(self, width: usize) -> Result<Vec<Node>, ProtocolError> {
         self.require_unlimited()?;
         self.into_selects(width)
     }
 
-    pub fn into_scalar(mut self) -> Result<Node, Refusal> {
+    pub fn into_scalar(mut self) -> Result<Node, ProtocolError> {
         match self.arms.as_mut_slice() {
             [(arm, outputs)] if arm.is_one_row() && outputs.len() == 1 && !self.has_star => {
                 Ok(outputs.remove(0))
@@ -69,13 +69,13 @@ impl Rows {
             .of(Vec::from_iter(self.arms.into_iter().map(|(arm, _)| arm.select(Vec::new()))))
     }
 
-    pub fn into_array(self) -> Result<Node, Refusal> {
+    pub fn into_array(self) -> Result<Node, ProtocolError> {
         let is_loose = self.arms.iter().any(|(arm, _)| arm.is_loose);
         exact(Form::ArrayOf { is_null_if_empty: false }.of(self.into_arms(1)?), is_loose)
     }
 
     /// Call before taking outputs by their places.
-    pub fn require_width(&self, width: usize) -> Result<(), Refusal> {
+    pub fn require_width(&self, width: usize) -> Result<(), ProtocolError> {
         if self.has_star {
             return Err(Code::Unsupported.because("list a table's columns here, in place of *"));
         }
@@ -87,7 +87,7 @@ impl Rows {
         }
     }
 
-    fn into_selects(self, width: usize) -> Result<Vec<Node>, Refusal> {
+    fn into_selects(self, width: usize) -> Result<Vec<Node>, ProtocolError> {
         self.require_width(width)?;
         Ok(self.arms.into_iter().map(|(arm, outputs)| arm.select(outputs)).collect())
     }
@@ -98,7 +98,7 @@ impl Rows {
 }
 
 /// Postgres works out a constant, and what it then does with a count or an array is not known here.
-fn exact(subquery: Node, is_loose: bool) -> Result<Node, Refusal> {
+fn exact(subquery: Node, is_loose: bool) -> Result<Node, ProtocolError> {
     let reads_a_table = |node: &Node| matches!(&node.form, Form::Select(ranges) if ranges.iter().any(|it| it.source.is_some()));
     let reads_rows = |node: &Node| matches!(node.form, Form::Column(_)) || reads_a_table(node);
     match is_loose && !subquery.all().any(reads_rows) {
@@ -116,7 +116,7 @@ impl Binder<'_> {
         operator: &'static str,
         query: &Query,
         scope: &Scope<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let values = match unnested(left) {
             Expr::Tuple(values) if operator == "=" => self.each(values, scope)?,
             value => vec![self.expression(value, scope)?],
@@ -133,7 +133,11 @@ impl Binder<'_> {
         Ok(Form::AnyOf(operator).of(Vec::from_iter([Form::Row.of(values)].into_iter().chain(arms))))
     }
 
-    pub(super) fn query(&mut self, query: &Query, scope: &Scope<'_>) -> Result<Rows, Refusal> {
+    pub(super) fn query(
+        &mut self,
+        query: &Query,
+        scope: &Scope<'_>,
+    ) -> Result<Rows, ProtocolError> {
         let Query {
             with,
             body,
@@ -183,7 +187,7 @@ impl Binder<'_> {
         Ok(rows)
     }
 
-    fn set_expression(&mut self, body: &SetExpr, scope: &Scope<'_>) -> Result<Rows, Refusal> {
+    fn set_expression(&mut self, body: &SetExpr, scope: &Scope<'_>) -> Result<Rows, ProtocolError> {
         self.nested(|binder| match body {
             SetExpr::Select(select) if is_plain(select) => binder.select(select, scope),
             SetExpr::Query(query) => binder.query(query, scope),
@@ -207,7 +211,7 @@ impl Binder<'_> {
         })
     }
 
-    fn select(&mut self, select: &Select, scope: &Scope<'_>) -> Result<Rows, Refusal> {
+    fn select(&mut self, select: &Select, scope: &Scope<'_>) -> Result<Rows, ProtocolError> {
         let mut rows = Rows::default();
         for mut arm in self.from(&select.from, scope)? {
             let items = std::mem::take(&mut arm.items);
@@ -270,7 +274,7 @@ impl Binder<'_> {
         &mut self,
         expr: &Expr,
         scope: &Scope<'_>,
-    ) -> Result<Option<Outputs>, Refusal> {
+    ) -> Result<Option<Outputs>, ProtocolError> {
         match unnested(expr) {
             Expr::Cast {
                 kind: CastKind::Cast | CastKind::DoubleColon,
@@ -299,7 +303,7 @@ impl Binder<'_> {
     }
 
     /// A query with aggregates has one row, in which each of them is a subquery.
-    fn aggregated(&mut self, mut rows: Rows) -> Result<Rows, Refusal> {
+    fn aggregated(&mut self, mut rows: Rows) -> Result<Rows, ProtocolError> {
         let outputs = rows.arms.iter().flat_map(|(_, outputs)| outputs).flat_map(Node::all);
         if !outputs.into_iter().any(Node::is_aggregate) {
             return Ok(rows);
@@ -313,7 +317,7 @@ impl Binder<'_> {
         Ok(rows)
     }
 
-    fn replace_aggregates(&mut self, node: &mut Node, arm: &Arm) -> Result<(), Refusal> {
+    fn replace_aggregates(&mut self, node: &mut Node, arm: &Arm) -> Result<(), ProtocolError> {
         let Form::Aggregate { aggregate, is_distinct } = node.form else {
             return node.args.iter_mut().try_for_each(|arg| self.replace_aggregates(arg, arm));
         };

@@ -9,7 +9,7 @@ use crate::filter::kind::Kind;
 use crate::filter::node::{Form, Node};
 use crate::filter::plpgsql::Conflict;
 use crate::filter::{parse, plpgsql};
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use postgres_protocol::escape::escape_identifier;
 
 /// With its name, if the call gives one.
@@ -35,7 +35,7 @@ impl<'a> Binder<'a> {
         candidates: &[&'a Routine],
         args: Vec<Argument>,
         scope: &Scope<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let Inlined { call, rows, has_null_argument } = self.inline(candidates, args, scope)?;
         let value = match call.routine.outputs.as_slice() {
             [output] => rows.into_scalar().and_then(|value| self.result(value, output, &call)),
@@ -53,7 +53,7 @@ impl<'a> Binder<'a> {
         candidates: &[&'a Routine],
         args: Vec<Argument>,
         scope: &Scope<'_>,
-    ) -> Result<Rows, Refusal> {
+    ) -> Result<Rows, ProtocolError> {
         let Inlined { call, mut rows, has_null_argument } = self.inline(candidates, args, scope)?;
         let (declared, blame) = (&call.routine.outputs, |it| located(&place(call.routine), it));
         declared
@@ -76,7 +76,7 @@ impl<'a> Binder<'a> {
         candidates: &[&'a Routine],
         args: Vec<Argument>,
         scope: &Scope<'_>,
-    ) -> Result<Inlined<'a>, Refusal> {
+    ) -> Result<Inlined<'a>, ProtocolError> {
         let routine = self.overload(candidates, &args)?;
         let role = scope.context.role;
         if !routine.executors.iter().any(|executor| executor == role) {
@@ -94,7 +94,7 @@ impl<'a> Binder<'a> {
         routine: &'a Routine,
         args: Vec<Argument>,
         caller: &Context<'_>,
-    ) -> Result<Inlined<'a>, Refusal> {
+    ) -> Result<Inlined<'a>, ProtocolError> {
         let refuse = |why: &str| Code::Unsupported.because(why);
         if !["sql", "plpgsql"].contains(&routine.language.as_str()) {
             return Err(refuse("only functions in SQL or PL/pgSQL can be followed"));
@@ -139,7 +139,7 @@ impl<'a> Binder<'a> {
         args: Vec<Argument>,
         collation: &Option<Collation>,
         caller: &Context<'_>,
-    ) -> Result<Vec<Argument>, Refusal> {
+    ) -> Result<Vec<Argument>, ProtocolError> {
         let printed = Context { is_parsed: true, arguments: Arguments::None, ..caller.clone() };
         let mut values = Vec::new();
         for (index, input) in routine.inputs.iter().enumerate() {
@@ -159,7 +159,7 @@ impl<'a> Binder<'a> {
         value: Node,
         output: &Parameter,
         call: &Call<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let value = self.typed(value, output, None)?;
         let value = self.collated(value, call);
         let (place, version) = (place(call.routine), call.routine.version.clone());
@@ -179,7 +179,7 @@ impl<'a> Binder<'a> {
         value: Node,
         parameter: &Parameter,
         collation: Option<&Collation>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         match self.kind_of(parameter) {
             Kind::Other(name) => {
                 Err(Code::Unsupported.because(format!("it takes or returns the type {name}")))
@@ -201,7 +201,7 @@ impl<'a> Binder<'a> {
         &self,
         candidates: &[&'a Routine],
         args: &[Argument],
-    ) -> Result<&'a Routine, Refusal> {
+    ) -> Result<&'a Routine, ProtocolError> {
         let takes = |routine: &&Routine| {
             let (args, inputs) =
                 (&spread_into_array(routine, args.to_vec()), routine.inputs.iter().enumerate());
@@ -257,7 +257,7 @@ fn given<'n>(args: &'n [Argument], index: usize, input: &Parameter) -> Option<&'
     by_place.or_else(by_name).map(|(_, value)| value)
 }
 
-fn own_search_path(routine: &Routine) -> Result<Option<&str>, Refusal> {
+fn own_search_path(routine: &Routine) -> Result<Option<&str>, ProtocolError> {
     let mut search_path = None;
     for setting in &routine.settings {
         match setting.split_once('=').unwrap_or_default() {
@@ -283,7 +283,7 @@ fn collations_in(node: &Node) -> impl Iterator<Item = &Collation> {
     collations.filter(|collation| collation.oid != Collation::DEFAULT)
 }
 
-fn collation_among(args: &[Argument]) -> Result<Option<Collation>, Refusal> {
+fn collation_among(args: &[Argument]) -> Result<Option<Collation>, ProtocolError> {
     let is_text = |value: &&Node| value.evident_kind().is_none_or(|kind| kind.scalar().is_text());
     let mut collations =
         args.iter().map(|(_, value)| value).filter(is_text).flat_map(collations_in);

@@ -1,13 +1,13 @@
 //! What a name can mean at one place in a condition.
 
 use super::Binder;
-use crate::catalog::{Library, Table};
+use crate::catalog::{SchemaObjects, Table};
 use crate::filter::Texts;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Field, Form, Node, RangeId};
 use crate::filter::plpgsql::Conflict;
 use crate::postgres::value::push_json_string;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -64,7 +64,7 @@ enum Columns {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(library: &'a Library, role: &'a str) -> Context<'a> {
+    pub fn new(library: &'a SchemaObjects, role: &'a str) -> Context<'a> {
         let search_path = &library.search_path;
         Context { role, search_path, is_parsed: false, arguments: Arguments::None }
     }
@@ -123,7 +123,7 @@ impl Item {
     }
 
     /// `written` is how the condition names the column.
-    pub fn require_readable(&self, column: &str, written: &str) -> Result<(), Refusal> {
+    pub fn require_readable(&self, column: &str, written: &str) -> Result<(), ProtocolError> {
         match &self.columns {
             Columns::Table(table, _, Some(role))
                 if !table.grants.get(role).is_some_and(|it| it.may_read(column)) =>
@@ -154,7 +154,7 @@ impl Binder<'_> {
         qualifier: Option<&str>,
         name: &str,
         scope: &Scope<'_>,
-    ) -> Result<Node, Refusal> {
+    ) -> Result<Node, ProtocolError> {
         let (argument, conflict) = match scope.context.arguments {
             Arguments::Routine { name: routine, values, conflict } => {
                 let found = values.iter().find(|(named, _)| named.as_deref() == Some(name));
@@ -191,7 +191,7 @@ impl Binder<'_> {
         argument.map_or_else(|| Err(no_column(qualifier, name, scope)), |value| self.copy(value))
     }
 
-    pub(super) fn column_of(&mut self, item: &Item, name: &str) -> Result<Node, Refusal> {
+    pub(super) fn column_of(&mut self, item: &Item, name: &str) -> Result<Node, ProtocolError> {
         let position = item.position(name).unwrap_or_default();
         let node = match &item.columns {
             Columns::Derived(columns, _) => self.copy(&columns[position].1)?,
@@ -225,7 +225,7 @@ impl Binder<'_> {
     }
 }
 
-fn no_column(qualifier: Option<&str>, name: &str, scope: &Scope<'_>) -> Refusal {
+fn no_column(qualifier: Option<&str>, name: &str, scope: &Scope<'_>) -> ProtocolError {
     let items = || scope.levels().flatten();
     let meant = items().filter(|item| qualifier.is_none_or(|alias| item.alias == alias));
     // A role with column grants does not learn which other columns exist.

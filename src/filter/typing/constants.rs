@@ -8,7 +8,7 @@ use crate::filter::kind::Kind;
 use crate::filter::node::{Form, NODE_BYTES, Node};
 use crate::filter::value::Value;
 use crate::postgres::value::to_json;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 
 /// Reading a number takes time that grows with the square of its length.
 const MAX_CONSTANT_DIGITS: usize = 1_000;
@@ -22,10 +22,10 @@ impl<'a> Typer<'a> {
         require_readable(&kind)?;
         let is_open = self.answers.has_no_claims && node.reads_claims();
         let expr = match self.ask(Question::ValueOf(sql)) {
-            Some(Ok(_) | Err(Refusal { code: Code::Invalid, .. })) if is_open => {
+            Some(Ok(_) | Err(ProtocolError { code: Code::Invalid, .. })) if is_open => {
                 Op::Placeholder.of([])
             }
-            Some(Err(Refusal { code, message })) => {
+            Some(Err(ProtocolError { code, message })) => {
                 Op::Failed(code.because(format!("{}: {message}", self.place))).of([])
             }
             Some(Ok(Some(text))) => {
@@ -51,7 +51,7 @@ impl<'a> Typer<'a> {
     }
 
     /// Postgres takes `'now'` and `'today'` for dates, however the text came about.
-    fn refuse_relative_times(&mut self, constant: &Node) -> Result<(), Refusal> {
+    fn refuse_relative_times(&mut self, constant: &Node) -> Result<(), ProtocolError> {
         let is_temporal = |kind: &Kind| kind.is_moment() || kind.is_time();
         let casts = constant
             .all()
@@ -74,7 +74,7 @@ impl<'a> Typer<'a> {
         words.find(is_relative).map_or(Ok(()), |word| Err(reads_the_clock(&format!("'{word}'"))))
     }
 
-    fn ask(&mut self, question: Question) -> Option<&'a Result<Option<String>, Refusal>> {
+    fn ask(&mut self, question: Question) -> Option<&'a Result<Option<String>, ProtocolError>> {
         let answer = self.answers.constants.get(&question);
         self.questions.extend(answer.is_none().then_some(question));
         answer

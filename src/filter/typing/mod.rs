@@ -13,9 +13,9 @@ use super::expr::{Expr, Op, as_lists};
 use super::kind::{Kind, Target};
 use super::node::{Domain, Field, Form, Node};
 use super::value::text::CaseMap;
-use super::value::{Step, Value, casts_between};
-use crate::catalog::{Collation, Library};
-use crate::protocol::{Code, Refusal};
+use super::value::{Conversion, Value, casts_between};
+use crate::catalog::{Collation, SchemaObjects};
+use crate::protocol::{Code, ProtocolError};
 use collation::Derivation;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ pub enum Question {
 #[derive(Default)]
 pub struct Answers {
     /// A type's OID or a value's text.
-    pub constants: HashMap<Question, Result<Option<String>, Refusal>>,
+    pub constants: HashMap<Question, Result<Option<String>, ProtocolError>>,
     pub case_maps: HashMap<u32, Arc<CaseMap>>,
     /// The rule is being checked for all users, so no claim may decide a branch.
     pub has_no_claims: bool,
@@ -44,12 +44,12 @@ pub struct Answers {
 }
 
 pub enum Stop {
-    Refused(Refusal),
+    Refused(ProtocolError),
     Asking,
 }
 
-impl From<Refusal> for Stop {
-    fn from(refusal: Refusal) -> Stop {
+impl From<ProtocolError> for Stop {
+    fn from(refusal: ProtocolError) -> Stop {
         Stop::Refused(refusal)
     }
 }
@@ -63,7 +63,7 @@ struct Typed {
 }
 
 pub struct Typer<'a> {
-    library: &'a Library,
+    library: &'a SchemaObjects,
     answers: &'a Answers,
     pub questions: HashSet<Question>,
     /// Every answer that went into the result, in order.
@@ -89,7 +89,7 @@ impl Typed {
 }
 
 impl<'a> Typer<'a> {
-    pub fn new(library: &'a Library, answers: &'a Answers, spare_steps: usize) -> Typer<'a> {
+    pub fn new(library: &'a SchemaObjects, answers: &'a Answers, spare_steps: usize) -> Typer<'a> {
         let (questions, constants) = Default::default();
         Typer {
             library,
@@ -215,7 +215,7 @@ impl<'a> Typer<'a> {
     }
 
     /// A part that is repeated for each of a user's values may cost that much more, up to a point.
-    fn allow_repeats(&mut self, part: &Node, times: usize) -> Result<(), Refusal> {
+    fn allow_repeats(&mut self, part: &Node, times: usize) -> Result<(), ProtocolError> {
         let nodes = times * part.all().map(Node::weight).sum::<usize>();
         self.spare_repeats =
             self.spare_repeats.checked_sub(nodes).ok_or_else(super::too_many_parts)?;
@@ -258,7 +258,7 @@ impl<'a> Typer<'a> {
         Ok(typed.clone())
     }
 
-    fn spend(&mut self, steps: usize) -> Result<(), Refusal> {
+    fn spend(&mut self, steps: usize) -> Result<(), ProtocolError> {
         self.spare_steps = self.spare_steps.checked_sub(steps).ok_or_else(super::too_many_parts)?;
         Ok(())
     }
@@ -292,7 +292,7 @@ fn convert(expr: Expr, kind: &Kind, target: &Target) -> Result<Expr, Stop> {
     match &expr.op {
         _ if is_alike && keeps_values && to.modifiers.is_empty() => Ok(expr),
         _ if is_alike && casts_between(from, &to) && (kind == from || to.modifiers.is_empty()) => {
-            Ok(expr.then(Step::Cast(from.clone(), to)))
+            Ok(expr.then(Conversion::Cast(from.clone(), to)))
         }
         // The row has the very text that Postgres prints for these.
         Op::Column(field)

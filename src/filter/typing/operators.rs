@@ -5,7 +5,7 @@ use super::{Stop, Typed, Typer, require_readable, unsupported};
 use crate::filter::expr::{Expr, Op, Test};
 use crate::filter::kind::Kind;
 use crate::filter::node::{Form, Node};
-use crate::filter::value::{Step, Value};
+use crate::filter::value::{Conversion, Value};
 use crate::protocol::Code;
 use std::cmp::Ordering;
 
@@ -22,7 +22,7 @@ impl Typer<'_> {
             Form::Case => self.case(args),
             Form::Call(name) if name == "lower" && args.len() == 1 => {
                 let text = self.text(args.remove(0), "lower")?;
-                let lowered = text.expr.then(Step::Lower(self.folding(&text.collation)?));
+                let lowered = text.expr.then(Conversion::Lower(self.folding(&text.collation)?));
                 Ok(Typed { expr: lowered, ..text })
             }
             _ => match <[Typed; 2]>::try_from(args) {
@@ -70,7 +70,7 @@ impl Typer<'_> {
                 let found = get.of([self.exactly(left, Kind::Jsonb, operator)?, key]);
                 return Ok(match operator {
                     "->" | "#>" => Typed::new(found, Kind::Jsonb),
-                    _ => Typed::new(found.then(Step::JsonText), Kind::Text).under(collation),
+                    _ => Typed::new(found.then(Conversion::JsonText), Kind::Text).under(collation),
                 });
             }
             _ => return Err(not_on_columns(form)),
@@ -180,7 +180,7 @@ impl Typer<'_> {
         operator: &str,
         kinds: &[Kind; 2],
         collation: &Derivation,
-    ) -> Result<[Vec<Step>; 2], Stop> {
+    ) -> Result<[Vec<Conversion>; 2], Stop> {
         let orders = !matches!(Test::of(operator), Some(Test::Compare(Ordering::Equal, _)) | None);
         let common = kinds[0].common(&kinds[1]).ok_or_else(|| no_operator(operator, kinds))?;
         let is_padded = kinds.contains(&Kind::Char) && kinds.contains(&Kind::Varchar);
@@ -201,12 +201,12 @@ impl Typer<'_> {
             }
             _ => {}
         }
-        let cast = |from: &Kind, to: Kind| Some(Step::Cast(from.clone(), to.into()));
+        let cast = |from: &Kind, to: Kind| Some(Conversion::Cast(from.clone(), to.into()));
         Ok(kinds.each_ref().map(|kind| {
             Vec::from_iter(match kind {
                 _ if *kind == Kind::Char || is_padded => cast(&Kind::Char, Kind::Text),
-                Kind::Enum(enumeration) if orders => Some(Step::Rank(enumeration.clone())),
-                Kind::Jsonb => Some(Step::CanonicalJson),
+                Kind::Enum(enumeration) if orders => Some(Conversion::Rank(enumeration.clone())),
+                Kind::Jsonb => Some(Conversion::CanonicalJson),
                 _ if common.is_float() && !kind.is_float() => cast(kind, Kind::Float8),
                 _ if *kind != common && matches!(common, Kind::Numeric | Kind::Timetz) => {
                     cast(kind, common.clone())
@@ -222,15 +222,19 @@ impl Typer<'_> {
         operator: &str,
         kinds: &[Kind; 2],
         collation: &Derivation,
-    ) -> Result<[Vec<Step>; 2], Stop> {
+    ) -> Result<[Vec<Conversion>; 2], Stop> {
         if !kinds.iter().all(Kind::is_text) {
             return Err(no_operator(if operator.ends_with('*') { "ILIKE" } else { "LIKE" }, kinds));
         }
         self.require_characters("LIKE")?;
         self.require_equality(collation)?;
-        let lower =
-            operator.ends_with('*').then(|| self.folding(collation)).transpose()?.map(Step::Lower);
-        let trim = (kinds[1] == Kind::Char).then(|| Step::Cast(Kind::Char, Kind::Text.into()));
+        let lower = operator
+            .ends_with('*')
+            .then(|| self.folding(collation))
+            .transpose()?
+            .map(Conversion::Lower);
+        let trim =
+            (kinds[1] == Kind::Char).then(|| Conversion::Cast(Kind::Char, Kind::Text.into()));
         Ok([Vec::from_iter(lower.clone()), trim.into_iter().chain(lower).collect()])
     }
 

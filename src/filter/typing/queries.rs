@@ -5,14 +5,14 @@ use super::operators::common_kind;
 use super::{Stop, Typed, Typer, gather, unsupported};
 use crate::filter::expr::{Expr, Mode, Op, Query};
 use crate::filter::kind::Kind;
-use crate::filter::node::{Form, Node, Range, RangeId, Source};
+use crate::filter::node::{Form, Node, Range, RangeId, TableSource};
 use crate::filter::value::Value;
 
 const ARRAY_OF: Form = Form::ArrayOf { is_null_if_empty: false };
 
 enum Arm {
     Join {
-        ranges: Vec<(RangeId, Source)>,
+        ranges: Vec<(RangeId, TableSource)>,
         conditions: Vec<Expr>,
         outputs: Vec<Typed>,
     },

@@ -11,7 +11,7 @@ const MAX_CHAR_LENGTH: i32 = 10 << 20;
 
 /// On an array, a step works on each element.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Step {
+pub enum Conversion {
     Cast(Kind, Target),
     Lower(Folding),
     /// A label's place in its enum.
@@ -21,27 +21,29 @@ pub enum Step {
     JsonText,
 }
 
-impl Step {
+impl Conversion {
     pub fn apply(&self, value: &Value) -> Result<Value, Fault> {
         match (self, value) {
             (_, Value::Null) => Ok(Value::Null),
             (_, Value::Array(elements)) => {
                 elements.iter().map(|it| self.apply(it)).collect::<Result<_, _>>().map(Value::Array)
             }
-            (Step::Cast(from, to), _) => fit(convert(value, from, &to.kind)?, to),
-            (Step::Lower(folding), Value::Text(text)) => Ok(Value::Text(folding.lower(text))),
-            (Step::Rank(enumeration), Value::Text(label)) => {
+            (Conversion::Cast(from, to), _) => fit(convert(value, from, &to.kind)?, to),
+            (Conversion::Lower(folding), Value::Text(text)) => Ok(Value::Text(folding.lower(text))),
+            (Conversion::Rank(enumeration), Value::Text(label)) => {
                 let rank = enumeration.labels.iter().position(|other| other == label);
                 rank.map(|rank| Value::Int(rank as i64)).ok_or(Fault)
             }
-            (Step::CanonicalJson, Value::Json(text)) => Ok(Value::Json(json::canonical(text))),
-            (Step::JsonText, Value::Json(text)) => json::text(text),
+            (Conversion::CanonicalJson, Value::Json(text)) => {
+                Ok(Value::Json(json::canonical(text)))
+            }
+            (Conversion::JsonText, Value::Json(text)) => json::text(text),
             _ => Err(Fault),
         }
     }
 
     pub fn can_fault(&self) -> bool {
-        let Step::Cast(from, to) = self else { return matches!(self, Step::Rank(_)) };
+        let Conversion::Cast(from, to) = self else { return matches!(self, Conversion::Rank(_)) };
         let widens =
             from.is_number() && to.kind >= *from && !(*from == Kind::Numeric && to.kind.is_float());
         let is_safe = (widens && to.kind.is_number() && to.modifiers.is_empty())
@@ -52,7 +54,7 @@ impl Step {
     }
 }
 
-/// Whether [`Step::Cast`] can do this cast. Neither is an array.
+/// Whether [`Conversion::Cast`] can do this cast. Neither is an array.
 pub fn casts_between(from: &Kind, Target { kind: to, modifiers }: &Target) -> bool {
     let has_sound_modifiers = match to {
         Kind::Varchar | Kind::Char => matches!(modifiers[..], [] | [1..=MAX_CHAR_LENGTH]),

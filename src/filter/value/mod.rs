@@ -6,7 +6,7 @@ mod number;
 pub mod text;
 mod time;
 
-pub use cast::{Step, casts_between};
+pub use cast::{Conversion, casts_between};
 
 use super::kind::Kind;
 use number::{Float, Numeric};

@@ -37,7 +37,8 @@ pub struct SegmentName {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Opening {
     pub label: Label,
-    pub era: u64,
+    #[serde(rename = "era")]
+    pub epoch: u64,
     /// `None` where the log starts anew.
     pub previous: Option<SegmentName>,
 }

@@ -45,7 +45,7 @@ const CONCURRENT_FETCHES: usize = 4;
 pub struct SharedLog {
     pub label: Label,
     /// That of its newest segment.
-    pub era: u64,
+    pub epoch: u64,
     /// As of its last block when it was opened.
     pub reflected: Lsn,
     stream: Arc<Stream>,
@@ -87,7 +87,7 @@ impl SharedLog {
             end = stream.get(end.whole - 1).await?.header;
             ensure!(end.ends == Ends::Transaction, Damaged);
         }
-        let (Opening { label, era, mut previous }, mut oldest) =
+        let (Opening { label, epoch, mut previous }, mut oldest) =
             opening(stream, end.segment, None).await?;
         let mut block = oldest.opening.clone();
         if end.record != end.segment.sequence {
@@ -105,7 +105,7 @@ impl SharedLog {
         index.add(block);
         Ok(Arc::new(SharedLog {
             label,
-            era,
+            epoch,
             reflected: end.reflected,
             stream: stream.clone(),
             index: Mutex::new(index),

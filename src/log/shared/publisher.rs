@@ -25,7 +25,7 @@ pub struct Publisher {
     stream: Arc<Stream>,
     sender: Sender,
     has_begun: bool,
-    era: u64,
+    epoch: u64,
     reflected: Lsn,
     /// The next message's sequence, and where the last whole transaction ends.
     next: u64,
@@ -71,7 +71,7 @@ impl Publisher {
             stream: stream.clone(),
             sender: Sender::start(stream.clone(), start),
             has_begun: false,
-            era: 0,
+            epoch: 0,
             reflected: Lsn(0),
             next: last + 1,
             whole: 0,
@@ -82,8 +82,8 @@ impl Publisher {
     }
 
     /// Nothing is written before this. Its first message fences the publisher before.
-    pub fn begin(&mut self, era: u64) -> Result<()> {
-        (self.has_begun, self.era) = (true, era);
+    pub fn begin(&mut self, epoch: u64) -> Result<()> {
+        (self.has_begun, self.epoch) = (true, epoch);
         let bytes = self.open_segment();
         ensure!(
             bytes <= self.largest_transaction() / 2,
@@ -143,7 +143,7 @@ impl Publisher {
     fn open_segment(&mut self) -> u64 {
         let name = SegmentName { id: uuid::Uuid::new_v4().as_u64_pair().1, sequence: self.next };
         let previous = self.segment.replace(name);
-        let opening = Opening { label: self.label.clone(), era: self.era, previous };
+        let opening = Opening { label: self.label.clone(), epoch: self.epoch, previous };
         (self.span.after, self.segment_bytes, self.segment_began) =
             (self.span.end, 0, Instant::now());
         let block = BlockBuilder::default().seal(self.span, Some(&self.catalog));

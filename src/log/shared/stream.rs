@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// An election in NATS takes up to 9 s, and a vote may have to be repeated.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PIECE_BYTES: usize = 512 << 10;
 /// Ours, and those of NATS, which count against `max_payload` too.
@@ -75,7 +75,7 @@ async fn patiently<T, Attempt: Future<Output = Result<T>>>(
     let began = Instant::now();
     loop {
         match attempt().await {
-            Err(error) if error.is::<Unanswered>() && began.elapsed() < PATIENCE => {
+            Err(error) if error.is::<Unanswered>() && began.elapsed() < TIMEOUT => {
                 tokio::time::sleep(RETRY_PAUSE).await
             }
             outcome => return outcome,

@@ -150,7 +150,7 @@ impl<'a> Tail<'a> {
             said.previous == Some(name) && block.offset == index.last.next(),
             "the log in NATS has started anew"
         );
-        ensure!(said.era == self.log.era, "Postgres has started anew");
+        ensure!(said.epoch == self.log.epoch, "Postgres has started anew");
         index.begin_segment(Segment { name: header.segment, opening: block.clone() });
         Ok(block)
     }

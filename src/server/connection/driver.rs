@@ -3,9 +3,9 @@
 use super::state::{Action, Command, Connection, Subscriber, TICK};
 use super::subscribe;
 use crate::access::Identity;
-use crate::bell::only_when_woken;
 use crate::fanout::{Head, Listener};
 use crate::log::Offset;
+use crate::notify::only_when_woken;
 use crate::offload::{aside, offload};
 use crate::protocol::{Code, Lsn, Response, Subscribe};
 use crate::query::Queries;

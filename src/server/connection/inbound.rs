@@ -1,7 +1,7 @@
 //! Reads a connection's frames, keeps track of who is speaking, and passes requests on.
 
 use super::state::Command;
-use super::write_queue::{Next, Queued, Room};
+use super::write_queue::{Budget, Next, Queued};
 use crate::access::Identity;
 use crate::offload::{JSON_BYTES_PER_BYTE, SMALL_BYTES, offload};
 use crate::protocol::{Code, Request, Response};
@@ -25,7 +25,7 @@ pub struct Inbound<'a> {
     pub identity: watch::Sender<Option<Arc<Identity>>>,
     pub commands: mpsc::Sender<Command>,
     pub writes: mpsc::UnboundedSender<Next<Queued<'a>>>,
-    pub room: &'a Room,
+    pub room: &'a Budget,
 }
 
 /// Counts the requests that can make Postgres work without a write.

@@ -11,7 +11,7 @@ mod state;
 mod subscribe;
 mod write_queue;
 
-use crate::bell::only_when_woken;
+use crate::notify::only_when_woken;
 use crate::server::Shared;
 use crate::server::close::CloseReason;
 use crate::server::transport::outbox::Outbox;
@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
-use write_queue::Room;
+use write_queue::Budget;
 
 /// When this queue is full the socket is not read, which holds the client back.
 const QUEUED_COMMANDS: usize = 4;
@@ -43,7 +43,7 @@ pub async fn serve(shared: &Arc<Shared>, stream: TcpStream, already_read: Vec<u8
         Ok(permit) => permit,
         Err(refusal) => return Box::pin(socket.close(incoming, refusal.into())).await,
     };
-    let room = &Room::new(&shared.limits);
+    let room = &Budget::new(&shared.limits);
     let (commands, command_queue) = mpsc::channel(QUEUED_COMMANDS);
     let (writes, writes_due) = mpsc::unbounded();
     let (answers, answer_queue) = mpsc::channel(QUEUED_ANSWERS);

@@ -2,7 +2,7 @@
 
 use super::state::{Admitted, Subscriber};
 use crate::offload::{JSON_BYTES_PER_BYTE, offload};
-use crate::protocol::{Code, Refusal, Response, Resume, Subscribe};
+use crate::protocol::{Code, ProtocolError, Response, Resume, Subscribe};
 use crate::server::close::{CloseReason, log_ended};
 use crate::server::load::{LoadContext, replay_start, restore};
 use crate::server::subset::admission::{Admission, Asked, take_memory};
@@ -27,7 +27,7 @@ pub async fn subscribe(
     let bytes: usize = request.subsets.iter().flatten().map(|json| json.get().len()).sum();
     let asked = offload(user, bytes / JSON_BYTES_PER_BYTE, || {
         let subsets = request.take_subsets(limits.max_subsets)?;
-        Ok::<_, Refusal>(subsets.map(|subsets| Vec::from_iter(subsets.map(read))))
+        Ok::<_, ProtocolError>(subsets.map(|subsets| Vec::from_iter(subsets.map(read))))
     });
     let (asked, from) = (asked.await?, request.from.as_ref());
     if std::mem::replace(&mut subscriber.has_subscribed, true) && from.is_some() {
@@ -131,7 +131,7 @@ pub async fn subscribe(
         from.filter(|_| replay.is_some() || subscriptions.iter().any(Subscription::is_live));
     let resumed = resumed.map(|from| {
         let mut handles = from.handles.iter().flat_map(|handles| handles.values());
-        let has_old_handles = handles.any(|handle| !source.signer.is_of_this_era(handle));
+        let has_old_handles = handles.any(|handle| !source.signer.is_of_this_epoch(handle));
         (replay.as_ref().map_or(from.lsn, |(lsn, _)| *lsn), has_old_handles)
     });
     let (horizon, reference) =

@@ -20,7 +20,7 @@ const ECHO_TIMEOUT: Duration = Duration::from_secs(30);
 const BURST_TIME: Duration = Duration::from_secs(1);
 
 /// What a connection's writes may still take.
-pub struct Room {
+pub struct Budget {
     unanswered: Semaphore,
     /// While these are used up the socket is not read, which holds the client back.
     unapplied_bytes: Semaphore,
@@ -41,9 +41,9 @@ pub struct Applied<'a> {
 /// Boxed, so that idle connections have no room set aside for one.
 pub type Next<T> = Box<Result<T, CloseReason>>;
 
-impl Room {
-    pub fn new(limits: &Limits) -> Room {
-        Room {
+impl Budget {
+    pub fn new(limits: &Limits) -> Budget {
+        Budget {
             unanswered: Semaphore::new(limits.max_writes_in_flight),
             unapplied_bytes: Semaphore::new(limits.readable_bytes()),
         }

@@ -1,6 +1,6 @@
 //! How many connections there is room for. Clients never get the files that the log and Postgres need.
 
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use anyhow::{Result, ensure};
 use std::sync::Arc;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -31,7 +31,7 @@ impl ConnectionLimit {
         })
     }
 
-    pub fn take(&self) -> Result<SemaphorePermit<'_>, Refusal> {
+    pub fn take(&self) -> Result<SemaphorePermit<'_>, ProtocolError> {
         self.free.try_acquire().map_err(|_| {
             let count = self.count;
             Code::Unavailable.because(format!("the server has its {count} connections; try later"))

@@ -8,7 +8,7 @@ use crate::failpoint;
 use crate::filter::{Answers, Filter, Program};
 use crate::log::Cut;
 use crate::postgres::ServerError;
-use crate::protocol::{Code, Refusal};
+use crate::protocol::{Code, ProtocolError};
 use crate::query::QueryError;
 use crate::server::close::{CloseReason, log_ended};
 use crate::server::subset::filter_state::{FilterState, Quota};
@@ -287,7 +287,7 @@ async fn refusal_of(
     error: QueryError,
     snapshot: &mut Snapshot,
     view: &View,
-) -> Result<Refusal, QueryError> {
+) -> Result<ProtocolError, QueryError> {
     let error = match error {
         QueryError::Refused(refusal) => refusal.into(),
         QueryError::Failed(error) => error,
@@ -303,7 +303,7 @@ async fn refusal_of(
              and the database's encoding"
         )),
         // Such a message can quote a value that a policy reads and the user may not.
-        Some((sqlstate, Some(Refusal { code, .. })))
+        Some((sqlstate, Some(ProtocolError { code, .. })))
             if view.is_under_policies() && !sqlstate.starts_with("42") =>
         {
             let places = view.rule.as_ref().map(|rule| rule.places()).unwrap_or_default();

@@ -1,16 +1,16 @@
 //! Whether a client that resumes has seen what the database no longer has.
 
-use crate::catalog::Reading;
+use crate::catalog::CatalogSnapshot;
 use crate::log::Expired;
 use crate::protocol::{LastTxn, Lsn, Resume};
-use crate::replication::Source;
+use crate::replication::LogSource;
 use crate::server::close::CloseReason;
 use crate::server::close::log_ended;
 
 pub async fn is_undone(
-    source: &Source,
+    source: &LogSource,
     from: &Resume,
-    reading: &Reading,
+    reading: &CatalogSnapshot,
 ) -> Result<bool, CloseReason> {
     if from.lsn > reading.lsn {
         return Ok(true);
@@ -28,7 +28,7 @@ pub async fn is_undone(
 }
 
 /// `None` if the log does not reach back that far.
-async fn is_logged(source: &Source, last: &LastTxn) -> Result<Option<bool>, CloseReason> {
+async fn is_logged(source: &LogSource, last: &LastTxn) -> Result<Option<bool>, CloseReason> {
     let head = source.fanout.reach(last.lsn).await.ok_or_else(log_ended)?;
     let search = async {
         let start = source.log.seek(Lsn(last.lsn.0.saturating_sub(1))).await?;

@@ -6,7 +6,9 @@
 use super::LoadContext;
 use crate::filter::{Answers, Filter};
 use crate::log::Cut;
-use crate::protocol::{Code, Lsn, MAX_SET_ROWS_PER_CONNECTION, Refusal, ResetReason, SubsetId};
+use crate::protocol::{
+    Code, Lsn, MAX_SET_ROWS_PER_CONNECTION, ProtocolError, ResetReason, SubsetId,
+};
 use crate::query::Asker;
 use crate::server::close::{CloseReason, refusal_for};
 use crate::server::subset::filter_state::{FilterState, too_many_set_rows};
@@ -77,7 +79,7 @@ async fn find_filter(
     subscription: &Subscription,
     at: Lsn,
     answers: &mut Answers,
-) -> Result<Result<Revalidated, Refusal>, CloseReason> {
+) -> Result<Result<Revalidated, ProtocolError>, CloseReason> {
     let view = subscription.view();
     let Some(rule) = view.rule.as_ref().filter(|rule| !rule.is_pending) else {
         // The log has no other catalog for this position, so another try would end alike.
@@ -113,14 +115,14 @@ async fn find_filter(
     }
 }
 
-fn unknown(refusal: Refusal) -> Revalidated {
+fn unknown(refusal: ProtocolError) -> Revalidated {
     Revalidated {
         filter: None,
         interruption: Some(Interruption::Unknown(ResetReason::Access, refusal)),
     }
 }
 
-fn overtaken(filter: &Filter) -> Refusal {
+fn overtaken(filter: &Filter) -> ProtocolError {
     Code::LsnUnavailable.because(format!(
         "since this position, rows of {} have changed so that the user may see less; subscribe again",
         filter.followed()

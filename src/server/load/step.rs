@@ -5,7 +5,7 @@
 use super::LoadContext;
 use crate::filter::{Filter, Parents};
 use crate::log::{Commit, Cut};
-use crate::protocol::{Refusal, SubsetId};
+use crate::protocol::{ProtocolError, SubsetId};
 use crate::query::{Asker, MAX_LAG, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
 use crate::server::subset::feed::ParentsRequest;
@@ -25,7 +25,7 @@ const MAX_LAG_TO_AMEND: Duration = Duration::from_millis(500);
 pub async fn parents(
     context: LoadContext<'_>,
     ParentsRequest { block, paths, is_committed }: &ParentsRequest,
-) -> Result<(Parents, Option<Refusal>), CloseReason> {
+) -> Result<(Parents, Option<ProtocolError>), CloseReason> {
     let (mut parents, mut failure) = (Parents::default(), None);
     let Some(first) = block.parts.first() else { return Ok((parents, failure)) };
     let askers = Askers::at(context, &first.commit);
@@ -46,7 +46,7 @@ pub async fn steps(
     context: LoadContext<'_>,
     subscriptions: &Subscriptions,
     commit: &Commit,
-) -> Result<HashMap<SubsetId, Result<Step, Refusal>>, CloseReason> {
+) -> Result<HashMap<SubsetId, Result<Step, ProtocolError>>, CloseReason> {
     let (askers, mut steps) = (Askers::at(context, commit), HashMap::new());
     for subscription in subscriptions.iter().filter(|subscription| subscription.waiting().is_none())
     {
@@ -103,7 +103,7 @@ impl Askers {
         &'a self,
         must_wait: bool,
         ask: impl Fn(&'a Asker) -> F,
-    ) -> Result<Result<T, Refusal>, CloseReason> {
+    ) -> Result<Result<T, ProtocolError>, CloseReason> {
         loop {
             match ask(if must_wait { &self.patient } else { &self.hurried }).await {
                 Ok(answer) => return Ok(Ok(answer)),

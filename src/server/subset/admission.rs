@@ -3,22 +3,22 @@
 use super::kind::{self, Resumption, Start};
 use super::subscription::{Need, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
-use crate::catalog::{Catalog, Reading};
+use crate::catalog::{Catalog, CatalogSnapshot};
 use crate::filter::too_much_memory;
 use crate::limits::Limits;
 use crate::log::Cut;
 use crate::protocol::{
-    Cached, Code, Handle, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, Refusal, ResetReason, Resume,
+    Cached, Code, Handle, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, ProtocolError, ResetReason, Resume,
     Subset, SubsetId, SubsetRequest,
 };
-use crate::replication::Source;
+use crate::replication::LogSource;
 use std::sync::Arc;
 
 pub struct Admission<'a> {
-    pub source: &'a Source,
+    pub source: &'a LogSource,
     pub identity: &'a Identity,
     /// Taken after the request arrived.
-    pub reading: &'a Reading,
+    pub reading: &'a CatalogSnapshot,
     pub from: Option<&'a Resume>,
     /// The client saw transactions that a restore has undone.
     pub is_undone: bool,
@@ -27,7 +27,7 @@ pub struct Admission<'a> {
 /// A subset of the request, in the form in which it is kept.
 pub struct Asked {
     pub id: SubsetId,
-    pub selection: Result<Selection, Refusal>,
+    pub selection: Result<Selection, ProtocolError>,
     pub cached: Option<Cached>,
 }
 
@@ -50,7 +50,7 @@ impl Asked {
 }
 
 /// Adds the view's rule to what a request's have `taken`, unless that is more than a connection may have.
-pub fn take_memory(view: &View, taken: &mut usize) -> Result<(), Refusal> {
+pub fn take_memory(view: &View, taken: &mut usize) -> Result<(), ProtocolError> {
     let total = *taken + view.rule.as_ref().map_or(0, |rule| rule.memory_bytes());
     if total > MAX_FILTER_BYTES_PER_CONNECTION {
         return Err(too_much_memory());
@@ -75,7 +75,7 @@ impl Admission<'_> {
         names.into_iter().map(|name| (SubsetId(name.0.clone()), Ok(Subset::whole(name)))).collect()
     }
 
-    pub fn require_replay_role(&self, to: &str) -> Result<(), Refusal> {
+    pub fn require_replay_role(&self, to: &str) -> Result<(), ProtocolError> {
         let Identity { role, may_replay, .. } = self.identity;
         may_replay.then_some(()).ok_or_else(|| {
             Code::Forbidden.because(format!(
@@ -85,7 +85,11 @@ impl Admission<'_> {
     }
 
     /// The checks of a replay from a bare LSN, which concern the whole request.
-    pub fn catalog_of_replay(&self, lsn: Lsn, from: &Resume) -> Result<Arc<Catalog>, Refusal> {
+    pub fn catalog_of_replay(
+        &self,
+        lsn: Lsn,
+        from: &Resume,
+    ) -> Result<Arc<Catalog>, ProtocolError> {
         let history = from.history;
         if lsn > self.reading.lsn {
             return Err(unavailable(format!(
@@ -107,7 +111,7 @@ impl Admission<'_> {
         selection: Selection,
         lsn: Lsn,
         catalog: &Arc<Catalog>,
-    ) -> Result<Admitted, Refusal> {
+    ) -> Result<Admitted, ProtocolError> {
         let view = self.view_then(&selection, catalog)?;
         Ok((Subscription::new(id, selection, view, Phase::Live { loaded_at: lsn }, None), None))
     }
@@ -117,7 +121,7 @@ impl Admission<'_> {
         id: SubsetId,
         selection: Selection,
         cached: Option<&Cached>,
-    ) -> Result<Admitted, Refusal> {
+    ) -> Result<Admitted, ProtocolError> {
         let today = View::new(&self.reading.catalog, &selection, &self.identity.role)?;
         let resumed = self.from.and_then(|from| Some((from.lsn, from.handles.as_ref()?.get(&id)?)));
         let Some((lsn, handle)) = cached.map(|cached| (cached.lsn, &cached.handle)).or(resumed)
@@ -154,7 +158,7 @@ impl Admission<'_> {
         })
     }
 
-    fn catalog_at(&self, lsn: Lsn) -> Result<Arc<Catalog>, Refusal> {
+    fn catalog_at(&self, lsn: Lsn) -> Result<Arc<Catalog>, ProtocolError> {
         let log = &self.source.log;
         log.catalog_at(lsn).map_err(|_| {
             unavailable(format!("the log starts at LSN {}, after {lsn}", log.start_lsn()))
@@ -179,7 +183,7 @@ impl Admission<'_> {
         &self,
         selection: &Selection,
         catalog: &Arc<Catalog>,
-    ) -> Result<View, Refusal> {
+    ) -> Result<View, ProtocolError> {
         let (role, table) = (&self.identity.role, &selection.table);
         let today = View::new(&self.reading.catalog, selection, role)?;
         let (now, policy) = (&today.table, today.policy);
@@ -200,6 +204,6 @@ impl Admission<'_> {
     }
 }
 
-fn unavailable(message: impl Into<String>) -> Refusal {
+fn unavailable(message: impl Into<String>) -> ProtocolError {
     Code::LsnUnavailable.because(message)
 }

@@ -9,7 +9,7 @@ use crate::catalog::{Catalog, TableOid};
 use crate::fanout::Head;
 use crate::filter::{Directory, Parents, ParentsAt, Path, Place};
 use crate::log::{Block, Change, Cut, Offset, Part, Row};
-use crate::protocol::{ChangeKind, Lsn, Refusal, ResetReason};
+use crate::protocol::{ChangeKind, Lsn, ProtocolError, ResetReason};
 use crate::server::transport::frames::{SnapshotFrames, TxnFrame};
 use crate::server::transport::outbox::Outbox;
 use serde_json::value::RawValue;
@@ -50,7 +50,7 @@ struct BlockParents {
     /// The block's offset, and the subsets' edits, when they were asked for.
     asked_at: Option<(Offset, u64)>,
     found: Parents,
-    failure: Option<Refusal>,
+    failure: Option<ProtocolError>,
 }
 
 /// A transaction is read up to three times. Loading subsets come before live ones, so that no
@@ -211,7 +211,7 @@ impl Feed {
     }
 
     /// With why some are missing, if they are.
-    pub fn accept_parents(&mut self, found: Parents, failure: Option<Refusal>) {
+    pub fn accept_parents(&mut self, found: Parents, failure: Option<ProtocolError>) {
         (self.parents.found, self.parents.failure) = (found, failure);
     }
 

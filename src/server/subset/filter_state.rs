@@ -8,7 +8,7 @@ use crate::log::{Change, Commit, Cut, Row};
 use crate::offload::aside;
 use crate::protocol::{
     ChangeKind, Code, Lsn, MAX_FILTER_BYTES_PER_CONNECTION, MAX_SET_ROWS_PER_CONNECTION,
-    MAX_UNINDEXED_SUBSETS, Refusal,
+    MAX_UNINDEXED_SUBSETS, ProtocolError,
 };
 use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -52,7 +52,7 @@ pub struct Quota {
     memory: Arc<Semaphore>,
 }
 
-pub fn faulted(filter: &Filter) -> Refusal {
+pub fn faulted(filter: &Filter) -> ProtocolError {
     Code::Unsupported.because(format!(
         "{}: on some row a cast fails, a subquery finds several values where one is wanted, \
          or matching takes too long or too much memory",
@@ -75,19 +75,19 @@ impl Quota {
         }
     }
 
-    fn take_set_rows(&self, filter: &Filter) -> Result<OwnedSemaphorePermit, Refusal> {
+    fn take_set_rows(&self, filter: &Filter) -> Result<OwnedSemaphorePermit, ProtocolError> {
         self.set_rows
             .clone()
             .try_acquire_many_owned(filter.size().weight() as u32)
             .map_err(|_| too_many_set_rows())
     }
 
-    fn take_memory(&self, filter: &Filter) -> Result<OwnedSemaphorePermit, Refusal> {
+    fn take_memory(&self, filter: &Filter) -> Result<OwnedSemaphorePermit, ProtocolError> {
         let bytes = filter.program.memory_bytes.try_into().unwrap_or(u32::MAX);
         self.memory.clone().try_acquire_many_owned(bytes).map_err(|_| too_much_memory())
     }
 
-    fn take_unindexed(&self) -> Result<[OwnedSemaphorePermit; 2], Refusal> {
+    fn take_unindexed(&self) -> Result<[OwnedSemaphorePermit; 2], ProtocolError> {
         let take = |from: &Arc<Semaphore>, limit: String| {
             from.clone().try_acquire_owned().map_err(|_| {
                 Code::TooLarge.because(format!(
@@ -102,7 +102,7 @@ impl Quota {
     }
 }
 
-pub fn too_many_set_rows() -> Refusal {
+pub fn too_many_set_rows() -> ProtocolError {
     Code::TooLarge.because(format!(
         "the subqueries of a connection's subsets may find at most {MAX_SET_ROWS_PER_CONNECTION} rows"
     ))
@@ -125,13 +125,18 @@ impl FilterState {
         }
     }
 
-    pub fn set(&mut self, filter: Filter, quota: &Quota) -> Result<(), Refusal> {
+    pub fn set(&mut self, filter: Filter, quota: &Quota) -> Result<(), ProtocolError> {
         let interests = aside(cost_bytes(&filter), || Interests::of(&filter));
         self.replace(filter, interests, None, quota)
     }
 
     /// Takes in the transaction that is about to be sent.
-    pub fn step(&mut self, transition: Transition, lsn: Lsn, quota: &Quota) -> Result<(), Refusal> {
+    pub fn step(
+        &mut self,
+        transition: Transition,
+        lsn: Lsn,
+        quota: &Quota,
+    ) -> Result<(), ProtocolError> {
         let Some(known) = self.known() else { return Ok(()) };
         let interests = aside(cost_bytes(&known.filter), || known.interests.after(&transition));
         let earlier =
@@ -145,7 +150,7 @@ impl FilterState {
         interests: Result<Interests, Fault>,
         earlier: Option<Earlier>,
         quota: &Quota,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ProtocolError> {
         let unindexed = self.known_mut().and_then(|known| known.unindexed.take());
         // Its share of the quota is given back first.
         *self = FilterState::Unknown { expected: None };

@@ -4,10 +4,10 @@
 use super::filter_state::{FilterState, Quota};
 use super::kind::Interruption;
 use crate::access::{Identity, Selection, View};
-use crate::catalog::Reading;
+use crate::catalog::CatalogSnapshot;
 use crate::filter::{Filter, Transition};
 use crate::log::{Cut, Offset};
-use crate::protocol::{Lsn, Refusal, SubsetId};
+use crate::protocol::{Lsn, ProtocolError, SubsetId};
 use crate::query::Membership;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -63,7 +63,7 @@ pub enum Report {
 pub enum Outcome {
     Loaded(FilterState, Reached),
     Amended(Filter, Reached),
-    Refused(Refusal),
+    Refused(ProtocolError),
     Locked,
     /// The difference cannot be told.
     NeedsLoad,
@@ -142,8 +142,8 @@ impl Horizon {
     }
 }
 
-impl From<&Reading> for Horizon {
-    fn from(reading: &Reading) -> Horizon {
+impl From<&CatalogSnapshot> for Horizon {
+    fn from(reading: &CatalogSnapshot) -> Horizon {
         Horizon { lsn: reading.lsn, announced: reading.announced }
     }
 }

@@ -3,7 +3,7 @@
 
 use super::subscriptions::Subscriptions;
 use crate::log::{Commit, Part};
-use crate::protocol::{Lsn, Refusal};
+use crate::protocol::{Lsn, ProtocolError};
 use crate::server::transport::outbox::Outbox;
 use std::collections::HashMap;
 
@@ -17,7 +17,7 @@ pub enum Finding {
     /// Its sets may change.
     Step,
     /// The parents that it needs could not be had, for this reason.
-    Behind(Refusal),
+    Behind(ProtocolError),
 }
 
 impl Prescan {

@@ -13,7 +13,7 @@ use crate::access::{Fingerprint, Receipt, Selection, Signer, View};
 use crate::catalog::Catalog;
 use crate::filter::Interest;
 use crate::log::{Commit, Cut, Gap};
-use crate::protocol::{Code, Handle, Lsn, Refusal, ResetReason, Response, SubsetId};
+use crate::protocol::{Code, Handle, Lsn, ProtocolError, ResetReason, Response, SubsetId};
 use crate::server::transport::frames::{Shape, SnapshotFrames, reset};
 use crate::server::transport::outbox::Outbox;
 use std::sync::Arc;
@@ -252,7 +252,7 @@ impl Subscription {
         (is_due, has_gap): (bool, bool),
         position: Lsn,
         out: &mut Outbox,
-    ) -> Result<Option<Owed>, Refusal> {
+    ) -> Result<Option<Owed>, ProtocolError> {
         let (held, now) = (self.fingerprint, self.view.under(catalog, &self.selection, role));
         let is_equivalent =
             |now: &View| held == self.view.fingerprint && self.view.is_equivalent_to(now);
@@ -296,7 +296,7 @@ impl Subscription {
         interruption: Interruption,
         position: Lsn,
         out: &mut Outbox,
-    ) -> Result<Owed, Refusal> {
+    ) -> Result<Owed, ProtocolError> {
         let recovery = match self.is_live() {
             true => self.kind.recover(interruption),
             false => kind::recover_while_loading(self.kind, interruption),
@@ -329,7 +329,11 @@ impl Subscription {
     }
 
     /// After a fault. Postgres either picks the rows after all, or says what is wrong.
-    pub fn leave_to_postgres(&mut self, commit: &Commit, out: &mut Outbox) -> Result<(), Refusal> {
+    pub fn leave_to_postgres(
+        &mut self,
+        commit: &Commit,
+        out: &mut Outbox,
+    ) -> Result<(), ProtocolError> {
         let Some(refusal) = self.filter_state.filter().map(faulted) else { return Ok(()) };
         self.faults.retain(|time| commit.time.duration_since(*time).as_mins() < 1);
         self.faults.push(commit.time);
@@ -379,7 +383,7 @@ impl Subscription {
     }
 }
 
-fn missing_changes(view: &View) -> Refusal {
+fn missing_changes(view: &View) -> ProtocolError {
     Code::LsnUnavailable.because(format!(
         "some changes to table \"{}\" are missing, or were made under unknown grants",
         view.table.name()

@@ -9,7 +9,7 @@ use crate::catalog::{Catalog, TableOid};
 use crate::filter::{Directory, Index, Interest, MAX_PROBED_BYTES, Parents, Path, Place};
 use crate::log::{Block, Change, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
-use crate::protocol::{Code, Lsn, Ready, Refusal, Response, SubsetId};
+use crate::protocol::{Code, Lsn, ProtocolError, Ready, Response, SubsetId};
 use crate::server::transport::outbox::Outbox;
 use jiff::tz::Offset;
 use serde_json::value::RawValue;
@@ -149,7 +149,7 @@ impl Subscriptions {
     /// to one before, all with sets go along, so that they are next exact at the same position.
     pub fn fall_behind(
         &mut self,
-        mut causes: HashMap<SubsetId, Refusal>,
+        mut causes: HashMap<SubsetId, ProtocolError>,
         commit: &Commit,
         position: Lsn,
         out: &mut Outbox,
@@ -363,7 +363,7 @@ impl Subscriptions {
     pub fn retain(
         &mut self,
         out: &mut Outbox,
-        mut visit: impl FnMut(&mut Subscription, &str, &mut Outbox) -> Result<(), Refusal>,
+        mut visit: impl FnMut(&mut Subscription, &str, &mut Outbox) -> Result<(), ProtocolError>,
     ) {
         let role = self.role.clone();
         self.edit(|all| {

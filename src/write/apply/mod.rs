@@ -10,7 +10,7 @@ use super::failure::Failure;
 use super::guesses::{Earlier, Guesses, Tracker};
 use super::judge::{self, Effect, Judge, Past, Probed};
 use super::layout::Layouts;
-use super::plan::{Key, Plan, Step};
+use super::plan::{Key, Plan, PlannedChange};
 use super::size::{self, Sizes};
 use super::statement::Statement;
 use super::tactics::Tactic;
@@ -30,7 +30,7 @@ pub struct Run<'a> {
     role: &'a str,
     id: TxnId,
     sent_bytes: usize,
-    steps: &'a [Step],
+    steps: &'a [PlannedChange],
     pasts: Vec<Past>,
     sizes: Sizes,
     measures: bool,

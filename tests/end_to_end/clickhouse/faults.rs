@@ -86,7 +86,7 @@ async fn a_second_connector_takes_over_and_the_first_ends() {
         .await;
     historian.store.run("create table $db.other (id Int8) engine Memory").await;
     db.run("insert into note values (0)").await;
-    assert!(!tokio::time::timeout(PATIENCE, first.wait()).await.unwrap().unwrap().success());
+    assert!(!tokio::time::timeout(TIMEOUT, first.wait()).await.unwrap().unwrap().success());
     historian.until("min(id) = 0 from $db.note").await;
     historian.stop(second).await;
 }

@@ -196,7 +196,7 @@ impl Bridged {
     }
 
     pub async fn until_equal(&self) {
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + TIMEOUT;
         loop {
             let ([remote, local], outbox) =
                 (self.sides().await, self.db.rows("pgwake_bridge.outbox").await);

@@ -1,4 +1,4 @@
-use super::{PATIENCE, Postgres, Value, in_order, json, run_expecting, token};
+use super::{Postgres, TIMEOUT, Value, in_order, json, run_expecting, token};
 use rusqlite::Connection;
 use rusqlite::types::ValueRef;
 use std::path::{Path, PathBuf};
@@ -25,7 +25,7 @@ impl Device {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let path = folder.path().join("app.db");
         let db = Connection::open(&path).unwrap();
-        db.busy_timeout(PATIENCE).unwrap();
+        db.busy_timeout(TIMEOUT).unwrap();
         Device {
             db,
             path,

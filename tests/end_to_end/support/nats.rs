@@ -1,4 +1,4 @@
-use super::{PATIENCE, eventually, free_port, program};
+use super::{TIMEOUT, eventually, free_port, program};
 use async_nats::jetstream::{self, stream::Stream};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -53,7 +53,7 @@ impl Nats {
         command.args(["-c", &format!("n{node}.conf")]).current_dir(self.home.path());
         let process = command.stdout(Stdio::null()).kill_on_drop(true).spawn().unwrap();
         self.processes.lock()[node] = Some(process);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while std::net::TcpStream::connect(("127.0.0.1", self.ports[node])).is_err() {
             assert!(Instant::now() < deadline, "NATS did not start");
             std::thread::sleep(Duration::from_millis(5));

@@ -1,4 +1,4 @@
-use super::{PATIENCE, Postgres, SECRET, Sidecar, in_order};
+use super::{Postgres, SECRET, Sidecar, TIMEOUT, in_order};
 use pgwake::client::Socket;
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, HashMap};
@@ -148,7 +148,7 @@ impl Replica {
 
     /// Resumes as real clients do, with its last transaction, and again if the server sends it away.
     pub async fn recover(&mut self) {
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + TIMEOUT;
         loop {
             assert!(std::time::Instant::now() < deadline, "{:?}", self.all("ERROR").last());
             self.reconnect().await;
@@ -195,7 +195,7 @@ impl Replica {
 
     /// `kinds` is a list with spaces.
     pub async fn until(&mut self, kinds: &str) -> Value {
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + TIMEOUT;
         loop {
             assert!(std::time::Instant::now() < deadline, "no {kinds} came");
             let message = self.read().await.expect("the connection closed");
@@ -212,7 +212,7 @@ impl Replica {
     }
 
     pub async fn converge_on(&mut self, subset: &str, expected: Vec<Value>) {
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + TIMEOUT;
         while !self.parts.is_empty()
             || self.loading.contains_key(subset)
             || self.rows(subset) != expected
@@ -263,7 +263,7 @@ impl Replica {
 
     /// `None` once the connection has closed.
     pub async fn read(&mut self) -> Option<Value> {
-        let frame = tokio::time::timeout(PATIENCE, self.client.receive_frame())
+        let frame = tokio::time::timeout(TIMEOUT, self.client.receive_frame())
             .await
             .expect("no message")
             .ok()?;

@@ -1,4 +1,4 @@
-use super::postgres::{PATIENCE, eventually, free_port};
+use super::postgres::{TIMEOUT, eventually, free_port};
 use super::{Nats, tests_the_shared_log};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -21,10 +21,8 @@ pub fn pgwake(arguments: &[&str]) -> Command {
 
 /// Whether it succeeded, and all that it printed.
 pub async fn outcome(command: &mut Command) -> (bool, String) {
-    let output = tokio::time::timeout(PATIENCE, command.output())
-        .await
-        .expect("it went on running")
-        .unwrap();
+    let output =
+        tokio::time::timeout(TIMEOUT, command.output()).await.expect("it went on running").unwrap();
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
@@ -37,7 +35,7 @@ pub async fn run_expecting(success: bool, command: &mut Command) -> String {
 
 pub async fn terminate(process: &mut Child) -> ExitStatus {
     kill(Pid::from_raw(process.id().unwrap() as i32), Signal::SIGTERM).unwrap();
-    tokio::time::timeout(PATIENCE, process.wait()).await.expect("it ignored SIGTERM").unwrap()
+    tokio::time::timeout(TIMEOUT, process.wait()).await.expect("it ignored SIGTERM").unwrap()
 }
 
 pub async fn http_status(port: u16, path: &str, headers: &str) -> Option<u16> {

@@ -1,6 +1,6 @@
 //! The input is a client's frame.
 
-use pgwake::protocol::{Refusal, Request};
+use pgwake::protocol::{ProtocolError, Request};
 use serde::de::IgnoredAny;
 
 /// Low, so that small inputs pass it.
@@ -42,6 +42,6 @@ fn check_frame(frame: &str) {
     }
 }
 
-fn assert_is_short(refusal: &Refusal) {
+fn assert_is_short(refusal: &ProtocolError) {
     assert!(refusal.message.chars().count() < 300, "{}", refusal.message);
 }

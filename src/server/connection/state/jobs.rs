@@ -2,7 +2,7 @@
 
 use crate::access::Identity;
 use crate::catalog::Catalog;
-use crate::protocol::{Refusal, ResetReason};
+use crate::protocol::{ProtocolError, ResetReason};
 use crate::server::subset::feed::Feed;
 use crate::server::subset::filter_state::Quota;
 use crate::server::subset::job::{Horizon, Job, JobId, Outcome, Reached, Ticket, Work};
@@ -165,7 +165,7 @@ fn take_in(
     outcome: Outcome,
     subscription: &mut Subscription,
     quota: &Quota,
-) -> Result<Option<Reached>, Refusal> {
+) -> Result<Option<Reached>, ProtocolError> {
     let reached = match outcome {
         Outcome::Loaded(filter_state, reached) => {
             subscription.filter_state = filter_state;
@@ -202,7 +202,7 @@ fn announce(
     subscription: &mut Subscription,
     (catalog, role): (&Arc<Catalog>, &str),
     out: &mut Outbox,
-) -> Result<(), Refusal> {
+) -> Result<(), ProtocolError> {
     if subscription.is_unannounced() {
         subscription
             .announce(subscription.view().under(catalog, &subscription.selection, role)?, out);

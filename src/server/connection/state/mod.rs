@@ -11,7 +11,7 @@ pub use subscriber::{Admitted, Subscriber};
 
 use crate::access::Identity;
 use crate::log::{Commit, Offset};
-use crate::protocol::{Lsn, Refusal, Response, Subscribe};
+use crate::protocol::{Lsn, ProtocolError, Response, Subscribe};
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::job::Job;
 use crate::server::transport::outbox::Outbox;
@@ -105,7 +105,7 @@ impl Connection {
     pub fn replace_expired_identity(
         &mut self,
         newest: impl FnOnce() -> Option<Arc<Identity>>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), ProtocolError> {
         let is_between = self.is_between_transactions();
         let Some(expired) =
             self.identity.as_ref().filter(|identity| is_between && identity.has_expired())

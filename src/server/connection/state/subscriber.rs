@@ -8,7 +8,7 @@ use crate::fanout::Head;
 use crate::filter::Directory;
 use crate::log::{Block, Commit, Cut, Offset};
 use crate::offload::SMALL_BYTES;
-use crate::protocol::{Lsn, Refusal, ResetReason, SubsetId};
+use crate::protocol::{Lsn, ProtocolError, ResetReason, SubsetId};
 use crate::server::subset::feed::{Feed, Pause};
 use crate::server::subset::filter_state::{FilterState, Quota};
 use crate::server::subset::job::{Horizon, Report, Revalidated, Step, Ticket};
@@ -257,7 +257,7 @@ impl Subscriber {
     pub fn stepped(
         &mut self,
         commit: &Commit,
-        steps: HashMap<SubsetId, Result<Step, Refusal>>,
+        steps: HashMap<SubsetId, Result<Step, ProtocolError>>,
         out: &mut Outbox,
     ) {
         let failures =

@@ -1,7 +1,7 @@
 //! A subset of changes only. It goes on where it misses none, and otherwise ends.
 
 use super::{Interruption, Kind, Recovery, Resumption, Start};
-use crate::protocol::{Code, Refusal, ResetReason};
+use crate::protocol::{Code, ProtocolError, ResetReason};
 
 pub struct Changes;
 
@@ -10,7 +10,7 @@ impl Kind for Changes {
         false
     }
 
-    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, Refusal> {
+    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {
         let Resumption { lsn, is_cached, receipt, view_at, .. } = resumption;
         if is_cached {
             let message = "a subset's own `from` amends rows, so it needs `snapshot`";

@@ -6,13 +6,13 @@ mod rows;
 
 use crate::access::{Receipt, Selection, View};
 use crate::log::{Gap, GapKind};
-use crate::protocol::{Lsn, Refusal, ResetReason};
+use crate::protocol::{Lsn, ProtocolError, ResetReason};
 
 pub trait Kind: Sync {
     /// Whether the client keeps the rows, and so is sent those that no transaction writes.
     fn holds_rows(&self) -> bool;
 
-    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, Refusal>;
+    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError>;
 
     /// For a subset that is live.
     fn recover(&self, interruption: Interruption) -> Recovery;
@@ -27,7 +27,7 @@ pub struct Resumption<'a> {
     pub receipt: Result<Receipt, ResetReason>,
     pub today: View,
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
-    pub view_at: &'a dyn Fn(Lsn) -> Result<View, Refusal>,
+    pub view_at: &'a dyn Fn(Lsn) -> Result<View, ProtocolError>,
 }
 
 pub enum Start {
@@ -38,13 +38,13 @@ pub enum Start {
 
 pub enum Interruption {
     /// Its columns or rules are others. The refusal says why changes would be missed, if they would.
-    Migration(ResetReason, Option<Refusal>),
+    Migration(ResetReason, Option<ProtocolError>),
     /// New claims give it other rows.
     OtherClaims,
     /// Its sets change in a way that cannot be followed within the stream.
-    Behind(Refusal),
+    Behind(ProtocolError),
     /// Only Postgres can tell which rows it has.
-    Unknown(ResetReason, Refusal),
+    Unknown(ResetReason, ProtocolError),
 }
 
 pub enum Recovery {
@@ -53,7 +53,7 @@ pub enum Recovery {
     Amend,
     /// It goes on, after a `RESET` and a `READY` that mark the place.
     Mark(ResetReason),
-    End(Refusal),
+    End(ProtocolError),
 }
 
 pub fn of(selection: &Selection) -> &'static dyn Kind {

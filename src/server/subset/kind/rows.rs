@@ -2,7 +2,7 @@
 
 use super::{Interruption, Kind, Recovery, Resumption, Start};
 use crate::access::Receipt;
-use crate::protocol::{Refusal, ResetReason};
+use crate::protocol::{ProtocolError, ResetReason};
 
 pub struct Rows;
 
@@ -11,7 +11,7 @@ impl Kind for Rows {
         true
     }
 
-    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, Refusal> {
+    fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {
         let Resumption { lsn, receipt, today, view_at, .. } = resumption;
         let receipt = match receipt {
             Ok(receipt) => receipt,

@@ -19,7 +19,7 @@ use pgwake::filter::{
     MAX_NESTING, Parents, ParentsAt, Program, Rule, Set, Texts, Transition,
 };
 use pgwake::log::{Change, Row};
-use pgwake::protocol::{ChangeKind, Refusal};
+use pgwake::protocol::{ChangeKind, ProtocolError};
 use serde_json::json;
 use serde_json::value::RawValue;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub fn check(input: &[u8]) {
 }
 
 /// An error if the SQL is refused.
-pub fn outcome(input: &[u8]) -> Result<(), Refusal> {
+pub fn outcome(input: &[u8]) -> Result<(), ProtocolError> {
     let Some((letter, Ok(text))) = input.split_first().map(|(it, rest)| (it, str::from_utf8(rest)))
     else {
         return Ok(());
@@ -93,7 +93,7 @@ pub fn compiled(
     policy: Option<&str>,
     sql: &str,
     params: &[&str],
-) -> Result<(Rule, Arc<Program>), Refusal> {
+) -> Result<(Rule, Arc<Program>), ProtocolError> {
     let params = params.iter().copied().collect();
     let condition = Condition { sql: sql.into(), params, max_depth: MAX_NESTING };
     compile(&policy.map_or_else(|| CATALOG.clone(), with_policy), Some(&condition))
@@ -114,7 +114,10 @@ fn with_body(mut catalog: Catalog, routine: usize, is_plpgsql: bool, body: &str)
     catalog
 }
 
-fn compile(catalog: &Catalog, own: Option<&Condition>) -> Result<(Rule, Arc<Program>), Refusal> {
+fn compile(
+    catalog: &Catalog,
+    own: Option<&Condition>,
+) -> Result<(Rule, Arc<Program>), ProtocolError> {
     let rule = Rule::bind(catalog, catalog.get(ITEM).unwrap(), "member", own)?.unwrap();
     if let Some(condition) = &rule.condition {
         printed::assert_is_inert(&condition.sql());

@@ -1,13 +1,13 @@
 //! A driver without I/O. Each of its tables `a`, `b` and `c` has one column, `id`.
 
-use crate::access::{Eras, Identity, Selection, Signer, View};
+use crate::access::{Epochs, Identity, Selection, Signer, View};
 use crate::catalog::{Catalog, row_encoder};
 use crate::fanout::Head;
 use crate::filter::{Answers, Compiled, Condition, Directory, Filter, Program, Set};
 use crate::log::{Block, BlockBuilder, Change, Commit, Cut, Offset, Row, Span};
 use crate::protocol::{
-    Accepted, ChangeKind, HistoryId, Lsn, Refusal, ResetReason, Response, SubsetId, TableName,
-    TxnId, Xid,
+    Accepted, ChangeKind, HistoryId, Lsn, ProtocolError, ResetReason, Response, SubsetId,
+    TableName, TxnId, Xid,
 };
 use crate::server::connection::state::{Action, Admitted, Connection, Subscriber};
 use crate::server::metrics::Metrics;
@@ -25,7 +25,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 
 pub struct Rig {
     pub state: Connection,
-    pub step_failure: Option<Refusal>,
+    pub step_failure: Option<ProtocolError>,
     catalog: Arc<Catalog>,
     log: Vec<Arc<Block>>,
     jobs: VecDeque<Job>,
@@ -105,7 +105,7 @@ impl Rig {
             out: Outbox::new(Arc::new(Metrics::new())),
         };
         rig.commit(&[]);
-        let epochs = Eras { current: 1, ended: Default::default() };
+        let epochs = Epochs { current: 1, ended: Default::default() };
         let signer = Signer::new(HistoryId(Default::default()), epochs, b"key");
         let quota = Quota::new(Arc::new(Semaphore::new(100)));
         rig.state.subscriber =

@@ -1,17 +1,17 @@
 //! One time through all edits that are due. No I/O.
 
-use super::claims::ClaimId;
 use super::conflicts::Reason;
+use super::dirty_rows::DirtyRowId;
 use super::order::Group;
 use pgwake_protocol::TableName;
 use std::collections::{HashMap, HashSet, VecDeque};
 
 pub const MAX_GROUPS: usize = 1_000;
 
-pub type Failures = HashSet<(TableName, ClaimId)>;
+pub type Failures = HashSet<(TableName, DirtyRowId)>;
 
 #[derive(Default)]
-pub struct Pass {
+pub struct PushRound {
     pub groups: Vec<Group>,
     pub queue: VecDeque<usize>,
     /// Halved at each rejection, so that many of those do not send the rest many times.
@@ -39,21 +39,21 @@ fn spread(groups: &[Group], group: usize, set: &mut HashSet<usize>) -> Vec<usize
     added
 }
 
-impl Pass {
+impl PushRound {
     /// Backwards, edits that a constraint refused in their own order may go through.
-    pub fn new(groups: Vec<Group>, is_backwards: bool) -> Pass {
+    pub fn new(groups: Vec<Group>, is_backwards: bool) -> PushRound {
         let mut queue = Vec::from_iter(0..groups.len());
         queue.sort_by_key(|place| {
             let Group { level, turn, steps, .. } = &groups[*place];
             let anchor = if is_backwards { -steps[0].anchor } else { steps[0].anchor };
             (*level, *turn, &steps[0].table, anchor)
         });
-        Pass { queue: queue.into(), groups, batch_size: MAX_GROUPS, ..Pass::default() }
+        PushRound { queue: queue.into(), groups, batch_size: MAX_GROUPS, ..PushRound::default() }
     }
 
     /// In place of one whose plan no longer holds.
-    pub fn void() -> Pass {
-        Pass { has_advanced: true, ..Pass::default() }
+    pub fn void() -> PushRound {
+        PushRound { has_advanced: true, ..PushRound::default() }
     }
 
     pub fn needs_several_writes(&self) -> bool {

@@ -14,9 +14,9 @@ use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension, Params, params_from_iter};
 use std::collections::{HashMap, HashSet};
 
-pub type ClaimId = i64;
+pub type DirtyRowId = i64;
 
-pub struct Claims<'a> {
+pub struct DirtyRows<'a> {
     db: &'a Connection,
     pub table: &'a Table,
     names: Names,
@@ -26,9 +26,9 @@ pub struct Claims<'a> {
 
 #[derive(Clone)]
 pub struct Edit {
-    pub anchor: ClaimId,
+    pub anchor: DirtyRowId,
     /// The claim of the key that the local row has.
-    pub place: Option<ClaimId>,
+    pub place: Option<DirtyRowId>,
     /// The base's, as the server has it. In the base itself it is as the program wrote it.
     pub key: Row,
     pub base: Option<Row>,
@@ -50,8 +50,8 @@ fn values(row: &rusqlite::Row<'_>, first: usize, count: usize) -> rusqlite::Resu
     (first..first + count).map(|column| row.get(column)).collect()
 }
 
-impl<'a> Claims<'a> {
-    pub fn of(db: &'a Connection, table: &'a Table) -> Claims<'a> {
+impl<'a> DirtyRows<'a> {
+    pub fn of(db: &'a Connection, table: &'a Table) -> DirtyRows<'a> {
         let names @ Names { rows, claims, .. } = &Names::of(&table.name);
         let (key, base) =
             (list(numbered("k", table.key.len())), list(numbered("v", table.columns.len())));
@@ -62,14 +62,14 @@ impl<'a> Claims<'a> {
              WHERE c.origin = ?1 OR (c.id = ?1 AND coalesce(c.origin, 0) = 0) ORDER BY c.origin IS ?1 DESC",
             table.key_is("r.", "c.k")
         );
-        Claims { db, table, names: names.clone(), read_base, read_local }
+        DirtyRows { db, table, names: names.clone(), read_base, read_local }
     }
 
     fn run(&self, sql: &str, parameters: impl Params) -> Result<()> {
         Ok(self.db.prepare_cached(sql)?.execute(parameters).map(drop)?)
     }
 
-    fn ids(&self, sql: &str) -> Result<Vec<ClaimId>> {
+    fn ids(&self, sql: &str) -> Result<Vec<DirtyRowId>> {
         Ok(self
             .db
             .prepare_cached(sql)?
@@ -81,7 +81,7 @@ impl<'a> Claims<'a> {
         Ok(!self.db.prepare_cached(&format!("SELECT 1 FROM {}", self.names.claims))?.exists([])?)
     }
 
-    pub fn find(&self, key: &Row) -> Result<Option<ClaimId>> {
+    pub fn find(&self, key: &Row) -> Result<Option<DirtyRowId>> {
         let at_key = equal(numbered("k", key.len()), numbered("?", key.len()));
         let mut statement = self
             .db
@@ -89,7 +89,7 @@ impl<'a> Claims<'a> {
         Ok(statement.query_row(params_from_iter(key), |row| row.get(0)).optional()?)
     }
 
-    pub fn claim(&self, key: &Row) -> Result<ClaimId> {
+    pub fn claim(&self, key: &Row) -> Result<DirtyRowId> {
         if let Some(id) = self.find(key)? {
             return Ok(id);
         }
@@ -99,7 +99,7 @@ impl<'a> Claims<'a> {
         Ok(self.db.last_insert_rowid())
     }
 
-    pub fn edit(&self, anchor: ClaimId) -> Result<Edit> {
+    pub fn edit(&self, anchor: DirtyRowId) -> Result<Edit> {
         let (keys, columns) = (self.table.key.len(), self.table.columns.len());
         let based = self.db.prepare_cached(&self.read_base)?.query_row([anchor], |row| {
             Ok((
@@ -146,7 +146,7 @@ impl<'a> Claims<'a> {
         Ok(self.db.prepare_cached(&sql)?.exists(params_from_iter(key))?)
     }
 
-    fn origin(&self, place: ClaimId) -> Result<Option<ClaimId>> {
+    fn origin(&self, place: DirtyRowId) -> Result<Option<DirtyRowId>> {
         let sql = format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.claims);
         Ok(self.db.prepare_cached(&sql)?.query_row([place], |row| row.get(0)).optional()?)
     }
@@ -170,21 +170,21 @@ impl<'a> Claims<'a> {
     }
 
     /// Gives the row at this place, if any, an anchor that has neither key nor base.
-    pub fn make_new(&self, place: Option<ClaimId>) -> Result<ClaimId> {
+    pub fn make_new(&self, place: Option<DirtyRowId>) -> Result<DirtyRowId> {
         self.run(&format!("INSERT INTO {} (has_base) VALUES (0)", self.names.claims), [])?;
         let anchor = self.db.last_insert_rowid();
         place.into_iter().try_for_each(|place| self.set_origin(place, anchor))?;
         Ok(anchor)
     }
 
-    pub fn set_origin(&self, place: ClaimId, origin: ClaimId) -> Result<()> {
+    pub fn set_origin(&self, place: DirtyRowId, origin: DirtyRowId) -> Result<()> {
         self.run(
             &format!("UPDATE {} SET origin = nullif(?2, ?1) WHERE id = ?1", self.names.claims),
             [place, origin],
         )
     }
 
-    pub fn set_base(&self, anchor: ClaimId, base: Option<&Row>) -> Result<()> {
+    pub fn set_base(&self, anchor: DirtyRowId, base: Option<&Row>) -> Result<()> {
         let count = self.table.columns.len();
         let sql = format!(
             "UPDATE {} SET ({}, has_base) = ({}) WHERE id = ?{}",
@@ -201,7 +201,7 @@ impl<'a> Claims<'a> {
     }
 
     /// The edit now starts from this row, which the server has under this key.
-    pub fn rebase(&self, anchor: ClaimId, key: &Row, base: &Row) -> Result<()> {
+    pub fn rebase(&self, anchor: DirtyRowId, key: &Row, base: &Row) -> Result<()> {
         let (place, target) = (self.edit(anchor)?.place, self.claim(key)?);
         if target != anchor {
             self.set_base(anchor, None)?;
@@ -218,7 +218,7 @@ impl<'a> Claims<'a> {
     pub fn untangle(&self) -> Result<()> {
         let sql = format!("SELECT id, origin FROM {} WHERE origin > 0", self.names.claims);
         let mut statement = self.db.prepare_cached(&sql)?;
-        let origins: HashMap<ClaimId, ClaimId> =
+        let origins: HashMap<DirtyRowId, DirtyRowId> =
             statement.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
         let mut seen = HashSet::new();
         for first in origins.keys() {
@@ -240,7 +240,7 @@ impl<'a> Claims<'a> {
         Ok(())
     }
 
-    pub fn vacate(&self, place: ClaimId) -> Result<()> {
+    pub fn vacate(&self, place: DirtyRowId) -> Result<()> {
         let rows = format!("{} WHERE {}", self.names.rows, self.is_at_claim());
         delete(self.db, self.table, &rows, [place])?;
         self.set_origin(place, 0)
@@ -253,7 +253,7 @@ impl<'a> Claims<'a> {
     }
 
     /// The edit whose row is at this claim's key, once the claim's own row has been taken away.
-    pub fn occupant(&self, place: ClaimId) -> Result<Option<Edit>> {
+    pub fn occupant(&self, place: DirtyRowId) -> Result<Option<Edit>> {
         if self.edit(place)?.place == Some(place) {
             self.make_new(Some(place))?;
         }
@@ -261,7 +261,7 @@ impl<'a> Claims<'a> {
     }
 
     /// The server's row at this claim's key.
-    pub fn held(&self, claim: ClaimId) -> Result<Option<Row>> {
+    pub fn held(&self, claim: DirtyRowId) -> Result<Option<Row>> {
         let mut statement = self.db.prepare_cached(&format!(
             "SELECT * FROM {} WHERE {}",
             self.names.held,
@@ -280,7 +280,7 @@ impl<'a> Claims<'a> {
     /// passed all accepted writes.
     pub fn release(&self) -> Result<()> {
         let (mut all, mut needed, mut partners) =
-            (Vec::new(), Vec::new(), HashMap::<ClaimId, Vec<ClaimId>>::new());
+            (Vec::new(), Vec::new(), HashMap::<DirtyRowId, Vec<DirtyRowId>>::new());
         for edit in self.edits()? {
             let edit = edit?;
             all.push(edit.anchor);

@@ -1,11 +1,11 @@
 //! What becomes of an edit that the server reports as a conflict. No I/O.
 
-use super::claims::Edit;
+use super::dirty_rows::Edit;
 use super::options::Winner;
 use super::table::Table;
 use super::value::{Row, Value};
 
-pub enum Verdict {
+pub enum Resolution {
     /// The server has what the edit wanted. This is the new base.
     Agreed(Option<Row>),
     /// The row is as the edit expected, and something else in its write got in the way.
@@ -16,15 +16,15 @@ pub enum Verdict {
 }
 
 /// `current` is the server's row, if there is one that the user may read.
-pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) -> Verdict {
+pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) -> Resolution {
     let (Some(current), base, local) = (current, &edit.base, &edit.local) else {
         return match (&edit.base, &edit.local) {
-            (None, None) => Verdict::Agreed(None),
+            (None, None) => Resolution::Agreed(None),
             // A delete too, since the row may only have got another key, or gone out of sight.
-            _ if winner == Winner::Server => Verdict::Refused,
-            (_, None) => Verdict::Agreed(None),
-            (Some(_), Some(_)) => Verdict::Overwrite(None),
-            _ => Verdict::Refused,
+            _ if winner == Winner::Server => Resolution::Refused,
+            (_, None) => Resolution::Agreed(None),
+            (Some(_), Some(_)) => Resolution::Overwrite(None),
+            _ => Resolution::Refused,
         };
     };
     let is_as_expected = |base: &Row| {
@@ -33,7 +33,7 @@ pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) 
             && edited.all(|place| base[place] == current[place])
     };
     if base.as_ref().is_some_and(is_as_expected) {
-        return Verdict::Unchanged;
+        return Resolution::Unchanged;
     }
     let mut theirs = current.clone();
     if let Some(local) = local {
@@ -48,7 +48,7 @@ pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) 
             .iter()
             .any(|place| is_written(place) || (base.is_some() && winner == Winner::Local))
         {
-            return Verdict::Agreed(Some(
+            return Resolution::Agreed(Some(
                 table.with_version(local.clone(), table.version_of(current)),
             ));
         }
@@ -57,5 +57,5 @@ pub fn judge(table: &Table, edit: &Edit, current: Option<&Row>, winner: Winner) 
             .filter(|place| base.is_none() && !is_written(place))
             .for_each(|place| theirs[*place] = Value::Null);
     }
-    if winner == Winner::Local { Verdict::Overwrite(Some(theirs)) } else { Verdict::Refused }
+    if winner == Winner::Local { Resolution::Overwrite(Some(theirs)) } else { Resolution::Refused }
 }

@@ -20,7 +20,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub struct Course<'a, S: Source> {
+pub struct Scheduler<'a, S: Source> {
     copier: Copier<'a, S>,
     orders: Orders,
     /// Tables that `--start-from` has spared their dump.
@@ -28,7 +28,7 @@ pub struct Course<'a, S: Source> {
     warned: HashSet<String>,
 }
 
-impl<'a, S: Source> Course<'a, S> {
+impl<'a, S: Source> Scheduler<'a, S> {
     pub fn new(
         source: S,
         options: &'a Options,
@@ -49,7 +49,7 @@ impl<'a, S: Source> Course<'a, S> {
             known,
             progress,
         };
-        Course {
+        Scheduler {
             copier,
             orders: options.orders.clone(),
             spared: HashSet::new(),

@@ -8,22 +8,26 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 #[derive(Default)]
-pub struct Bell {
-    is_rung: AtomicBool,
+pub struct Notify {
+    is_notified: AtomicBool,
     listener: AtomicWaker,
 }
 
-impl Bell {
-    pub fn ring(&self) {
-        self.is_rung.store(true, Ordering::Release);
+impl Notify {
+    pub fn notify(&self) {
+        self.is_notified.store(true, Ordering::Release);
         self.listener.wake();
     }
 
-    /// Safe to cancel. Returns at once if it has rung since the last call.
-    pub fn rung(&self) -> impl Future<Output = ()> {
+    /// Safe to cancel. Returns at once if it has been notified since the last call.
+    pub fn notified(&self) -> impl Future<Output = ()> {
         poll_fn(|context| {
             self.listener.register(context.waker());
-            if self.is_rung.swap(false, Ordering::AcqRel) { Poll::Ready(()) } else { Poll::Pending }
+            if self.is_notified.swap(false, Ordering::AcqRel) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
     }
 }
