@@ -29,6 +29,7 @@ mod rest;
 mod restores;
 mod resuming;
 mod revoking;
+mod rust_client;
 mod shared_log;
 mod slow_clients;
 mod sqlite;

@@ -9,7 +9,7 @@ pub struct Bookmark {
     /// `None` before the first `READY`.
     pub position: Option<Lsn>,
     pub handles: BTreeMap<SubsetId, Handle>,
-    last: Option<LastTxn>,
+    pub(crate) last: Option<LastTxn>,
 }
 
 impl Bookmark {

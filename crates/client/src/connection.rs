@@ -77,10 +77,14 @@ impl Connection {
     }
 
     pub async fn next(&mut self) -> Result<Response, Error> {
+        Ok(self.next_with_frame().await?.0)
+    }
+
+    pub async fn next_with_frame(&mut self) -> Result<(Response, Frame), Error> {
         loop {
             let frame = self.frame().await?;
             if let Some(response) = self.parse(&frame)? {
-                return Ok(response);
+                return Ok((response, frame));
             }
         }
     }

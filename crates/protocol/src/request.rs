@@ -93,7 +93,7 @@ pub struct Cached {
 /// A subset as asked for, or why it could not be read.
 pub type SubsetRequest = (SubsetId, Result<Subset, ProtocolError>);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Write {
     pub id: TxnId,
