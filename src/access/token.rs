@@ -5,6 +5,8 @@ use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
+use serde_json::value::RawValue;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -21,6 +23,17 @@ pub struct Identity {
 impl Identity {
     pub fn user(&self) -> User {
         User(crate::digest::short_digest_of(&(&self.role, &self.subject)))
+    }
+
+    /// Whether its claims differ from the earlier ones only as those of a renewed token do.
+    pub fn renews(&self, earlier: &Identity) -> bool {
+        let lasting = |identity: &Identity| {
+            let mut claims: BTreeMap<String, &RawValue> =
+                serde_json::from_str(&identity.claims).ok()?;
+            claims.retain(|name, _| !["exp", "iat", "nbf", "jti"].contains(&name.as_str()));
+            serde_json::to_string(&claims).ok()
+        };
+        lasting(self).is_some_and(|own| Some(own) == lasting(earlier))
     }
 
     pub fn has_expired(&self) -> bool {

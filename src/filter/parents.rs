@@ -155,8 +155,12 @@ impl Parents {
         self.0.extend_from_slice(&more.0);
     }
 
-    pub fn count(&self) -> usize {
-        self.0.iter().map(|(_, histories)| histories.len()).sum()
+    pub fn memory(&self) -> usize {
+        let histories = self.0.iter().flat_map(|(_, histories)| histories.values());
+        let rows = |history: &Arc<History>| {
+            history.versions.iter().map(|version| version.row.memory()).sum::<usize>()
+        };
+        histories.map(|history| size_of::<(Key, History)>() + rows(history)).sum()
     }
 
     pub(super) fn covers(&self, path: &Path) -> bool {

@@ -86,10 +86,11 @@ impl Queries {
         let mut written = NetChange::default();
         self.add_net_change(&mut written, &selector, cuts).await?;
 
-        let condition = match transition.difference(level) {
+        let difference = transition.difference(level);
+        // Without keys it may be every row of the table, and each needs its parents.
+        let limit = (difference.is_none() && after.fetches_parents()).then_some(MAX_SET_ROWS);
+        let condition = match difference {
             Some(difference) => (!difference.0.is_empty()).then(|| difference.sql()),
-            // That would be every row of the table, each with its parents.
-            None if after.fetches_parents() => return Err(QueryError::TooMuch),
             None => Some(before.index_keys(level)?.or(after.index_keys(level)?).sql()),
         };
         let mut scan = None;
@@ -100,8 +101,7 @@ impl Queries {
             {
                 return Err(QueryError::TooMuch);
             }
-            let request =
-                ScanRequest { selector, condition, limit: None, reader, at: cuts[1].end() };
+            let request = ScanRequest { selector, condition, limit, reader, at: cuts[1].end() };
             scan = Some(self.scan(&self.snapshots, asker, request).await?);
         }
         Ok(Amendment {

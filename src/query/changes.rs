@@ -112,11 +112,12 @@ impl Queries {
     }
 
     /// For each filter, which holds at the first cut, whether its sets may have been others at some
-    /// moment until the second.
+    /// moment until the second, by a change for which `counts` holds.
     pub async fn are_touched(
         &self,
         filters: &[&Filter],
         cuts: [&Cut; 2],
+        counts: fn(&Change<'_>) -> bool,
     ) -> Result<Vec<bool>, QueryError> {
         let mut touched = vec![false; filters.len()];
         self.each_block(cuts, |block| {
@@ -126,8 +127,9 @@ impl Queries {
                 }
                 let touches = |part: &Part| {
                     part.gaps.iter().any(|gap| filter.reads(gap.table))
-                        || (block.each_change(part))
-                            .any(|change| filter.is_touched_by(&change, ParentsAt::none()))
+                        || (block.each_change(part)).any(|change| {
+                            counts(&change) && filter.is_touched_by(&change, ParentsAt::none())
+                        })
                 };
                 *is_touched =
                     block.parts.iter().filter(|part| direction(part, cuts) != 0).any(touches);

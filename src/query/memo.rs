@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// In rows, of about 100 bytes each.
+/// Answers are weighed in rows of about this size.
+pub const ROW_BYTES: usize = 128;
 const CAPACITY: u64 = 250_000;
 const MIN_WEIGHT: u64 = 16;
 const KEPT_FAILURES: usize = 1_024;
@@ -87,7 +88,9 @@ impl<T: Clone> Memo<T> {
         };
         let first_try = async {
             self.failures.get(&question).map_or(Ok(()), |()| Err(QueryError::Late))?;
-            work.await.inspect_err(|_| self.failures.insert(question, ()))
+            let answer =
+                tokio::time::timeout_at(deadline, work).await.unwrap_or(Err(QueryError::Late));
+            answer.inspect_err(|_| self.failures.insert(question, ()))
         };
         let answer = self.answers.get_or_insert_async(&question, first_try);
         tokio::time::timeout_at(deadline, answer).await.map_err(|_| QueryError::Late)?

@@ -33,7 +33,7 @@ use crate::filter::{Parents, Set};
 use crate::limits::Limits;
 use crate::pool::Pool;
 use crate::replication::LogSource;
-use memo::Memo;
+use memo::{Memo, ROW_BYTES};
 use std::sync::Arc;
 
 /// For one log.
@@ -66,10 +66,12 @@ impl Queries {
             snapshots,
             lookups,
             row_caches: row_cache::RowCaches::default(),
-            parents: Memo::new(|parents| parents.count()),
+            parents: Memo::new(|parents| parents.memory() / ROW_BYTES),
             sets: Memo::new(|set| set.as_ref().map_or(0, |set| set.size().weight())),
             set_changes: Memo::new(sets::SetChange::weight),
-            memberships: Memo::new(|rows| rows.iter().map(|change| change.row.memory() / 64).sum()),
+            memberships: Memo::new(|rows| {
+                rows.iter().map(|change| change.row.memory()).sum::<usize>() / ROW_BYTES
+            }),
         });
         tokio::spawn(queries.clone().route());
         queries

@@ -57,6 +57,12 @@ impl Queries {
         self.snapshot_from(&self.snapshots, Some(identity), tables).await
     }
 
+    /// It is read after this call, from the database that the log is of.
+    pub async fn fresh_catalog(&self) -> Result<Arc<CatalogSnapshot>, QueryError> {
+        let reading = self.watcher.fresh().await?;
+        self.source.describes(&reading).then_some(reading).ok_or(QueryError::LogEnded)
+    }
+
     async fn snapshot_from(
         &self,
         pool: &Pool,
@@ -65,10 +71,7 @@ impl Queries {
     ) -> Result<(Snapshot, Cut, Arc<CatalogSnapshot>), QueryError> {
         let settled = self.source.fanout.head().progress.settled;
         let snapshot = Snapshot::begin(pool, &self.limits, identity, tables).await?;
-        let reading = self.watcher.fresh().await?;
-        if !self.source.describes(&reading) {
-            return Err(QueryError::LogEnded);
-        }
+        let reading = self.fresh_catalog().await?;
         let cut = Cut::of_snapshot(settled, snapshot.visibility.clone(), reading.lsn);
         Ok((snapshot, cut, reading))
     }
@@ -105,7 +108,7 @@ impl Queries {
                 }
                 // The user's role no longer finds the rows that it has lost since.
                 if let Some((_, filter)) = reader
-                    && self.are_touched(&[filter], [&Cut::at(at), &cut]).await? == [true]
+                    && self.are_touched(&[filter], [&Cut::at(at), &cut], |_| true).await? == [true]
                 {
                     return Err(QueryError::Overtaken);
                 }

@@ -105,7 +105,13 @@ impl Queries {
                 SetChange { set: None, changed: None }
             } else {
                 let question = question_of(&transition, level, cuts);
-                let question = question.map(|question| identity_of(&(question, held.is_some())));
+                let question = question.map(|question| {
+                    identity_of(&(
+                        question,
+                        held.is_some(),
+                        before.program.sets[level].join.is_some(),
+                    ))
+                });
                 self.set_changes
                     .answer(question, asker, self.next_change(asker, &transition, cuts))
                     .await?

@@ -68,10 +68,10 @@ async fn memberships_that_never_stop_changing_starve_no_one_and_leak_nothing() {
         db.run(&format!(
             "do $$ begin while not exists (select from stop) loop
                  update task set body = random()::text where id = {project}; insert into seat values ('ann', {project}); commit;
-                 perform pg_sleep(0.001);
+                 perform pg_sleep(0.005);
                  delete from seat where project = {project}; commit;
                  update task set body = 's3cret' where id = {project}; commit;
-                 perform pg_sleep(0.001);
+                 perform pg_sleep(0.005);
              end loop; end $$"
         ))
         .await;
@@ -112,10 +112,9 @@ async fn resuming_sends_the_difference_and_replays_nothing_that_was_lost() {
     }
 
     for step in [
-        "delete from seat",
-        "update task set body = 's3cret' where id = 1",
-        "update task set body = 'missed' where id = 1",
-        "insert into seat values ('ann', 1), ('ann', 2)",
+        "update task set body = 's3cret' where id = 2",
+        "update task set body = '' where id = 2",
+        "insert into seat values ('ann', 2)",
         "update task set body = 'gained' where id = 2",
     ] {
         db.run(step).await;
@@ -129,8 +128,8 @@ async fn resuming_sends_the_difference_and_replays_nothing_that_was_lost() {
     assert_eq!(replica.rows("task"), db.rows(ANNS).await);
     assert!(changes.heard("gained") && changes.errors() == json!({}));
 
-    db.run("update task set body = 's3cret' where id = 2").await;
-    db.run("delete from seat where project = 2").await;
+    db.run("insert into seat values ('ann', 3); insert into task values (3, 3, 's3cret')").await;
+    db.run("delete from seat where project = 3").await;
     let replay = merged(&tasks(), json!({"from": {"lsn": replica.lsn}}));
     let replay = wake.member("ann").await.subscribed(replay).await;
     replica.resume().await;

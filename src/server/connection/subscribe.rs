@@ -35,10 +35,7 @@ pub async fn subscribe(
             .because("only a connection's first SUBSCRIBE takes `from`")
             .into());
     }
-    let reading = shared.watcher.fresh().await?;
-    if !source.describes(&reading) {
-        return Err(log_ended().into());
-    }
+    let reading = queries.fresh_catalog().await?;
     let is_undone = match from {
         Some(from) => shared.unless_outage(restore::is_undone(source, from, &reading)).await?,
         None => false,

@@ -6,6 +6,7 @@ use crate::filter::Filter;
 use crate::log::Cut;
 use crate::query::{Asker, QueryError};
 use crate::server::close::{CloseReason, log_ended, refusal_for};
+use crate::server::subset::filter_state::SetBudget;
 use crate::server::subset::job::{Horizon, Outcome, Reached, Task};
 use crate::server::subset::kind;
 use crate::server::transport::frames::{Shape, SnapshotFrames};
@@ -17,14 +18,10 @@ pub async fn amend(
     horizon: Option<Horizon>,
     pipe: &mut Pipe,
 ) -> Result<(), CloseReason> {
-    let (watcher, source) = (&context.shared.watcher, &context.queries.source);
+    let source = &context.queries.source;
     let horizon = match horizon {
         Some(horizon) => horizon,
-        None => Some(watcher.fresh().await?)
-            .filter(|reading| source.describes(reading))
-            .ok_or_else(log_ended)?
-            .as_ref()
-            .into(),
+        None => context.queries.fresh_catalog().await?.as_ref().into(),
     };
     let head = source.fanout.reach(horizon.lsn).await.ok_or_else(log_ended)?;
     // A client can have come from an instance that is further on.
@@ -33,6 +30,7 @@ pub async fn amend(
     let offset = source.log.seek(end.min(head.lsn())).await?;
     let reached = Reached { cut: Cut::at(end), offset, horizon };
 
+    let mut budget = SetBudget::default();
     for (task, filter, from) in tasks.into_iter().filter(|(task, ..)| task.ticket.take()) {
         let amending = amend_one(context, &task, &filter, [&from, &reached.cut], pipe);
         let amended = tokio::select! {
@@ -41,7 +39,10 @@ pub async fn amend(
             () = task.ticket.voided() => continue,
         };
         let outcome = match amended {
-            Ok(filter) => Outcome::Amended(filter, reached.clone()),
+            Ok(filter) => match budget.take(&filter) {
+                Ok(()) => Outcome::Amended(filter, reached.clone()),
+                Err(refusal) => Outcome::Refused(refusal),
+            },
             Err(QueryError::Locked) => Outcome::Locked,
             Err(error) => refusal_for(error).map(|_| Outcome::NeedsLoad)?,
         };

@@ -10,7 +10,7 @@ use crate::log::Cut;
 use crate::postgres::ServerError;
 use crate::protocol::{Code, ProtocolError};
 use crate::query::QueryError;
-use crate::server::close::{CloseReason, log_ended};
+use crate::server::close::CloseReason;
 use crate::server::subset::filter_state::{FilterState, Quota};
 use crate::server::subset::job::{Outcome, Reached, Report, Task};
 use crate::server::subset::kind;
@@ -212,13 +212,13 @@ impl Loader<'_> {
 
     /// Subsets of changes only need no snapshot, unless they have sets.
     async fn open(&self) -> Result<(Option<Snapshot>, Reached), Setback> {
-        let LoadContext { shared, queries, identity } = self.context;
+        let LoadContext { queries, identity, .. } = self.context;
         let tasks = || self.tasks.iter().map(|(task, _)| task);
         let reads =
             |task: &&Task| kind::of(&task.selection).holds_rows() || task.view.tables().count() > 1;
         let tables = Vec::from_iter(tasks().filter(reads).flat_map(|task| task.view.tables()));
         let (snapshot, cut, reading) = if tables.is_empty() {
-            let reading = shared.watcher.fresh().await?;
+            let reading = queries.fresh_catalog().await?;
             (None, Cut::at(reading.lsn), reading)
         } else {
             match queries.snapshot(identity, tables.clone()).await {
@@ -228,9 +228,6 @@ impl Loader<'_> {
                 opened => opened.map(|(snapshot, cut, reading)| (Some(snapshot), cut, reading))?,
             }
         };
-        if !queries.source.describes(&reading) {
-            return Err(Setback::Close(log_ended().into()));
-        }
         for Task { view, selection, .. } in tasks() {
             let today = view.under(&reading.catalog, selection, &identity.role);
             if !today.is_ok_and(|today| today.is_equivalent_to(view)) {

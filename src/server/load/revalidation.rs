@@ -5,13 +5,11 @@
 
 use super::LoadContext;
 use crate::filter::{Answers, Filter};
-use crate::log::Cut;
-use crate::protocol::{
-    Code, Lsn, MAX_SET_ROWS_PER_CONNECTION, ProtocolError, ResetReason, SubsetId,
-};
-use crate::query::Asker;
+use crate::log::{Change, Cut};
+use crate::protocol::{ChangeKind, Code, Lsn, ProtocolError, ResetReason, SubsetId};
+use crate::query::{Asker, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
-use crate::server::subset::filter_state::{FilterState, too_many_set_rows};
+use crate::server::subset::filter_state::{FilterState, SetBudget};
 use crate::server::subset::job::Revalidated;
 use crate::server::subset::kind::Interruption;
 use crate::server::subset::subscription::Subscription;
@@ -25,22 +23,21 @@ pub async fn revalidate(
     position: Lsn,
 ) -> Result<HashMap<SubsetId, Revalidated>, CloseReason> {
     let (mut outcomes, mut answers, began) = (HashMap::new(), Answers::default(), Instant::now());
-    let (mut resumed, mut set_rows) = (BTreeMap::<Lsn, Vec<(&Subscription, Filter)>>::new(), 0);
+    let (mut resumed, mut budget) = (BTreeMap::<Lsn, Vec<_>>::new(), SetBudget::default());
     for subscription in
         subscriptions.iter().filter(|subscription| subscription.awaits_revalidation())
     {
         let at = subscription.holds_up_to(position);
-        let outcome = if set_rows > MAX_SET_ROWS_PER_CONNECTION {
-            unknown(too_many_set_rows())
-        } else if began.elapsed() > context.shared.limits.snapshot_timeout {
-            unknown(
-                Code::TooLarge
-                    .because("the subqueries of this connection's subsets take too long to read"),
-            )
+        let outcome = if began.elapsed() > context.shared.limits.snapshot_timeout {
+            Err(Code::TooLarge
+                .because("the subqueries of this connection's subsets take too long to read"))
         } else {
-            find_filter(context, subscription, at, &mut answers).await?.unwrap_or_else(unknown)
+            find_filter(context, subscription, at, &mut answers).await?
         };
-        set_rows += outcome.filter.as_ref().map_or(0, |filter| filter.size().weight());
+        let within_budget = |outcome: Revalidated| {
+            outcome.filter.iter().try_for_each(|filter| budget.take(filter)).map(|()| outcome)
+        };
+        let outcome = outcome.and_then(within_budget).unwrap_or_else(unknown);
         if let Revalidated { filter: Some(filter), interruption: None } = &outcome
             && !filter.sets.is_empty()
         {
@@ -49,21 +46,17 @@ pub async fn revalidate(
         outcomes.insert(subscription.id.clone(), outcome);
     }
 
-    let (queries, asker) = (context.queries, Asker::patient(context.identity));
     for (at, resumed) in resumed {
-        let cuts = [at, queries.source.fanout.head().lsn().max(at)].map(Cut::at);
+        let cuts = [at, context.queries.fresh_catalog().await?.lsn.max(at)].map(Cut::at);
         let filters = Vec::from_iter(resumed.iter().map(|(_, filter)| filter));
-        let touched = match queries.are_touched(&filters, cuts.each_ref()).await {
-            Ok(touched) => touched,
-            Err(error) => return Err(refusal_for(error)?.into()),
-        };
+        let touched = context.queries.are_touched(&filters, cuts.each_ref(), |_| true).await?;
         for ((subscription, filter), _) in
             resumed.iter().zip(touched).filter(|(_, is_touched)| *is_touched)
         {
             // A subset with rows is amended instead, which is also less to send.
             let may_replay = !subscription.kind.holds_rows()
-                && match queries.transition(&asker, filter, cuts.each_ref(), true).await {
-                    Ok(transition) => transition.only_widens(),
+                && match has_only_gained(context, filter, cuts.each_ref()).await {
+                    Ok(has_only_gained) => has_only_gained,
                     Err(error) => refusal_for(error).map(|_| false)?,
                 };
             if let Some(outcome) = outcomes.get_mut(&subscription.id).filter(|_| !may_replay) {
@@ -72,6 +65,19 @@ pub async fn revalidate(
         }
     }
     Ok(outcomes)
+}
+
+/// Whether inserts alone have changed its sets, and those can only have let more rows pass.
+async fn has_only_gained(
+    LoadContext { queries, identity, .. }: LoadContext<'_>,
+    filter: &Filter,
+    cuts: [&Cut; 2],
+) -> Result<bool, QueryError> {
+    let transition = queries.transition(&Asker::patient(identity), filter, cuts, true).await?;
+    let is_no_insert = |change: &Change<'_>| change.kind != ChangeKind::Insert;
+    Ok(transition.only_widens()
+        && queries.are_touched(&[filter, &transition.after], cuts, is_no_insert).await?
+            == [false; 2])
 }
 
 async fn find_filter(

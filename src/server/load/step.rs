@@ -9,6 +9,7 @@ use crate::protocol::{ProtocolError, SubsetId};
 use crate::query::{Asker, MAX_LAG, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
 use crate::server::subset::feed::ParentsRequest;
+use crate::server::subset::filter_state::SetBudget;
 use crate::server::subset::job::Step;
 use crate::server::subset::subscription::Subscription;
 use crate::server::subset::subscriptions::Subscriptions;
@@ -47,16 +48,16 @@ pub async fn steps(
     subscriptions: &Subscriptions,
     commit: &Commit,
 ) -> Result<HashMap<SubsetId, Result<Step, ProtocolError>>, CloseReason> {
+    let mut budget = SetBudget::default();
     let (askers, mut steps) = (Askers::at(context, commit), HashMap::new());
     for subscription in subscriptions.iter().filter(|subscription| subscription.waiting().is_none())
     {
         let known = subscription.filter_state.known();
         if let Some(known) = known.filter(|known| known.awaited_step == Some(*commit)) {
             let ask = |asker| step(context, asker, subscription, &known.filter, commit);
-            steps.insert(
-                subscription.id.clone(),
-                askers.ask(!subscription.kind.holds_rows(), ask).await?,
-            );
+            let step = askers.ask(!subscription.kind.holds_rows(), ask).await?;
+            let step = step.and_then(|step| budget.take(&step.transition.after).map(|()| step));
+            steps.insert(subscription.id.clone(), step);
         }
     }
     Ok(steps)

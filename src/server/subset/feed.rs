@@ -98,8 +98,8 @@ pub struct Feed {
     /// The `ref` of each `READY` that is due as soon as every filter is known.
     pub owed_readies: Vec<Option<Box<RawValue>>>,
     pub goal: Option<Goal>,
-    /// No waiting subset is to be waited for, so the goal is met as soon as it is passed.
-    pub is_goal_due: bool,
+    /// While it pumps, the position past which a `READY` is due.
+    ready_after: Option<Lsn>,
     pub txn: TxnFrame,
     /// Where reading goes on after `blocks`.
     cursor: Offset,
@@ -158,7 +158,7 @@ impl Feed {
             parents: BlockParents::default(),
             pause: None,
             goal: None,
-            is_goal_due: false,
+            ready_after: None,
             effort: 0,
             is_at_a_costly_row: false,
             is_aside: false,
@@ -225,7 +225,13 @@ impl Feed {
 
     /// Goes on until the blocks are used up, the outbox is full, a subset needs Postgres, or it is
     /// tired.
-    pub fn pump(&mut self, directory: &Directory, out: &mut Outbox) -> Pause {
+    pub fn pump(
+        &mut self,
+        directory: &Directory,
+        ready_after: Option<Lsn>,
+        out: &mut Outbox,
+    ) -> Pause {
+        self.ready_after = ready_after;
         (self.is_aside, self.pause) = (std::mem::take(&mut self.is_at_a_costly_row), None);
         self.pump_blocks(directory, out);
         self.flush_amendment(out);
@@ -396,8 +402,7 @@ impl Feed {
         if self.subscriptions.needs().any() || self.pause.is_some() || out.is_full() {
             return None;
         }
-        let due_goal = self.goal.as_ref().filter(|_| self.is_goal_due);
-        if due_goal.is_some_and(|goal| part.commit.lsn > goal.horizon.lsn.max(self.position)) {
+        if self.ready_after.is_some_and(|lsn| part.commit.lsn > lsn.max(self.position)) {
             self.pause = Some(Pause::Exact);
             return None;
         }

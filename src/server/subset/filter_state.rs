@@ -52,6 +52,17 @@ pub struct Quota {
     memory: Arc<Semaphore>,
 }
 
+/// For filters that are worked out together, before any takes its share of the quota.
+#[derive(Default)]
+pub struct SetBudget(usize);
+
+impl SetBudget {
+    pub fn take(&mut self, filter: &Filter) -> Result<(), ProtocolError> {
+        let total = self.0 + filter.size().weight();
+        (total <= MAX_SET_ROWS_PER_CONNECTION).then(|| self.0 = total).ok_or_else(too_many_set_rows)
+    }
+}
+
 pub fn faulted(filter: &Filter) -> ProtocolError {
     Code::Unsupported.because(format!(
         "{}: on some row a cast fails, a subquery finds several values where one is wanted, \
@@ -102,7 +113,7 @@ impl Quota {
     }
 }
 
-pub fn too_many_set_rows() -> ProtocolError {
+fn too_many_set_rows() -> ProtocolError {
     Code::TooLarge.because(format!(
         "the subqueries of a connection's subsets may find at most {MAX_SET_ROWS_PER_CONNECTION} rows"
     ))

@@ -191,9 +191,13 @@ impl Subscription {
         self.waiting().is_some_and(holds)
     }
 
+    pub fn reads_claims(&self) -> bool {
+        self.view.rule.as_ref().is_some_and(|rule| rule.reads_claims())
+    }
+
     /// The connection's claims are others than its filter was compiled for.
     pub fn doubt_claims(&mut self) {
-        let reads_claims = self.view.rule.as_ref().is_some_and(|rule| rule.reads_claims());
+        let reads_claims = self.reads_claims();
         if let Some(known) = self.filter_state.known_mut() {
             known.is_doubted = reads_claims;
         }

@@ -4,7 +4,7 @@ use super::filter_state::{Quota, cost_bytes};
 use super::job::Ticket;
 use super::kind::Interruption;
 use super::subscription::{Owed, Phase, Subscription, Waiting};
-use crate::access::Signer;
+use crate::access::{Identity, Signer};
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::{Directory, Index, Interest, MAX_PROBED_BYTES, Parents, Path, Place};
 use crate::log::{Block, Change, Commit, Part};
@@ -98,13 +98,15 @@ impl Subscriptions {
         }
     }
 
-    pub fn set_identity(&mut self, role: &str, may_replay: bool, is_same_user: bool) {
-        self.role = role.to_owned();
-        self.numbered_at.take_if(|_| !may_replay);
+    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity) {
+        self.role = identity.role.clone();
+        self.numbered_at.take_if(|_| !identity.may_replay);
+        let (is_same_user, is_renewal) =
+            (earlier.user() == identity.user(), identity.renews(earlier));
         self.edit(|all| {
             for subscription in all {
                 subscription.doubt_claims();
-                if !is_same_user {
+                if !is_same_user || (subscription.reads_claims() && !is_renewal) {
                     subscription.leave_job();
                 }
             }
@@ -170,11 +172,14 @@ impl Subscriptions {
                     .is_some_and(|filter| !filter.sets.is_empty());
             let along =
                 || goes_along.then(|| Code::Unavailable.because("another subset fell behind"));
+            // One that goes along may be anywhere, since the feed can have gone back for it.
+            let reached =
+                if causes.contains_key(&subscription.id) { commit.just_before() } else { Lsn(0) };
             let Some(cause) = causes.remove(&subscription.id).or_else(along) else { return Ok(()) };
             if subscription.lacks(commit, position) {
                 subscription.note_amendment_at(commit);
             }
-            let position = subscription.holds_up_to(position).max(commit.just_before());
+            let position = subscription.holds_up_to(position).max(reached);
             subscription.interrupt(Interruption::Behind(cause), position, out).map(drop)
         });
     }

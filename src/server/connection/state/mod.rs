@@ -161,7 +161,9 @@ impl Connection {
     }
 
     fn act_as(&mut self, identity: Arc<Identity>) {
-        self.subscriber.iter_mut().for_each(|subscriber| subscriber.set_identity(&identity));
+        if let Some((subscriber, earlier)) = self.subscriber.as_mut().zip(self.identity.as_ref()) {
+            subscriber.set_identity(earlier, &identity);
+        }
         self.identity = Some(identity);
     }
 }

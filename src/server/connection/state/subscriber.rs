@@ -107,10 +107,9 @@ impl Subscriber {
         self.feed.subscriptions.waiting().next().is_some()
     }
 
-    pub fn set_identity(&mut self, identity: &Identity) {
-        let is_same_user = std::mem::replace(&mut self.user, identity.user()) == self.user;
-        self.jobs.have_old_claims = self.wants_ticks();
-        self.feed.subscriptions.set_identity(&identity.role, identity.may_replay, is_same_user);
+    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity) {
+        (self.user, self.jobs.have_old_claims) = (identity.user(), self.wants_ticks());
+        self.feed.subscriptions.set_identity(earlier, identity);
     }
 
     /// For claims that take effect before their position: changes go on only if they stay the same.
@@ -181,8 +180,9 @@ impl Subscriber {
                 return Action::Read(cursor..self.target.offset);
             }
         }
-        self.feed.is_goal_due = self.is_goal_due();
-        match self.feed.pump(directory, out) {
+        let due_after =
+            self.feed.goal.as_ref().filter(|_| self.is_goal_due()).map(|goal| goal.horizon.lsn);
+        match self.feed.pump(directory, due_after, out) {
             Pause::Tired => return Action::Yield,
             Pause::NeedsParents(request) => return Action::FindParents(Box::new(request)),
             Pause::Exact if self.is_goal_due() => self.send_readies(out),
@@ -201,7 +201,7 @@ impl Subscriber {
             && self.feed.goal.as_ref().is_some_and(|goal| has_passed(goal.horizon));
         let occasion = if is_ready { Occasion::Ready } else { Occasion::Head };
         let occasion = (self.target.lsn() >= self.position()).then_some(occasion);
-        let edits = self.feed.subscriptions.edits;
+        let was_due = self.is_goal_due();
         self.feed.arrive(&self.target, occasion, out);
         if matches!(occasion, Some(Occasion::Ready))
             && self.is_goal_due()
@@ -209,9 +209,9 @@ impl Subscriber {
         {
             self.send_readies(out);
         }
-        // A subset that has just been changed may need something.
-        let is_done = self.feed.subscriptions.edits == edits
-            && !self.jobs.can_start(&self.feed.subscriptions);
+        let is_done = !self.feed.subscriptions.needs().any()
+            && !self.jobs.can_start(&self.feed.subscriptions)
+            && (was_due || !self.is_goal_due());
         if is_done {
             Action::Park { wants_every_head: self.is_goal_due() }
         } else {

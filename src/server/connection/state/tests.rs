@@ -3,9 +3,10 @@
 mod rig;
 
 use super::Command;
-use crate::log::Cut;
-use crate::protocol::{Code, Lsn, Response};
-use crate::server::subset::job::{Outcome, Report};
+use crate::log::{Commit, Cut};
+use crate::protocol::{Lsn, Response, TxnId, Xid};
+use crate::server::subset::job::{Outcome, Report, Work};
+use crate::server::subset::subscription::Phase;
 use rig::{Rig, identity};
 
 #[test]
@@ -131,7 +132,7 @@ fn progress_is_sent_only_to_a_client_that_has_a_position() {
 #[test]
 fn a_subset_that_falls_behind_holds_the_stream_only_the_second_time() {
     let mut rig = Rig::with_live(&["a", "b in c"]);
-    rig.step_failure = Some(Code::Unavailable.because("late"));
+
     let membership = rig.commit(&[("c", 1)]);
     rig.accept_write(membership);
     rig.commit(&[("a", 1)]);
@@ -147,6 +148,37 @@ fn a_subset_that_falls_behind_holds_the_stream_only_the_second_time() {
     assert!(rig.heard().is_empty());
     rig.run_job();
     assert_eq!(rig.heard(), ["TXN a:2", "READY a b in c", "TXN_ACCEPTED"]);
+}
+
+#[test]
+fn a_subset_that_goes_along_starts_from_where_its_own_rows_are() {
+    let mut rig = Rig::with_live(&["b in c", "a in c"]);
+    let (early, later) = (rig.now().end(), Lsn(rig.now().end().0 + 100));
+    let commit =
+        Commit { xid: Xid(1), id: TxnId(Default::default()), lsn: later, time: Default::default() };
+    rig.subscriber().feed.subscriptions.edit(|all| {
+        (all[0].phase, all[0].setbacks) = (Phase::Loading(Cut::at(early)), 1);
+        all[1].phase = Phase::Loading(Cut::at(early));
+    });
+    rig.fail_step(&commit, "b in c");
+    let Work::Amend(tasks, _) = rig.job().work else { panic!("it is a load") };
+    assert_eq!(
+        Vec::from_iter(tasks.iter().map(|(.., from)| from.end())),
+        [commit.just_before(), early]
+    );
+}
+
+#[test]
+fn a_subset_that_is_ahead_of_the_streams_catalog_waits_without_spinning() {
+    let mut rig = Rig::with_live(&["a"]);
+    rig.rewrite("b");
+    rig.subscribe(&["a", "b"], true);
+    let job = rig.job();
+    let (ticket, ahead) = (rig.begin(&job, 0), Cut::at(Lsn(rig.now().end().0 + 10)));
+    rig.finish(&job, ticket, ahead);
+    assert_eq!(rig.heard(), ["RESET b"]);
+    rig.commit(&[]);
+    assert_eq!(rig.heard(), ["READY a b, asked"]);
 }
 
 /// A job's snapshot sees some transactions, and the feed is anywhere by the time that it is done.

@@ -6,8 +6,8 @@ use crate::fanout::Head;
 use crate::filter::{Answers, Compiled, Condition, Directory, Filter, Program, Set};
 use crate::log::{Block, BlockBuilder, Change, Commit, Cut, Offset, Row, Span};
 use crate::protocol::{
-    Accepted, ChangeKind, HistoryId, Lsn, ProtocolError, ResetReason, Response, SubsetId,
-    TableName, TxnId, Xid,
+    Accepted, ChangeKind, Code, HistoryId, Lsn, ResetReason, Response, SubsetId, TableName, TxnId,
+    Xid,
 };
 use crate::server::connection::state::{Action, Admitted, Connection, Subscriber};
 use crate::server::metrics::Metrics;
@@ -25,7 +25,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
 
 pub struct Rig {
     pub state: Connection,
-    pub step_failure: Option<ProtocolError>,
+
     catalog: Arc<Catalog>,
     log: Vec<Arc<Block>>,
     jobs: VecDeque<Job>,
@@ -97,7 +97,7 @@ impl Rig {
     pub fn new() -> Rig {
         let mut rig = Rig {
             state: Connection::new(Some(identity("ann"))),
-            step_failure: None,
+
             catalog: catalog(""),
             log: Vec::new(),
             jobs: VecDeque::new(),
@@ -200,7 +200,7 @@ impl Rig {
 
     /// Until the state waits for an event.
     fn drive(&mut self) {
-        loop {
+        for _ in 0..10_000 {
             let (head, identity) = (self.head(), self.state.identity.clone().unwrap());
             let subscriber = self.state.subscriber.as_mut().unwrap();
             let action = subscriber.advance((&head, &self.directory), &identity, &mut self.out);
@@ -217,11 +217,7 @@ impl Rig {
                     continue;
                 }
                 Action::Start(job) => self.jobs.push_back(*job),
-                Action::Step(commit) => {
-                    let failure =
-                        (SubsetId("b in c".into()), Err(self.step_failure.clone().unwrap()));
-                    subscriber.stepped(&commit, [failure].into(), &mut self.out);
-                }
+                Action::Step(commit) => self.fail_step(&commit, "b in c"),
                 Action::Continue | Action::Park { .. } | Action::Hold => {}
                 _ => panic!("no test has such a subset"),
             }
@@ -229,6 +225,12 @@ impl Rig {
                 return;
             }
         }
+        panic!("it never comes to rest");
+    }
+
+    pub fn fail_step(&mut self, commit: &Commit, id: &str) {
+        let failure = (SubsetId(id.into()), Err(Code::Unavailable.because("late")));
+        self.state.subscriber.as_mut().unwrap().stepped(commit, [failure].into(), &mut self.out);
     }
 
     pub fn heard(&mut self) -> Vec<String> {
