@@ -23,7 +23,7 @@ impl<'a> Fields<'a> {
             .get(hint)
             .into_iter()
             .chain(&self.0)
-            .find(|(it, _)| it.0 == name)
+            .find(|(key, _)| key.0 == name)
             .map(|(_, json)| json.get())
     }
 }
@@ -90,6 +90,6 @@ pub struct Change<'a> {
 pub fn is_of_type(frame: &str, kind: &str) -> bool {
     frame
         .strip_prefix(r#"{"type":""#)
-        .and_then(|it| it.strip_prefix(kind))
-        .is_some_and(|it| it.starts_with('"'))
+        .and_then(|rest| rest.strip_prefix(kind))
+        .is_some_and(|rest| rest.starts_with('"'))
 }

@@ -26,12 +26,12 @@ impl TokenOptions {
             url.starts_with("ws://") || url.starts_with("wss://"),
             "the URL must be like ws://127.0.0.1:7070/sync"
         );
-        let given = self.token.as_deref().map(str::trim).filter(|it| !it.is_empty());
+        let given = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
         let token = match (given, &self.token_file) {
             (Some(_), Some(_)) => {
                 bail!("both --token and --token-file are set, as flags or as variables; keep one")
             }
-            (token, None) => token.map(|it| it.trim_start_matches('\u{feff}').to_owned()),
+            (token, None) => token.map(|token| token.trim_start_matches('\u{feff}').to_owned()),
             (None, Some(file)) => {
                 Some(text_file::secret(file).context("the token file is of no use")?)
             }
@@ -52,11 +52,11 @@ pub fn subject(login: &Login) -> Result<Option<String>> {
         )?
         .get("sub")
         .cloned();
-    Ok(subject.map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned)))
+    Ok(subject.map(|claim| claim.as_str().map_or_else(|| claim.to_string(), str::to_owned)))
 }
 
 pub fn subscription(subsets: impl Iterator<Item = impl Borrow<Subset>>) -> Result<Subscribe> {
-    let subsets = subsets.map(|it| to_raw_value(it.borrow())).collect::<Result<_, _>>()?;
+    let subsets = subsets.map(|subset| to_raw_value(subset.borrow())).collect::<Result<_, _>>()?;
     Ok(Subscribe { subsets: Some(subsets), ..Subscribe::default() })
 }
 

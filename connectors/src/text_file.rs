@@ -9,7 +9,7 @@ use std::path::Path;
 fn read(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     // UTF-16 without a byte-order mark passes for UTF-8 that is full of NULs.
-    let text = String::from_utf8(bytes).ok().filter(|it| !it.contains('\0'));
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     text.with_context(|| {
         format!("{} is UTF-16, or otherwise not UTF-8 text; save it as UTF-8", path.display())
     })
@@ -48,7 +48,7 @@ impl Toml {
     }
 
     pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
-        let line = 1 + self.text.bytes().take(span.start).filter(|it| *it == b'\n').count();
+        let line = 1 + self.text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
         anyhow!("{}, line {line}: {message:#}", self.name)
     }
 }

@@ -53,7 +53,9 @@ impl Defaults {
     pub fn fill_in(&self, table: &mut Table, library: &SchemaObjects) {
         let Some(entries) = self.0.get(&table.oid) else { return };
         for column in &mut table.columns {
-            let Some(entry) = entries.iter().find(|it| it.column == column.name) else { continue };
+            let Some(entry) = entries.iter().find(|entry| entry.column == column.name) else {
+                continue;
+            };
             let column = Arc::make_mut(column);
             column.default = entry.classify(column, library);
             // `ALTER DOMAIN` leaves the column's row alone, but clients must hear of it.
@@ -102,7 +104,12 @@ impl Entry {
 }
 
 fn base_type(library: &SchemaObjects, oid: u32, modifier: i32) -> (u32, i32) {
-    match library.types.iter().find(|it| it.oid == oid).and_then(|it| it.base) {
+    match library
+        .types
+        .iter()
+        .find(|user_type| user_type.oid == oid)
+        .and_then(|user_type| user_type.base)
+    {
         Some((base, modifier)) => base_type(library, base, modifier),
         None => (oid, modifier),
     }

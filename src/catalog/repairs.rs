@@ -73,7 +73,8 @@ impl Repairs {
         retries: bool,
     ) -> bool {
         let possible = repairs.iter().flat_map(Repair::hindrances);
-        self.failed = possible.filter_map(|it| self.failed.remove_entry(&it)).collect();
+        self.failed =
+            possible.filter_map(|hindrance| self.failed.remove_entry(&hindrance)).collect();
         let mut queue = Vec::from_iter(repairs);
         queue.sort_by_cached_key(|repair| self.failure_of(repair).map(|failed| failed.at));
         let mut has_done_any = false;
@@ -91,7 +92,10 @@ impl Repairs {
     }
 
     fn failure_of(&self, repair: &Repair) -> Option<&Failed> {
-        repair.hindrances().filter_map(|it| self.failed.get(&it)).max_by_key(|failed| failed.at)
+        repair
+            .hindrances()
+            .filter_map(|hindrance| self.failed.get(&hindrance))
+            .max_by_key(|failed| failed.at)
     }
 
     async fn attempt(&mut self, session: &Session, repair: &Repair) -> bool {
@@ -116,7 +120,9 @@ impl Repairs {
         };
         let count = 1 + self.failed.get(&hindrance).map_or(0, |failed| failed.count);
         if count == 1 {
-            let task = damage.as_ref().map_or(format!("`{sql}`"), |it| format!("{it}; mending it"));
+            let task = damage
+                .as_ref()
+                .map_or(format!("`{sql}`"), |damage| format!("{damage}; mending it"));
             // Repairs read no rows, so the message can quote none.
             tracing::warn!("{task} failed, and will be tried again: {error:#}");
         }

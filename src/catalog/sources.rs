@@ -53,7 +53,8 @@ impl Sources {
                 routine.inputs.iter().flat_map(|input| &input.default).chain(&routine.body)
             });
             let names = policies.chain(routines).flat_map(|text| referenced_names(text)).collect();
-            let definers = library.routines.iter().filter_map(|it| it.definer.clone()).collect();
+            let definers =
+                library.routines.iter().filter_map(|routine| routine.definer.clone()).collect();
             if (&names, &definers) == (&self.names, &self.definers) {
                 self.printed.retain(|object, _| present.contains(object));
                 return Ok(library);

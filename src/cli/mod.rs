@@ -146,7 +146,8 @@ fn run(command: Command) -> Result<()> {
         _ => None,
     };
     // A fan-out on every core starves the log's thread, and a proxy or Postgres on this machine.
-    let all_but_one = || std::thread::available_parallelism().map_or(1, |it| (it.get() - 1).max(1));
+    let all_but_one =
+        || std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1));
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     runtime.worker_threads(threads.map_or_else(all_but_one, usize::from)).enable_all();
     runtime.build()?.block_on(dispatch(command))

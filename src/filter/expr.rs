@@ -165,7 +165,9 @@ impl Op {
                 let values = expr.args.into_iter().filter_map(Expr::into_value);
                 Value::Array(values.collect()).into()
             }
-            _ if is_constant => expr.constant().map(|it| it.into_owned().into()).unwrap_or(expr),
+            _ if is_constant => {
+                expr.constant().map(|value| value.into_owned().into()).unwrap_or(expr)
+            }
             Op::Any(Test::EQUAL) if matches!(expr.args[1].value(), Some(Value::Array(_))) => {
                 expr.among()
             }
@@ -191,7 +193,8 @@ impl Expr {
     /// What a copy of it costs, without its arguments.
     pub fn weight(&self) -> usize {
         1 + self.value().map_or(0, |value| {
-            value.elements().iter().map(|it| 1 + it.text_len()).sum::<usize>() / NODE_BYTES
+            value.elements().iter().map(|element| 1 + element.text_len()).sum::<usize>()
+                / NODE_BYTES
         })
     }
 
@@ -238,7 +241,9 @@ impl Expr {
 
     /// The sets that it looks into.
     pub fn sets(&self) -> impl Iterator<Item = usize> {
-        self.all().filter_map(|expr| if let Op::Lookup(it) = expr.op { Some(it.set) } else { None })
+        self.all().filter_map(|expr| {
+            if let Op::Lookup(lookup) = expr.op { Some(lookup.set) } else { None }
+        })
     }
 
     /// The ranges whose rows it needs from outside.

@@ -199,7 +199,10 @@ impl Target {
             let kind = known.map(|(kind, ..)| kind.clone()).or(opaque.map(Kind::Opaque))?;
             return Some(Target { modifiers: modifiers(&kind, modifier), kind });
         }
-        let user_type = library.types.iter().find(|it| [it.oid, it.array_oid].contains(&oid))?;
+        let user_type = library
+            .types
+            .iter()
+            .find(|user_type| [user_type.oid, user_type.array_oid].contains(&oid))?;
         match user_type.base {
             _ if user_type.array_oid == oid => array_of(user_type.oid),
             Some((base, modifier)) => Target::of(base, modifier, library),

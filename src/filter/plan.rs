@@ -116,7 +116,9 @@ impl Planner {
         let mut conditions = flattened(&mut query.ranges, conditions);
         let gives_values = query.mode == Mode::Values;
         if query.ranges.is_empty()
-            || conditions.iter().any(|it| it.value().is_some_and(|it| !it.is_true()))
+            || conditions
+                .iter()
+                .any(|condition| condition.value().is_some_and(|value| !value.is_true()))
         {
             let holds = if query.ranges.is_empty() { Op::And.of(conditions) } else { false.into() };
             let values = [holds.clone(), Op::Array.of([output]), Value::Array(Vec::new()).into()];
@@ -130,11 +132,15 @@ impl Planner {
         while !query.ranges.is_empty() {
             let (ranges, theirs) = take_component(&mut query.ranges, &mut tied);
             let nested = Query { ranges, mode: Mode::Exists, place: query.place.clone() };
-            let is_local =
-                |it: &Expr| it.free_ranges().iter().all(|it| *it == range || nested.has(*it));
+            let is_local = |condition: &Expr| {
+                condition.free_ranges().iter().all(|free| *free == range || nested.has(*free))
+            };
             // Without the conditions on outer rows it still narrows this set, to the user's own part.
             if !theirs.iter().all(is_local) {
-                conditions.push(exists(&nested, theirs.iter().filter(|it| is_local(it)).cloned()));
+                conditions.push(exists(
+                    &nested,
+                    theirs.iter().filter(|condition| is_local(condition)).cloned(),
+                ));
             }
             conditions.push(exists(&nested, theirs));
         }
@@ -227,8 +233,9 @@ fn through_key(test: &Expr) -> Option<Expr> {
         };
         let [(range, source)] = query.ranges.as_slice() else { return None };
         let is_fixed = |name: &String| {
-            let mut sides =
-                conditions.iter().filter_map(|it| Some(&it.args[key_side(it, *range, &[])?].op));
+            let mut sides = conditions.iter().filter_map(|condition| {
+                Some(&condition.args[key_side(condition, *range, &[])?].op)
+            });
             sides.any(|side| matches!(side, Op::Column(field) if field.name == *name))
         };
         source.table.key.iter().all(is_fixed).then_some(())?;
@@ -265,7 +272,7 @@ fn among_rows(array: &Expr, test: &dyn Fn(Expr) -> Option<Expr>) -> Option<Expr>
         }
         (Op::NullIfEmpty, [inner]) => among_rows(inner, test),
         (Op::Coalesce, [inner, default])
-            if default.value().is_some_and(|it| it.elements().is_empty()) =>
+            if default.value().is_some_and(|value| value.elements().is_empty()) =>
         {
             among_rows(inner, test)
         }

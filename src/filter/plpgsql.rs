@@ -54,7 +54,7 @@ pub fn block(body: &str) -> Result<Block, ProtocolError> {
         }
     }
     let statements = reader.statements()?;
-    let has_ended = reader.word("end") && reader.0.iter().all(|it| *it == Token::SemiColon);
+    let has_ended = reader.word("end") && reader.0.iter().all(|token| *token == Token::SemiColon);
     let reads_found = tokens.iter().any(|token| is_word(token, "found"));
     let block = Block { conflict, variables, statements, reads_found };
     has_ended.then_some(block).ok_or_else(|| reader.unknown())
@@ -65,8 +65,9 @@ impl<'t> Reader<'t> {
         let variable = self.name()?;
         self.word("constant");
         let rest = self.until(|token| *token == Token::SemiColon)?;
-        let is_sign =
-            |it: &Token| matches!(it, Token::Assignment | Token::Eq) || is(it, Keyword::DEFAULT);
+        let is_sign = |token: &Token| {
+            matches!(token, Token::Assignment | Token::Eq) || is(token, Keyword::DEFAULT)
+        };
         let mut parts = rest.splitn(2, is_sign);
         let data_type = parts.next().unwrap_or_default().to_vec();
         let data_type = parse::whole(data_type, |parser| parser.parse_data_type());
@@ -75,8 +76,9 @@ impl<'t> Reader<'t> {
     }
 
     fn statements(&mut self) -> Result<Vec<Statement>, ProtocolError> {
-        let ends =
-            |token: &Token| ["end", "else", "elsif", "elseif"].iter().any(|it| is_word(token, it));
+        let ends = |token: &Token| {
+            ["end", "else", "elsif", "elseif"].iter().any(|word| is_word(token, word))
+        };
         let mut statements = Vec::new();
         while !self.0.first().is_none_or(ends) {
             if self.word("if") {
@@ -150,7 +152,7 @@ fn simple(tokens: &[Token]) -> Result<Statement, ProtocolError> {
         return Ok(Statement::Fetch(None, parse::value(reader.0)?));
     }
     if let Some(into) =
-        outermost(tokens, |it| is(it, Keyword::INTO)).filter(|_| reader.word("select"))
+        outermost(tokens, |token| is(token, Keyword::INTO)).filter(|_| reader.word("select"))
     {
         let mut target = Reader(&tokens[into + 1..]);
         let variable = target.name()?;

@@ -91,7 +91,8 @@ impl Definitions {
         self.observe();
         let mut reached = None;
         self.reached = lsn;
-        while let Some(reading) = self.superseded.pop_front_if(|it| lsn >= it.catalog_lsn) {
+        while let Some(reading) = self.superseded.pop_front_if(|reading| lsn >= reading.catalog_lsn)
+        {
             reached = Some(reading);
         }
         if let Some(reading) =

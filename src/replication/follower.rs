@@ -204,9 +204,10 @@ impl Follower {
         let label = Label { history: signer.history, slot: self.slot.clone() };
 
         transaction::require_spare_room(&self.scratch)?;
-        let same_history = recorder.as_ref().filter(|it| it.sink.label().history == label.history);
+        let same_history =
+            recorder.as_ref().filter(|recorder| recorder.sink.label().history == label.history);
         ensure!(
-            same_history.is_none_or(|it| it.position <= system.flushed),
+            same_history.is_none_or(|recorder| recorder.position <= system.flushed),
             Diverged(label.history)
         );
         // Only now: after a crash, a new slot would pass for one that vouches for the log.
@@ -352,7 +353,9 @@ impl Follower {
         if let Some(Unprintable(lsn)) = error.downcast_ref() {
             slot::advance(&Session::open(&self.database).await?, &self.slot, *lsn).await?;
         }
-        recorder.take_if(|it| it.is_torn() || it.sink.durable().borrow().failure.is_some());
+        recorder.take_if(|recorder| {
+            recorder.is_torn() || recorder.sink.durable().borrow().failure.is_some()
+        });
         // A slot never gets past text that has no UTF-8 form, nor, before Postgres 18, past a time
         // when its publication was missing.
         let is_stuck = matches!(

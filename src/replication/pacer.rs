@@ -60,7 +60,7 @@ mod tests {
         assert!(!pauses_after(pacer, 100, LATE / 2));
         let reads = [100, BATCH_BYTES, 100, 100, 100];
         assert_eq!(
-            reads.map(|it| pauses_after(pacer, it, late)),
+            reads.map(|bytes| pauses_after(pacer, bytes, late)),
             [true, false, true, false, false]
         );
         pacer.reconsider();

@@ -43,8 +43,9 @@ impl Partitions {
             && root == table.oid
         {
             let known = table.partitions.iter().find(|known| known.oid == partition);
-            has_left = known
-                .is_none_or(|it| it.joined_by.wrapping_sub(commit.xid.0 as u32) < SAVEPOINT_REACH);
+            has_left = known.is_none_or(|known| {
+                known.joined_by.wrapping_sub(commit.xid.0 as u32) < SAVEPOINT_REACH
+            });
             if !is_full {
                 self.doubts.insert(root, None);
             }

@@ -127,7 +127,8 @@ impl Sink {
         match self {
             Sink::Embedded { log, source, .. } => {
                 // The handles that connections hold do not reach into a new epoch.
-                if let Some(ended) = source.take_if(|it| it.signer.identity() != signer.identity())
+                if let Some(ended) =
+                    source.take_if(|source| source.signer.identity() != signer.identity())
                 {
                     ended.fanout.close();
                 }

@@ -56,7 +56,7 @@ impl Guesses {
         match self {
             Guesses::All => true,
             Guesses::Only(columns) => {
-                step.target.place(column).is_some_and(|it| columns.contains(&it))
+                step.target.place(column).is_some_and(|place| columns.contains(&place))
             }
         }
     }
@@ -81,7 +81,7 @@ impl Earlier {
         for entry in entries? {
             let (id, head): (String, &str) = (entry.try_get(0)?, entry.try_get(2)?);
             let trail = trail_in(head).unwrap_or_default();
-            let tables = trail.iter().map(|it| it.table).collect();
+            let tables = trail.iter().map(|entry| entry.table).collect();
             earlier.add(&id, trail);
             earlier.writes.insert(id, (entry.try_get(1)?, tables));
         }

@@ -73,7 +73,8 @@ impl Tactics {
             failures += 1;
         }
         if failures > 0 {
-            let dropped = step.priors.retain(|it| failures == 1 && step.values.has(&it.name));
+            let dropped =
+                step.priors.retain(|column| failures == 1 && step.values.has(&column.name));
             step.unfit_priors.extend(dropped);
         }
     }

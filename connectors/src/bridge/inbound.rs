@@ -59,7 +59,8 @@ impl Inbound {
                 .to_owned(),
             _ => return None,
         };
-        let [given, wanted] = [&given, &self.secret].map(|it| digest(&SHA256, it.as_bytes()));
+        let [given, wanted] =
+            [&given, &self.secret].map(|secret| digest(&SHA256, secret.as_bytes()));
         verify_slices_are_equal(given.as_ref(), wanted.as_ref()).ok()
     }
 
@@ -72,9 +73,9 @@ impl Inbound {
             .uri()
             .path()
             .strip_prefix(&self.path)
-            .and_then(|it| it.strip_prefix('/')?.split('/').next());
-        let resource = self.bridge.resources.iter().find(|it| {
-            name.is_some_and(|name| percent_decode_str(name).decode_utf8_lossy() == it.name)
+            .and_then(|rest| rest.strip_prefix('/')?.split('/').next());
+        let resource = self.bridge.resources.iter().find(|resource| {
+            name.is_some_and(|name| percent_decode_str(name).decode_utf8_lossy() == resource.name)
         });
         let resource = resource.ok_or_else(|| {
             (StatusCode::NOT_FOUND, format!("no table is bridged under this route; the routes are {0}/TABLE and {0}/TABLE/ID", self.path))
@@ -89,10 +90,9 @@ impl Inbound {
                 ));
             }
         };
-        let is_form = request
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|it| it.as_bytes().starts_with(b"application/x-www-form-urlencoded"));
+        let is_form = request.headers().get(CONTENT_TYPE).is_some_and(|content_type| {
+            content_type.as_bytes().starts_with(b"application/x-www-form-urlencoded")
+        });
         let body =
             timeout(BODY_TIMEOUT, Limited::new(request.into_body(), MAX_BODY_BYTES).collect())
                 .await;
@@ -136,16 +136,17 @@ impl Inbound {
         may_insert: bool,
     ) -> Result<String> {
         let mut slot = self.session.lock().await;
-        let session = match slot.take().filter(|it| !it.is_closed()) {
+        let session = match slot.take().filter(|session| !session.is_closed()) {
             Some(session) => session,
             None => ledger::connect(&self.bridge.database).await?,
         };
         let work = async {
             let id = Ledger { session: &session, resource }.receive(record, may_insert).await?;
-            let columns = resource.incoming.iter().map(|it| &it.column).chain([&resource.key.0]);
-            let fields = Vec::from_iter(
-                columns.map(|it| format!("jsonb_build_object({}, t.{})", literal(it), quoted(it))),
-            );
+            let columns =
+                resource.incoming.iter().map(|incoming| &incoming.column).chain([&resource.key.0]);
+            let fields = Vec::from_iter(columns.map(|column| {
+                format!("jsonb_build_object({}, t.{})", literal(column), quoted(column))
+            }));
             let sql = format!(
                 "select ({})::text from {} t where {}",
                 fields.join(" || "),
@@ -173,13 +174,14 @@ fn of_form(resource: &Resource, body: &[u8]) -> Result<Record> {
             .as_ref()
             .and_then(|wrap| name.strip_prefix(wrap)?.strip_prefix('[')?.strip_suffix(']'));
         let name = inner.unwrap_or(&name);
-        let is_text = resource
-            .incoming
-            .iter()
-            .any(|it| it.field.as_deref() == Some(name) && it.is_text && it.references.is_none());
+        let is_text = resource.incoming.iter().any(|incoming| {
+            incoming.field.as_deref() == Some(name)
+                && incoming.is_text
+                && incoming.references.is_none()
+        });
         record.set(
             name,
-            Some(value).filter(|it| !it.is_empty() || (is_text && name != DELETED_AT)),
+            Some(value).filter(|value| !value.is_empty() || (is_text && name != DELETED_AT)),
         )?;
     }
     Ok(record)

@@ -49,7 +49,7 @@ impl Link {
         match (self.version.as_deref(), local, &self.sent) {
             (None, ..) => true,
             (Some(version), None, sent) => {
-                version != GONE && sent.as_ref().is_none_or(|it| it.id(DELETED_AT).is_none())
+                version != GONE && sent.as_ref().is_none_or(|sent| sent.id(DELETED_AT).is_none())
             }
             (Some(GONE), Some(_), _) | (_, _, None) => true,
             (Some(version), Some(local), Some(sent)) => {
@@ -60,8 +60,8 @@ impl Link {
     }
 
     pub fn agree_on(&mut self, local: Option<Local>) {
-        self.version = Some(local.as_ref().map_or(GONE.into(), |it| it.version.clone()));
-        self.sent = local.map(|it| it.document).or(self.sent.take());
+        self.version = Some(local.as_ref().map_or(GONE.into(), |local| local.version.clone()));
+        self.sent = local.map(|local| local.document).or(self.sent.take());
     }
 }
 
@@ -125,8 +125,9 @@ impl Ledger<'_> {
     /// It stays locked until the transaction ends.
     pub async fn local(&self, id: &str) -> Result<Option<Local>> {
         let Resource { table, document, missing_parents, remote_id_column, .. } = self.resource;
-        let remote_id =
-            remote_id_column.as_ref().map_or("null".into(), |it| format!("nullif(t.{it}, '')"));
+        let remote_id = remote_id_column
+            .as_ref()
+            .map_or("null".into(), |column| format!("nullif(t.{column}, '')"));
         let sql = format!(
             "select json_build_object('version', {VERSION}, 'document', {document}, 'remote_id', {remote_id}, 'missing_parents', {missing_parents})::text from {} t where {} for no key update of t",
             table.sql,

@@ -76,8 +76,8 @@ pub async fn run(options: Options) -> Result<()> {
     let (span, pgwake, folder) =
         (pgwake.span(), pgwake.into_inner(), options.config.parent().unwrap_or(Path::new("")));
     let token = TokenOptions {
-        token: pgwake.token.map(|it| it.0),
-        token_file: pgwake.token_file.map(|it| folder.join(it)),
+        token: pgwake.token.map(|token| token.0),
+        token_file: pgwake.token_file.map(|file| folder.join(file)),
     };
     token
         .login(&pgwake.url.0)
@@ -92,7 +92,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     let (database, poll_interval) = (
         database::configured(database)?,
-        poll.map_or(Ok(Duration::from_secs(60)), |it| it.above_zero("poll"))?,
+        poll.map_or(Ok(Duration::from_secs(60)), |interval| interval.above_zero("poll"))?,
     );
 
     let prepare = async || {
@@ -117,8 +117,10 @@ pub async fn run(options: Options) -> Result<()> {
         say(format_args!("{resent} to be sent again"));
         return Ok(());
     }
-    let (overlap, tries) =
-        (overlap.map_or(DEFAULT_OVERLAP, |it| it.0), tries.map_or(15, |it| it.get()));
+    let (overlap, tries) = (
+        overlap.map_or(DEFAULT_OVERLAP, |overlap| overlap.0),
+        tries.map_or(15, |tries| tries.get()),
+    );
     let bridge = Arc::new(Bridge {
         database,
         api,
@@ -130,8 +132,11 @@ pub async fn run(options: Options) -> Result<()> {
         tries,
         news: watch::Sender::new(()),
     });
-    if let Some(config::Inbound { listen, secret, path }) = inbound.map(|it| it.into_inner()) {
-        let path = path.as_ref().map_or("/rest-sync", |it| it.0.trim_end_matches('/')).to_owned();
+    if let Some(config::Inbound { listen, secret, path }) =
+        inbound.map(|inbound| inbound.into_inner())
+    {
+        let path =
+            path.as_ref().map_or("/rest-sync", |path| path.0.trim_end_matches('/')).to_owned();
         let inbound = Arc::new(Inbound {
             bridge: bridge.clone(),
             secret: secret.0.trim().into(),
@@ -142,10 +147,13 @@ pub async fn run(options: Options) -> Result<()> {
     }
     eprintln!(
         "bridging {}",
-        Vec::from_iter(bridge.resources.iter().map(|it| it.name.as_str())).join(", ")
+        Vec::from_iter(bridge.resources.iter().map(|resource| resource.name.as_str())).join(", ")
     );
     let workers = try_join_all(
-        bridge.resources.iter().map(|it| persist(true, async || worker::work(&bridge, it).await)),
+        bridge
+            .resources
+            .iter()
+            .map(|resource| persist(true, async || worker::work(&bridge, resource).await)),
     );
     tokio::try_join!(workers, persist(true, async || stream::follow(&bridge).await)).map(drop)
 }

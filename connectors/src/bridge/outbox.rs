@@ -202,7 +202,7 @@ impl Ledger<'_> {
     ) -> Result<()> {
         let values = [
             Text::of(error.replace('\0', "")),
-            Text(pause.map(|it| it.as_secs_f64().to_string())),
+            Text(pause.map(|pause| pause.as_secs_f64().to_string())),
             Text::of(must_wait),
         ];
         self.change_entry(id, "tries = tries + 1, error = $2, due_at = now() + make_interval(secs => $3), must_wait = $4", &values).await

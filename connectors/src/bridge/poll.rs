@@ -33,7 +33,7 @@ impl<'a> Poller<'a> {
 
     /// Why the cursor waits, if it does.
     pub fn obstacle(&self) -> Option<String> {
-        let (id, (.., error)) = self.failed.iter().min_by_key(|it| it.1.0)?;
+        let (id, (.., error)) = self.failed.iter().min_by_key(|(_, (place, ..))| *place)?;
         Some(format!(
             "the cursor waits for {} of its records: record {id}: {error:#}",
             self.failed.len()
@@ -82,7 +82,7 @@ impl<'a> Poller<'a> {
                 "insert into pgwake_bridge.cursors values ({name}, $1, $2) on conflict (resource) do update set since = $1, began = $2"
             );
             session
-                .optional_row(&sql, &[Text::of(since), Text(began.map(|it| it.to_string()))])
+                .optional_row(&sql, &[Text::of(since), Text(began.map(|time| time.to_string()))])
                 .await?;
         }
         Ok(())
@@ -122,16 +122,19 @@ impl<'a> Poller<'a> {
     async fn take_orphans(&mut self) -> Result<()> {
         let incoming = &self.ledger.resource.incoming;
         let circular = Vec::from_iter(
-            incoming.iter().filter(|it| it.is_circular).filter_map(|it| it.field.as_ref()),
+            incoming
+                .iter()
+                .filter(|incoming| incoming.is_circular)
+                .filter_map(|incoming| incoming.field.as_ref()),
         );
         for is_last in [false, true] {
             let mut orphans = Vec::from_iter(
                 self.failed
                     .values()
-                    .filter(|it| it.2.is::<Orphan>())
-                    .map(|it| (it.0, it.1.clone())),
+                    .filter(|(.., error)| error.is::<Orphan>())
+                    .map(|(place, record, _)| (*place, record.clone())),
             );
-            orphans.sort_by_key(|it| std::cmp::Reverse(it.0));
+            orphans.sort_by_key(|(place, _)| std::cmp::Reverse(*place));
             for (_, record) in orphans.iter().filter(|_| is_last && !circular.is_empty()) {
                 let mut bare = record.clone();
                 bare.0.retain(|field, _| !circular.contains(&field));

@@ -24,7 +24,7 @@ impl Ledger<'_> {
         if let Some(link) = self
             .by_remote_id(record)
             .await?
-            .filter(|it| it.version.is_some() && has_no_news(record, it))
+            .filter(|link| link.version.is_some() && has_no_news(record, link))
         {
             return Ok(link.local_id);
         }
@@ -49,8 +49,8 @@ impl Ledger<'_> {
     async fn by_external_id(&self, record: &Record) -> Result<Option<Link>> {
         let Some(local_id) = record.id(EXTERNAL_ID) else { return Ok(None) };
         if let Some(link) = self.link("local_id", &local_id).await? {
-            return Ok(Some(link).filter(|it| {
-                it.remote_id.is_none() || record.id(&self.resource.id_field).is_none()
+            return Ok(Some(link).filter(|link| {
+                link.remote_id.is_none() || record.id(&self.resource.id_field).is_none()
             }));
         }
         let sql = format!(
@@ -62,7 +62,7 @@ impl Ledger<'_> {
         self.session.run("savepoint id").await?;
         match self.session.optional_row(&sql, &[Text::of(&local_id)]).await {
             // It is not even of our key's type.
-            Err(error) if sqlstate(&error).is_some_and(|it| it.code().starts_with("22")) => {
+            Err(error) if sqlstate(&error).is_some_and(|state| state.code().starts_with("22")) => {
                 self.session.run("rollback to id").await.map(|()| None)
             }
             row => Ok(row?.map(|_| Link { local_id, ..Link::default() })),
@@ -105,7 +105,7 @@ impl Ledger<'_> {
         }
         news.0.retain(|field, _| !record.agrees_on(field, &link.remote));
         if link.is_unsent(local.as_ref())
-            && !local.as_ref().is_some_and(|it| has_arrived(record, &link, it))
+            && !local.as_ref().is_some_and(|local| has_arrived(record, &link, local))
         {
             if self.note_conflict(record, &link, local.as_ref()).await? {
                 // It is sent even if it is undone meanwhile.
@@ -130,11 +130,12 @@ impl Ledger<'_> {
         local: Option<&Local>,
     ) -> Result<bool> {
         let Some((sent, local)) = link.sent.as_ref().zip(local) else { return Ok(false) };
-        let is_blank = |it: &Incoming| {
-            it.field.as_ref().is_some_and(|field| {
+        let is_blank = |incoming: &Incoming| {
+            incoming.field.as_ref().is_some_and(|field| {
                 link.remote.get(field).is_none()
-                    && [sent, &local.document].map(|it| it.get(field)) == [Some("null"); 2]
-                    && record.get(field).is_some_and(|it| it != "null")
+                    && [sent, &local.document].map(|document| document.get(field))
+                        == [Some("null"); 2]
+                    && record.get(field).is_some_and(|json| json != "null")
             })
         };
         self.update(record, &link.local_id, is_blank).await?;
@@ -151,10 +152,10 @@ impl Ledger<'_> {
         let pending = std::mem::take(&mut link.pending);
         match (local, &link.remote_id) {
             (Some(local), _) => {
-                let is_due = |it: &Incoming| match &it.field {
+                let is_due = |incoming: &Incoming| match &incoming.field {
                     None => !news.0.is_empty() || !pending.is_empty(),
-                    Some(field) if it.echo == Echo::None && pending.contains(field) => true,
-                    Some(_) if it.echo == Echo::OfAnother => true,
+                    Some(field) if incoming.echo == Echo::None && pending.contains(field) => true,
+                    Some(_) if incoming.echo == Echo::OfAnother => true,
                     // What it would send anyway may not convert back to the same.
                     Some(field) => {
                         news.get(field).is_some() && !news.agrees_on(field, &local.document)
@@ -178,7 +179,7 @@ impl Ledger<'_> {
         link: &Link,
         local: Option<&Local>,
     ) -> Result<bool> {
-        let Some(ours) = local.map(|it| &it.document).or(link.sent.as_ref()) else {
+        let Some(ours) = local.map(|local| &local.document).or(link.sent.as_ref()) else {
             return Ok(false);
         };
         let mut changed = record.clone();
@@ -194,7 +195,7 @@ impl Ledger<'_> {
                 && !link
                     .sent
                     .as_ref()
-                    .is_some_and(|it| link.version.is_none() && record.agrees_on(field, it))
+                    .is_some_and(|sent| link.version.is_none() && record.agrees_on(field, sent))
         });
         if !changed.0.is_empty() {
             let sql = format!(
@@ -218,13 +219,15 @@ impl Ledger<'_> {
         record: &Record,
         is_due: impl Fn(&Incoming) -> bool,
     ) -> Result<Vec<&Incoming>> {
-        let is_there =
-            |it: &&Incoming| it.field.as_ref().is_none_or(|field| record.get(field).is_some());
-        let columns =
-            Vec::from_iter(self.resource.incoming.iter().filter(is_there).filter(|it| is_due(it)));
+        let is_there = |incoming: &&Incoming| {
+            incoming.field.as_ref().is_none_or(|field| record.get(field).is_some())
+        };
+        let columns = Vec::from_iter(
+            self.resource.incoming.iter().filter(is_there).filter(|incoming| is_due(incoming)),
+        );
         for Incoming { field, references, .. } in &columns {
             if let Some((resource, id)) =
-                references.clone().zip(field.as_ref().and_then(|it| record.id(it)))
+                references.clone().zip(field.as_ref().and_then(|field| record.id(field)))
             {
                 let sql = "select from pgwake_bridge.links where (resource, remote_id) = ($1, $2)";
                 ensure!(
@@ -249,11 +252,11 @@ impl Ledger<'_> {
         let key = quoted(&resource.key.0);
         let ids = [
             local_id.map(|_| (key.clone(), format!("$2::text::{}", resource.key.1))),
-            resource.remote_id_column.clone().map(|it| (it, "$3::text".into())),
+            resource.remote_id_column.clone().map(|column| (column, "$3::text".into())),
         ];
         let (columns, values): (Vec<_>, Vec<_>) = incoming
             .iter()
-            .map(|it| (quoted(&it.column), format!("({})", it.sql)))
+            .map(|incoming| (quoted(&incoming.column), format!("({})", incoming.sql)))
             .chain(ids.into_iter().flatten())
             .unzip();
         let row = match columns.is_empty() {
@@ -286,19 +289,21 @@ impl Ledger<'_> {
         is_due: impl Fn(&Incoming) -> bool,
     ) -> Result<()> {
         let incoming = self.incoming(record, is_due).await?;
-        let each =
-            |part: fn(&Incoming) -> String| Vec::from_iter(incoming.iter().map(|it| part(it)));
+        let each = |part: fn(&Incoming) -> String| {
+            Vec::from_iter(incoming.iter().map(|incoming| part(incoming)))
+        };
         if !incoming.is_empty() {
             let sql = format!(
                 "update {} t set {} where {} and ({})",
                 self.resource.table.sql,
-                each(|it| format!("{} = ({})", quoted(&it.column), it.sql)).join(", "),
+                each(|incoming| format!("{} = ({})", quoted(&incoming.column), incoming.sql))
+                    .join(", "),
                 self.resource.has_key("$2"),
-                each(|it| format!(
+                each(|incoming| format!(
                     "t.{}::text is distinct from ({})::{}::text",
-                    quoted(&it.column),
-                    it.sql,
-                    it.type_name
+                    quoted(&incoming.column),
+                    incoming.sql,
+                    incoming.type_name
                 ))
                 .join(" or "),
             );
@@ -329,7 +334,7 @@ fn has_arrived(
             || (record.get(field).is_none() && document.get(field) == Some("null"))
     };
     let is_last =
-        link.version.is_none() && link.sent.as_ref().is_none_or(|it| it.is_exactly(document));
+        link.version.is_none() && link.sent.as_ref().is_none_or(|sent| sent.is_exactly(document));
     is_last
         && missing_parents.is_empty()
         && document.0.keys().all(|field| field == EXTERNAL_ID || is_there(field))

@@ -23,13 +23,13 @@ fn is_same(one: &str, other: &str) -> bool {
     }
     let [one_text, other_text] = [one, other].map(text);
     let both = |parse: fn(&str) -> Option<Value>| {
-        parse(&one_text).is_some_and(|it| Some(it) == parse(&other_text))
+        parse(&one_text).is_some_and(|parsed| Some(parsed) == parse(&other_text))
     };
     let number = |text: &str| {
         Some(text.parse::<BigDecimal>().ok()?.normalized().to_scientific_notation().into())
     };
     one_text == other_text
-        || match [one, other].map(|it| it.as_bytes()[0]) {
+        || match [one, other].map(|json| json.as_bytes()[0]) {
             [b'"', b'"'] => both(|text| {
                 Some(text.replace(" UTC", "Z").parse::<Timestamp>().ok()?.to_string().into())
             }),
@@ -48,7 +48,7 @@ impl Record {
     }
 
     pub fn get(&self, field: &str) -> Option<&str> {
-        self.0.get(field).map(|it| it.get())
+        self.0.get(field).map(|json| json.get())
     }
 
     pub fn set(&mut self, field: &str, value: impl Serialize) -> Result<()> {
@@ -59,9 +59,9 @@ impl Record {
     /// As text, unless it is absent, null or empty.
     pub fn id(&self, field: &str) -> Option<String> {
         self.get(field)
-            .filter(|it| *it != "null")
-            .map(|it| text(it).into_owned())
-            .filter(|it| !it.is_empty())
+            .filter(|json| *json != "null")
+            .map(|json| text(json).into_owned())
+            .filter(|id| !id.is_empty())
     }
 
     pub fn updated_at(&self) -> Option<Timestamp> {

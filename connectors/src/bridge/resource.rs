@@ -89,7 +89,7 @@ impl Reading<'_> {
 
     /// Returns its name, and its configuration.
     async fn referenced(&self, table: &str) -> Result<(String, &config::Resource)> {
-        let other = self.others.iter().map(Spanned::get_ref).find(|it| it.table == table);
+        let other = self.others.iter().map(Spanned::get_ref).find(|other| other.table == table);
         let other = other.with_context(|| {
             format!("`references` must be the `table` of a [[resource]], and \"{table}\" is not")
         })?;
@@ -100,20 +100,21 @@ impl Reading<'_> {
     }
 
     async fn sent(&self, Sent { column, references, sql }: &Sent) -> Result<String> {
-        let sql = match (column.as_ref().map(|it| self.column(it)).transpose()?, references, sql) {
-            (Some(column), None, None) => format!("t.{}", quoted(&column.name)),
-            // As the remote wrote it, a number or a string.
-            (Some(column), Some(other), None) => {
-                let (name, other) = self.referenced(other).await?;
-                format!(
-                    "select coalesce(l.remote -> {}, to_jsonb(l.remote_id)) {}",
-                    literal(other.id_field.as_deref().unwrap_or("id")),
-                    parent(&name, &column.name)
-                )
-            }
-            (None, None, Some(sql)) => format!("select ({sql}\n)"),
-            _ => bail!("give `column`, perhaps with `references`, or else `sql`"),
-        };
+        let sql =
+            match (column.as_ref().map(|name| self.column(name)).transpose()?, references, sql) {
+                (Some(column), None, None) => format!("t.{}", quoted(&column.name)),
+                // As the remote wrote it, a number or a string.
+                (Some(column), Some(other), None) => {
+                    let (name, other) = self.referenced(other).await?;
+                    format!(
+                        "select coalesce(l.remote -> {}, to_jsonb(l.remote_id)) {}",
+                        literal(other.id_field.as_deref().unwrap_or("id")),
+                        parent(&name, &column.name)
+                    )
+                }
+                (None, None, Some(sql)) => format!("select ({sql}\n)"),
+                _ => bail!("give `column`, perhaps with `references`, or else `sql`"),
+            };
         self.session
             .prepare(&format!("select to_jsonb(({sql})) from {} t", self.table.sql))
             .await
@@ -128,9 +129,9 @@ impl Reading<'_> {
     ) -> Result<Incoming> {
         let Column { type_name, is_text, .. } = self.column(column)?;
         let value = |arrow: &str| {
-            field
-                .as_ref()
-                .map_or("null::text".into(), |it| format!("$1::jsonb {arrow} {}", literal(it)))
+            field.as_ref().map_or("null::text".into(), |field| {
+                format!("$1::jsonb {arrow} {}", literal(field))
+            })
         };
         let typed = |json: String| {
             format!(
@@ -140,15 +141,17 @@ impl Reading<'_> {
         let (mut references, mut is_circular) = (references, false);
         if let Some(table) = &mut references {
             let (name, other) = self.referenced(table).await?;
-            let sent = other.send.values().map(|it| &it.get_ref().0.references);
-            let mut back =
-                sent.chain(other.receive.iter().flatten().map(|it| &it.1.get_ref().0.references));
-            (*table, is_circular) = (name, back.any(|it| it.as_ref() == Some(&self.config.table)));
+            let sent = other.send.values().map(|mapping| &mapping.get_ref().0.references);
+            let mut back = sent.chain(
+                other.receive.iter().flatten().map(|(_, mapping)| &mapping.get_ref().0.references),
+            );
+            (*table, is_circular) =
+                (name, back.any(|target| target.as_ref() == Some(&self.config.table)));
         }
         let echo = match field
             .as_ref()
-            .and_then(|it| self.config.send.get(it))
-            .map(|it| &it.get_ref().0)
+            .and_then(|field| self.config.send.get(field))
+            .map(|mapping| &mapping.get_ref().0)
         {
             None if field.as_deref() != Some(DELETED_AT) => Echo::None,
             Some(sent)
@@ -156,7 +159,7 @@ impl Reading<'_> {
                     && !sent
                         .sql
                         .as_ref()
-                        .is_some_and(|it| it.to_lowercase().contains(&column.to_lowercase())) =>
+                        .is_some_and(|sql| sql.to_lowercase().contains(&column.to_lowercase())) =>
             {
                 Echo::OfAnother
             }
@@ -212,10 +215,10 @@ impl Resource {
             .await?
             .ok_or_else(|| fault(format!("there is no table {}", config.table)))?;
         ensure!(
-            all[..place].iter().all(|it| it.get_ref().table != config.table),
+            all[..place].iter().all(|earlier| earlier.get_ref().table != config.table),
             fault(format!("table {} is bridged twice", config.table))
         );
-        let [key] = Vec::from_iter(table.columns.iter().filter(|it| it.is_key))[..] else {
+        let [key] = Vec::from_iter(table.columns.iter().filter(|column| column.is_key))[..] else {
             return Err(fault(format!("table {} needs a primary key of one column", config.table)));
         };
         ensure!(
@@ -265,7 +268,7 @@ impl Resource {
             );
             outgoing.insert(field, reading.at(entry.span(), reading.sent(sent).await)?);
             if let Some(column) =
-                column.as_ref().filter(|it| config.receive.is_none() && **it != key.name)
+                column.as_ref().filter(|name| config.receive.is_none() && **name != key.name)
             {
                 wanted.insert(
                     column,
@@ -309,17 +312,20 @@ impl Resource {
             .type_name
             .split('(')
             .next()
-            .map(|it| if it == "character" { "bpchar" } else { it })
+            .map(|base| if base == "character" { "bpchar" } else { base })
             .unwrap_or_default();
         Ok(Resource {
             name: table.as_pgwake_names_it(),
             key: (key.name.clone(), key_type.into()),
-            remote_id_column: config.remote_id_column.as_ref().map(|it| quoted(it.get_ref())),
+            remote_id_column: config
+                .remote_id_column
+                .as_ref()
+                .map(|column| quoted(column.get_ref())),
             index: config.index.0.clone(),
             create: config
                 .create
                 .as_ref()
-                .map_or_else(|| without_query(&config.index.0).into(), |it| it.0.clone()),
+                .map_or_else(|| without_query(&config.index.0).into(), |path| path.0.clone()),
             update: config.update.get_ref().0.clone(),
             wrap: config.wrap.clone(),
             layout: Layout {
@@ -358,7 +364,7 @@ impl Resource {
     }
 
     pub fn record(&self, json: &[u8]) -> Result<Record> {
-        Record::parse(json).map(|it| self.unwrapped(it))
+        Record::parse(json).map(|record| self.unwrapped(record))
     }
 
     /// From inside its wrapping, if it has that, and without fields that are not needed and that Postgres cannot store.
@@ -367,12 +373,12 @@ impl Resource {
             .wrap
             .as_ref()
             .filter(|_| record.get(&self.id_field).is_none())
-            .and_then(|it| record.get(it));
+            .and_then(|wrapper| record.get(wrapper));
         let mut record =
             inner.and_then(|json| Record::parse(json.as_bytes()).ok()).unwrap_or(record);
         record.0.retain(|field, json| {
             !json.get().contains("\\u0000")
-                || self.incoming.iter().any(|it| it.field.as_ref() == Some(field))
+                || self.incoming.iter().any(|incoming| incoming.field.as_ref() == Some(field))
         });
         record
     }

@@ -30,7 +30,7 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
         ledger::connect(&bridge.database).await?,
         Connection::open(&bridge.token.login(&bridge.url)?).await?,
     );
-    let tables = bridge.resources.iter().map(|it| &it.name);
+    let tables = bridge.resources.iter().map(|resource| &resource.name);
     link.send(&Request::Subscribe(changes_of(tables)?)).await?;
     // Those that were under way at the last comparison. The stream may start after the commit of one.
     let mut under_way = Vec::new();
@@ -61,7 +61,7 @@ pub async fn follow(bridge: &Bridge) -> Result<Infallible> {
             .resources
             .iter()
             .zip(written)
-            .filter(|it| it.1.as_ref().is_none_or(|ids| !ids.is_empty()))
+            .filter(|(_, ids)| ids.as_ref().is_none_or(|ids| !ids.is_empty()))
         {
             Ledger { session: &session, resource }.mark(ids.map(Vec::from_iter).as_deref()).await?;
             bridge.news.send_replace(());
@@ -108,8 +108,11 @@ fn note(
     let Txn { xid, changes, .. } = serde_json::from_str::<Message<_>>(frame)?.payload;
     xids.push(xid.to_string());
     for change in changes {
-        for (resource, ids) in
-            bridge.resources.iter().zip(&mut *written).filter(|it| it.0.name == change.table.0)
+        for (resource, ids) in bridge
+            .resources
+            .iter()
+            .zip(&mut *written)
+            .filter(|(resource, _)| resource.name == change.table.0)
         {
             ids.take_if(|ids| change.kind == ChangeKind::Truncate || ids.len() > MAX_IDS);
             let keys = [&change.prior, &change.post]

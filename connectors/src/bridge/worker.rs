@@ -87,7 +87,7 @@ impl Worker<'_> {
     fn heed<'e>(&mut self, error: &'e Error) -> Option<&'e Failure> {
         let failure = error.downcast_ref::<Failure>();
         self.quiet_until = Instant::now()
-            + failure.and_then(|it| it.retry_after).unwrap_or_default().min(MAX_PAUSE);
+            + failure.and_then(|failure| failure.retry_after).unwrap_or_default().min(MAX_PAUSE);
         failure
     }
 
@@ -101,7 +101,7 @@ impl Worker<'_> {
         let fault = fault.map(|error| format!("{error:#}"));
         let (warning, interval) =
             (fault.clone().or_else(|| self.poller.obstacle()), self.bridge.poll_interval);
-        if let Some(warning) = warning.as_ref().filter(|it| **it != self.warning) {
+        if let Some(warning) = warning.as_ref().filter(|warning| **warning != self.warning) {
             eprintln!("warning: {}: {warning}", self.ledger.resource.name);
         }
         self.failed_polls = warning.as_ref().map_or(0, |_| self.failed_polls + u32::from(is_due));
@@ -121,8 +121,9 @@ impl Worker<'_> {
         };
         let (api, tries, failure) = (&self.bridge.api, tries + 1, self.heed(&error));
         // A request that had no answer gets as long again, so that the next does not overtake it.
-        let least =
-            failure.and_then(|it| it.retry_after.max(it.is_in_doubt.then_some(api.timeout)));
+        let least = failure.and_then(|failure| {
+            failure.retry_after.max(failure.is_in_doubt.then_some(api.timeout))
+        });
         let pause = (tries < self.bridge.tries).then(|| {
             api.pause_after(tries, MAX_PAUSE).max(least.unwrap_or_default().min(24 * MAX_PAUSE))
         });
@@ -211,7 +212,9 @@ impl Worker<'_> {
         let mut pages = Pages::new(api, &resource.layout, resource.listing(api, &parameters)?);
         while let Some(records) = pages.next(|json| resource.record(json.as_bytes())).await? {
             // Not every remote filters.
-            for record in records.iter().filter(|it| it.id(EXTERNAL_ID).as_deref() == Some(id)) {
+            for record in
+                records.iter().filter(|record| record.id(EXTERNAL_ID).as_deref() == Some(id))
+            {
                 self.ledger.receive(record, true).await.context("the remote has it already")?;
             }
         }

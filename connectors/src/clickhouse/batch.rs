@@ -80,8 +80,8 @@ impl Batch {
         if plan.pair.inherited.iter().any(is_dolosses) {
             return Ok(());
         }
-        let changed = plan.fields.iter().filter(|it| {
-            action == Action::Update && it.counts_as_a_change && it.differs(prior, post)
+        let changed = plan.fields.iter().filter(|field| {
+            action == Action::Update && field.counts_as_a_change && field.differs(prior, post)
         });
         let changed = Vec::from_iter(changed);
         let segment = &mut self.segments[*segment];
@@ -96,11 +96,11 @@ impl Batch {
             anyhow::Ok(())
         };
         // Or the old key's last row would say that it still exists.
-        if action == Action::Delete || changed.iter().any(|it| it.is_key) {
+        if action == Action::Delete || changed.iter().any(|field| field.is_key) {
             push(Action::Delete, prior, &[])?;
         }
         if matches!(action, Action::Insert | Action::Truncate) || !changed.is_empty() {
-            push(action, post, &Vec::from_iter(changed.iter().map(|it| it.name.as_str())))?;
+            push(action, post, &Vec::from_iter(changed.iter().map(|field| field.name.as_str())))?;
         }
         self.rows += segment.rows.len() - before.0;
         self.bytes += segment.data.len() - before.1;
@@ -115,15 +115,18 @@ impl Batch {
         // Older rows may well be from before a column was added.
         if time > self.began && !shape.columns.is_empty() {
             let is_fed = |name: &str| {
-                plan.fields.iter().any(|it| it.name == name)
-                    || pair.columns.iter().all(|it| it.name != name)
+                plan.fields.iter().any(|field| field.name == name)
+                    || pair.columns.iter().all(|column| column.name != name)
             };
             unfed(&pair.target, is_fed)
-                .filter(|it| self.warned.insert(it.clone()))
-                .for_each(|it| eprintln!("warning: {it}"));
+                .filter(|warning| self.warned.insert(warning.clone()))
+                .for_each(|warning| eprintln!("warning: {warning}"));
         }
         let (table, sql) = (shape.table.clone(), format!("({}) {}", plan.columns(), plan.format()));
-        let place = self.segments.iter().position(|it| (&it.table, &it.sql) == (&table, &sql));
+        let place = self
+            .segments
+            .iter()
+            .position(|segment| (&segment.table, &segment.sql) == (&table, &sql));
         let place = place.unwrap_or_else(|| {
             self.segments.push(Segment { table, sql, ..Segment::default() });
             self.segments.len() - 1

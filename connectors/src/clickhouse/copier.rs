@@ -127,7 +127,7 @@ impl<S: Source> Copier<'_, S> {
                 self.known.as_ref().filter(|_| is_endless && listed_at.elapsed() > TABLES_INTERVAL)
             {
                 ensure!(
-                    self.source.tables().await?.iter().all(|it| known.contains(&it.name)),
+                    self.source.tables().await?.iter().all(|table| known.contains(&table.name)),
                     Outdated
                 );
                 listed_at = Instant::now();

@@ -77,15 +77,15 @@ pub async fn targets(
         let (own, columns): (Vec<_>, Vec<_>) = rows
             .iter()
             .map(column)
-            .partition(|it| CHANGELOG.iter().any(|(name, _)| *name == it.name));
+            .partition(|column| CHANGELOG.iter().any(|(name, _)| *name == column.name));
         if !is_wanted(name) {
             has_others |= own.len() == CHANGELOG.len();
             continue;
         }
         for (wanted, type_name) in CHANGELOG {
-            let is_there = own
-                .iter()
-                .any(|it| it.name == wanted && it.parsed == Type::parse(type_name, &days));
+            let is_there = own.iter().any(|column| {
+                column.name == wanted && column.parsed == Type::parse(type_name, &days)
+            });
             ensure!(
                 is_there,
                 "ClickHouse's table \"{name}\" needs the column {wanted} {type_name}; see --print-schema"

@@ -36,7 +36,7 @@ impl Node {
                 _ => None,
             }
         };
-        Node::from_json(text).or_else(yaml).filter(|it| match it {
+        Node::from_json(text).or_else(yaml).filter(|node| match node {
             Node::Literal(json) => json == "null",
             other => !matches!(other, Node::Text(_)),
         })
@@ -47,7 +47,7 @@ impl Node {
         let inner = |yaml| Node::of_yaml(yaml, depth.checked_sub(1)?);
         Some(match yaml {
             Yaml::Representation(text, ScalarStyle::Plain, tag)
-                if tag.as_ref().is_none_or(|it| it.suffix != "str") =>
+                if tag.as_ref().is_none_or(|tag| tag.suffix != "str") =>
             {
                 match &**text {
                     "" | "~" | "null" | "Null" | "NULL" => Node::Literal("null".into()),
@@ -55,7 +55,7 @@ impl Node {
                         Node::Literal(text.to_lowercase())
                     }
                     _ => Node::from_json(text)
-                        .filter(|it| matches!(it, Node::Literal(_)))
+                        .filter(|node| matches!(node, Node::Literal(_)))
                         .unwrap_or(Node::Text(text.to_string())),
                 }
             }
@@ -105,8 +105,8 @@ impl Node {
     pub fn visit(&mut self, visitor: &impl Fn(&mut Node)) {
         visitor(self);
         match self {
-            Node::Object(fields) => fields.values_mut().for_each(|it| it.visit(visitor)),
-            Node::Array(items) => items.iter_mut().for_each(|it| it.visit(visitor)),
+            Node::Object(fields) => fields.values_mut().for_each(|field| field.visit(visitor)),
+            Node::Array(items) => items.iter_mut().for_each(|item| item.visit(visitor)),
             Node::Text(_) | Node::Literal(_) => {}
         }
     }
@@ -140,7 +140,7 @@ impl fmt::Display for Node {
                 items
                     .iter()
                     .enumerate()
-                    .try_for_each(|(place, it)| write!(out, "{}{it}", comma(place)))?;
+                    .try_for_each(|(place, item)| write!(out, "{}{item}", comma(place)))?;
                 out.write_str("]")
             }
             Node::Text(text) => out.write_str(&quoted(text)?),

@@ -40,7 +40,7 @@ impl<'a> Staging<'a> {
     }
 
     pub fn copies(&self, column: &str) -> bool {
-        self.pair.target.columns.iter().any(|it| it.name == column)
+        self.pair.target.columns.iter().any(|copied| copied.name == column)
     }
 
     fn plan(&self) -> Result<&Plan> {
@@ -58,7 +58,7 @@ impl<'a> Staging<'a> {
             .fields
             .iter()
             .enumerate()
-            .map(|(place, it)| format!("pgwake_{place} {}", it.type_name));
+            .map(|(place, field)| format!("pgwake_{place} {}", field.type_name));
         let sql = format!(
             "CREATE TABLE {} ({}, identity UInt128, version UInt64, is_gone UInt8) ENGINE = ReplacingMergeTree(version) ORDER BY identity",
             self.table(),
@@ -89,8 +89,9 @@ impl<'a> Staging<'a> {
         cells: Option<&[Cell<'_>]>,
     ) -> Result<()> {
         self.count += 1;
-        let identity =
-            key.map_or([self.count, 0], |key| self.hashers.each_ref().map(|it| it.hash_one(key)));
+        let identity = key.map_or([self.count, 0], |key| {
+            self.hashers.each_ref().map(|hasher| hasher.hash_one(key))
+        });
         let out = if cells.is_some() { &mut self.rows } else { &mut self.removals };
         if let Some((plan, cells)) = self.plan.as_ref().zip(cells) {
             plan.encode(cells, out)
@@ -159,20 +160,21 @@ fn differences(
 ) -> Vec<(&'static str, String)> {
     let fields = || plan.fields.iter().enumerate();
     let digest = |is_wanted: fn(&Field) -> bool| {
-        let names =
-            fields().filter(|(_, it)| is_wanted(it)).map(|(place, _)| format!("pgwake_{place}"));
+        let names = fields()
+            .filter(|(_, field)| is_wanted(field))
+            .map(|(place, _)| format!("pgwake_{place}"));
         format!("sipHash128(toString(tuple({})))", list(["0".into()].into_iter().chain(names)))
     };
     let digests = format!(
         "{} AS pgwake_key, {} AS pgwake_row",
-        digest(|it| it.is_key),
-        digest(|it| it.counts_as_a_change)
+        digest(|field| field.is_key),
+        digest(|field| field.counts_as_a_change)
     );
     let present = format!("(SELECT *, {digests} FROM {staging} FINAL WHERE NOT is_gone)");
     let stored = format!(
         "(SELECT {}, {digests}, {ACTION} = 'delete' AS pgwake_is_delete, (toUnixTimestamp64Nano({TIME}), {TRANSACTION}, {EVENT}) AS pgwake_place
           FROM {history} WHERE pgwake_place > {truncated:?})",
-        list(fields().map(|(place, it)| format!("{} AS pgwake_{place}", quoted(&it.name)))),
+        list(fields().map(|(place, field)| format!("{} AS pgwake_{place}", quoted(&field.name)))),
     );
     if plan.pair.key.is_empty() {
         // An update does not tell which row it replaced, so rows that are gone cannot be found. A delete of

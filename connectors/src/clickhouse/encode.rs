@@ -186,10 +186,10 @@ fn push_big(
 fn float<T: FromStr + Into<f64> + Copy>(value: &Value<'_>) -> Result<T, Misfit> {
     let number: T = parsed(value)?;
     let (wide, text) = (number.into(), value.bytes());
-    let mut digits = text.iter().take_while(|it| !matches!(it, b'e' | b'E'));
+    let mut digits = text.iter().take_while(|byte| !matches!(byte, b'e' | b'E'));
     let is_lost = match value {
         Value::Integer(exact) => wide as i128 != *exact,
-        _ => (wide == 0.0 || wide.is_infinite()) && digits.any(|it| matches!(it, b'1'..=b'9')),
+        _ => (wide == 0.0 || wide.is_infinite()) && digits.any(|byte| matches!(byte, b'1'..=b'9')),
     };
     if is_lost { Err(Misfit::Range) } else { Ok(number) }
 }
@@ -202,7 +202,7 @@ fn nanoseconds(text: &[u8]) -> Result<i128, Misfit> {
         Err(_) if text == b"-infinity" || text.ends_with(b" BC") => return Ok(i128::MIN / 2),
         Err(_) => return Err(Misfit::Kind),
     };
-    let offset = pieces.to_numeric_offset().map_or(0, |it| i128::from(it.seconds()));
+    let offset = pieces.to_numeric_offset().map_or(0, |offset| i128::from(offset.seconds()));
     let time = pieces.date().to_datetime(pieces.time().unwrap_or_default());
     Ok(time.duration_since(EPOCH).as_nanos() - offset * 1_000_000_000)
 }

@@ -90,7 +90,7 @@ impl Lease {
     }
 
     pub async fn confirm(&self) -> Result<()> {
-        if self.status.lock().confirmed_at.is_none_or(|it| it.elapsed() > TRUST) {
+        if self.status.lock().confirmed_at.is_none_or(|time| time.elapsed() > TRUST) {
             let (asked_at, sql) = (Instant::now(), format!("SELECT {}", self.current_owner()));
             let owners: Vec<(String,)> = self.server.rows(&sql).await?;
             let mut status = self.status.lock();
@@ -138,7 +138,9 @@ impl Lease {
             [("query_id", id.as_str()), ("replace_running_query", "0"), ("async_insert", "0")];
         match self.server.send(sql, data, &settings, timeout).await {
             Err(error)
-                if error.downcast_ref().is_some_and(|it: &Refused| it.code == SAME_QUERY_ID) =>
+                if error
+                    .downcast_ref()
+                    .is_some_and(|refused: &Refused| refused.code == SAME_QUERY_ID) =>
             {
                 tokio::time::sleep(BUSY_PAUSE).await;
                 Ok(false)

@@ -89,11 +89,11 @@ async fn print_schema(
     let tables = source.tables().await?;
     ensure!(!tables.is_empty(), "the source has no table that this user may read");
     rules.check_patterns(&tables, &Vec::new())?;
-    server.iter().for_each(|it| {
-        say(format_args!("CREATE DATABASE IF NOT EXISTS {};\n", quoted(&it.database)))
+    server.iter().for_each(|server| {
+        say(format_args!("CREATE DATABASE IF NOT EXISTS {};\n", quoted(&server.database)))
     });
     for table in &tables {
-        let name = server.map_or_else(|| quoted(&table.name), |it| it.table(&table.name));
+        let name = server.map_or_else(|| quoted(&table.name), |server| server.table(&table.name));
         say(format_args!("{}\n", schema::definition(&name, table, rules)));
     }
     Ok(())

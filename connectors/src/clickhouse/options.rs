@@ -111,7 +111,7 @@ impl Options {
         let Masking { mask, unmask, mask_key, mask_key_file, cityhash } = &self.masking;
         let key = mask_key
             .as_deref()
-            .filter(|it| !it.trim().is_empty())
+            .filter(|key| !key.trim().is_empty())
             .map(text_file::bare)
             .transpose()
             .context("cannot use --mask-key")?;

@@ -12,14 +12,15 @@ pub struct Patterns {
 
 impl Patterns {
     pub fn new(flag: &'static str, patterns: &[String]) -> Result<Patterns> {
-        let patterns =
-            Vec::from_iter(patterns.iter().map(|it| it.trim()).filter(|it| !it.is_empty()));
+        let patterns = Vec::from_iter(
+            patterns.iter().map(|pattern| pattern.trim()).filter(|pattern| !pattern.is_empty()),
+        );
         let beginnings = |pattern: &&str| {
             let texts =
                 pattern.match_indices('.').map(|(dot, _)| pattern[..dot].trim_end_matches('\\'));
             texts
-                .filter(|it| !it.is_empty())
-                .filter_map(|it| Regex::new(&format!("(?:{it})$")).ok())
+                .filter(|text| !text.is_empty())
+                .filter_map(|text| Regex::new(&format!("(?:{text})$")).ok())
                 .collect()
         };
         let all = RegexSet::new(&patterns).with_context(|| {
@@ -44,17 +45,20 @@ impl Patterns {
 
     /// Whether one names this column, and goes on.
     pub fn reach_into(&self, column: &str) -> bool {
-        self.beginnings.iter().flatten().any(|it| it.is_match(column))
+        self.beginnings.iter().flatten().any(|beginning| beginning.is_match(column))
     }
 
     /// A slip of the pen must not leave a column unmasked. `documents` are the columns that have paths.
     pub fn require_matches(&self, columns: &[String], documents: &[String]) -> Result<()> {
-        let matched = Vec::from_iter(columns.iter().map(|it| self.all.matches(it)));
+        let matched = Vec::from_iter(columns.iter().map(|column| self.all.matches(column)));
         for (place, (pattern, beginnings)) in
             self.all.patterns().iter().zip(&self.beginnings).enumerate()
         {
-            let enters = |column: &String| beginnings.iter().any(|it| it.is_match(column));
-            if !matched.iter().any(|it| it.matched(place)) && !documents.iter().any(enters) {
+            let enters =
+                |column: &String| beginnings.iter().any(|beginning| beginning.is_match(column));
+            if !matched.iter().any(|matches| matches.matched(place))
+                && !documents.iter().any(enters)
+            {
                 bail!(
                     "{} \"{pattern}\" matches no column. Write TABLE.COLUMN, in the same case, or TABLE.COLUMN.KEY for a column that is JSON or among --yaml-columns",
                     self.flag

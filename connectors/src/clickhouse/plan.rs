@@ -50,11 +50,14 @@ impl Plan {
     pub fn new(shape: Rc<Shape>, pair: Rc<Pair>, rules: Rc<Rules>) -> Result<Plan> {
         let mut fields = Vec::new();
         for (place, (name, _)) in shape.columns.iter().enumerate() {
-            let Some(column) = pair.target.columns.iter().find(|it| it.name == *name) else {
+            let Some(column) = pair.target.columns.iter().find(|column| column.name == *name)
+            else {
                 continue;
             };
-            let (target, today) =
-                (supported(&shape.table, column)?, pair.columns.iter().find(|it| it.name == *name));
+            let (target, today) = (
+                supported(&shape.table, column)?,
+                pair.columns.iter().find(|column| column.name == *name),
+            );
             let (treatment, is_key) =
                 (rules.treatment(&shape.table, name, today, Some(target)), pair.key.contains(name));
             fields.push(Field {
@@ -68,9 +71,11 @@ impl Plan {
                 treatment,
             });
         }
-        for column in pair.target.columns.iter().filter(|it| it.is_sorted_by && !it.has_default) {
+        for column in
+            pair.target.columns.iter().filter(|column| column.is_sorted_by && !column.has_default)
+        {
             ensure!(
-                shape.columns.is_empty() || fields.iter().any(|it| it.name == column.name),
+                shape.columns.is_empty() || fields.iter().any(|field| field.name == column.name),
                 "the source has rows without column \"{}.{}\", by which ClickHouse sorts. If it was renamed, add the new name there, and make that the old column's DEFAULT",
                 shape.table,
                 column.name
@@ -81,13 +86,13 @@ impl Plan {
 
     /// The columns of an `INSERT` into the history.
     pub fn columns(&self) -> String {
-        let own = self.fields.iter().map(|it| quoted(&it.name));
+        let own = self.fields.iter().map(|field| quoted(&field.name));
         list(own.chain(CHANGELOG.map(|(name, _)| name.into())))
     }
 
     /// What follows the list of columns in an `INSERT`.
     pub fn format(&self) -> &'static str {
-        match self.fields.iter().any(|it| *it.target.innermost() == Type::Json) {
+        match self.fields.iter().any(|field| *field.target.innermost() == Type::Json) {
             true => "SETTINGS input_format_binary_read_json_as_string = 1 FORMAT RowBinary",
             false => "FORMAT RowBinary",
         }
@@ -96,8 +101,10 @@ impl Plan {
     /// It writes nothing if it fails.
     pub fn encode(&self, cells: &[Cell<'_>], out: &mut Vec<u8>) -> Result<()> {
         let start = out.len();
-        let outcome =
-            self.fields.iter().try_for_each(|it| self.encode_field(it, cells[it.place], out));
+        let outcome = self
+            .fields
+            .iter()
+            .try_for_each(|field| self.encode_field(field, cells[field.place], out));
         outcome.inspect_err(|_| out.truncate(start))
     }
 

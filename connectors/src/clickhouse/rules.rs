@@ -25,7 +25,7 @@ impl Rules {
         source: Option<&Column>,
         target: Option<&Type>,
     ) -> Treatment {
-        let is_json = source.is_some_and(|it| *it.kind.element() == Kind::Json);
+        let is_json = source.is_some_and(|column| *column.kind.element() == Kind::Json);
         self.masks.treatment(path(table, name), is_json, target.is_some_and(Type::is_uint64))
     }
 
@@ -33,30 +33,32 @@ impl Rules {
     pub fn hashes(&self, treatment: &Treatment, kind: &Kind) -> bool {
         let is_text = matches!(kind.element(), Kind::Text | Kind::Uuid | Kind::Bytes | Kind::Json);
         treatment.is_masked
-            && self.masks.hash.as_ref().is_some_and(|it| is_text || it.takes_any_type())
+            && self.masks.hash.as_ref().is_some_and(|hash| is_text || hash.takes_any_type())
     }
 
     pub fn check_patterns(&self, sources: &[Table], listing: &Listing) -> Result<()> {
         let (mut columns, mut documents) = (Vec::new(), Vec::new());
         for Table { name, columns: all, .. } in sources {
-            columns.extend(all.iter().map(|it| path(name, &it.name)));
-            let has_paths = |it: &&Column| matches!(it.kind, Kind::Json | Kind::List(_));
-            documents.extend(all.iter().filter(has_paths).map(|it| path(name, &it.name)));
+            columns.extend(all.iter().map(|column| path(name, &column.name)));
+            let has_paths = |column: &&Column| matches!(column.kind, Kind::Json | Kind::List(_));
+            documents.extend(all.iter().filter(has_paths).map(|column| path(name, &column.name)));
         }
         columns.extend(listing.iter().map(|(table, _, column, ..)| path(table, column)));
         let Masks { masked, excepted, yaml, .. } = &self.masks;
-        documents.extend(columns.iter().filter(|it| yaml.matches(it)).cloned());
+        documents.extend(columns.iter().filter(|column| yaml.matches(column)).cloned());
         [yaml, &self.ignored, &self.lossy]
             .iter()
-            .try_for_each(|it| it.require_matches(&columns, &[]))?;
-        [masked, excepted].iter().try_for_each(|it| it.require_matches(&columns, &documents))
+            .try_for_each(|patterns| patterns.require_matches(&columns, &[]))?;
+        [masked, excepted]
+            .iter()
+            .try_for_each(|patterns| patterns.require_matches(&columns, &documents))
     }
 
     /// Returns warnings.
     pub fn check_columns(&self, source: &Table, target: &Target) -> Result<Vec<String>> {
         let (mut warnings, mut shared) = (Vec::new(), 0);
         for column in &source.columns {
-            let Some(own) = target.columns.iter().find(|it| it.name == column.name) else {
+            let Some(own) = target.columns.iter().find(|own| own.name == column.name) else {
                 continue;
             };
             let (parsed, type_name) = (supported(&target.name, own)?, &own.type_name);
@@ -88,17 +90,18 @@ impl Rules {
             "ClickHouse's table \"{}\" has none of the source's columns; names are case-sensitive",
             target.name
         );
-        warnings.extend(unfed(target, |name| source.columns.iter().any(|it| it.name == name)));
+        warnings
+            .extend(unfed(target, |name| source.columns.iter().any(|column| column.name == name)));
         Ok(warnings)
     }
 }
 
 /// A warning for each column that gets neither a value nor a default of its own.
 pub fn unfed(target: &Target, is_fed: impl Fn(&str) -> bool) -> impl Iterator<Item = String> {
-    target.columns.iter().filter(move |it| !it.has_default && !is_fed(&it.name)).map(|it| {
+    target.columns.iter().filter(move |column| !column.has_default && !is_fed(&column.name)).map(|column| {
         format!(
             "the source has no column \"{}\", so it stays empty. If it was renamed, add the new name in ClickHouse and run once with --rewind; if not, give it a DEFAULT",
-            path(&target.name, &it.name)
+            path(&target.name, &column.name)
         )
     })
 }

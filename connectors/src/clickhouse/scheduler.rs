@@ -63,7 +63,7 @@ impl<'a, S: Source> Scheduler<'a, S> {
             let error = match self.attempt().await {
                 Ok(()) => return Ok(()),
                 Err(error) if error.is::<Gap>() => {
-                    self.meet_gap(error).await.unwrap_or_else(|it| it)
+                    self.meet_gap(error).await.unwrap_or_else(|error| error)
                 }
                 Err(error) => error,
             };
@@ -100,7 +100,7 @@ impl<'a, S: Source> Scheduler<'a, S> {
         let is_in_source = |name: &&String| !self.copier.pairs[*name].columns.is_empty();
         let present = Vec::from_iter(all.iter().filter(is_in_source).cloned());
         let lacking =
-            present.iter().filter(|it| state.is_rewinding || !state.covered.contains_key(*it));
+            present.iter().filter(|name| state.is_rewinding || !state.covered.contains_key(*name));
         let lacking = Vec::from_iter(lacking.cloned());
         if !lacking.is_empty() {
             position = self.add_histories(&lacking, &mut state, position).await?;
@@ -109,7 +109,7 @@ impl<'a, S: Source> Scheduler<'a, S> {
         // Before any dump, so that one which keeps failing does not hold up the changes.
         let now = copier.source.now().await?;
         position = copier.advance(&all, &position, Some(&now)).await?;
-        for name in present.iter().filter(|it| !self.spared.contains(*it)) {
+        for name in present.iter().filter(|name| !self.spared.contains(*name)) {
             if !state.is_dumped(name) {
                 let dumped = copier.dump(name, &all, &position).await;
                 position = dumped.with_context(|| format!("cannot dump table \"{name}\""))?;
@@ -148,8 +148,11 @@ impl<'a, S: Source> Scheduler<'a, S> {
                 tables.iter().for_each(|name| state.set_dumped(name, false));
             }
         }
-        state.covered =
-            copier.pairs.iter().map(|(name, it)| (name.clone(), it.target.id.clone())).collect();
+        state.covered = copier
+            .pairs
+            .iter()
+            .map(|(name, pair)| (name.clone(), pair.target.id.clone()))
+            .collect();
         state.is_rewinding = false;
         state.save(&copier.lease, position.entries()?).await?;
         Ok(position)
@@ -165,7 +168,7 @@ impl<'a, S: Source> Scheduler<'a, S> {
         );
         self.copier.listing = destination::listing(server).await?;
         let is_wanted = |name: &str| {
-            tables.iter().any(|it| it.name == name) || state.covered.contains_key(name)
+            tables.iter().any(|table| table.name == name) || state.covered.contains_key(name)
         };
         let (targets, has_others) =
             destination::targets(server, &self.copier.listing, is_wanted).await?;
@@ -184,17 +187,23 @@ impl<'a, S: Source> Scheduler<'a, S> {
         let stored = if start.is_none() { self.copier.source.stored(&state).await? } else { None };
         state.adopt(server, &targets).await?;
         if start.is_some() {
-            state.covered = targets.iter().map(|it| (it.name.clone(), it.id.clone())).collect();
+            state.covered =
+                targets.iter().map(|target| (target.name.clone(), target.id.clone())).collect();
             self.spared = state.covered.keys().cloned().collect();
         } else if stored.is_none() {
             state.covered.clear();
         }
         let is_named = |name: &String| {
-            self.orders.force_dump.as_ref().is_some_and(|it| it.is_empty() || it.contains(name))
+            self.orders
+                .force_dump
+                .as_ref()
+                .is_some_and(|names| names.is_empty() || names.contains(name))
         };
         // A rewind that was cut off may have added rows.
         let was_rewinding = state.is_rewinding;
-        for Target { name, .. } in targets.iter().filter(|it| was_rewinding || is_named(&it.name)) {
+        for Target { name, .. } in
+            targets.iter().filter(|target| was_rewinding || is_named(&target.name))
+        {
             state.set_dumped(name, false);
             self.spared.remove(name);
         }
@@ -203,7 +212,8 @@ impl<'a, S: Source> Scheduler<'a, S> {
         let settings = (SETTINGS_KEY.into(), serde_json::to_string(&settings)?);
         state.save(&lease, [position.entries()?, vec![settings]].concat()).await?;
         self.orders = Orders { accept_gap: self.orders.accept_gap, ..Orders::default() };
-        self.copier.known = has_others.then(|| tables.iter().map(|it| it.name.clone()).collect());
+        self.copier.known =
+            has_others.then(|| tables.iter().map(|table| table.name.clone()).collect());
         self.copier.pairs = paired(tables, targets, &state);
         Ok((state, position))
     }
@@ -220,7 +230,7 @@ impl<'a, S: Source> Scheduler<'a, S> {
         };
         let probed = self
             .copier
-            .probe(&Vec::from_iter(targets.iter().map(|it| it.name.clone())), &start)
+            .probe(&Vec::from_iter(targets.iter().map(|target| target.name.clone())), &start)
             .await;
         // It is no gap to accept, and the stored position stays.
         probed
@@ -237,18 +247,20 @@ impl<'a, S: Source> Scheduler<'a, S> {
         );
         for name in self.orders.force_dump.iter().flatten() {
             ensure!(
-                targets.iter().any(|it| it.name == *name),
+                targets.iter().any(|target| target.name == *name),
                 "--force-dump names \"{name}\", which is not a table on both sides"
             );
         }
         for target in targets {
-            let warnings = match tables.iter().find(|it| it.name == target.name) {
+            let warnings = match tables.iter().find(|table| table.name == target.name) {
                 Some(table) => {
                     [rules.check_columns(table, target)?, table.warnings.clone()].concat()
                 }
                 None => vec![format!("the source no longer has table \"{}\"", target.name)],
             };
-            for warning in warnings.into_iter().filter(|it| self.warned.insert(it.clone())) {
+            for warning in
+                warnings.into_iter().filter(|warning| self.warned.insert(warning.clone()))
+            {
                 eprintln!("warning: {warning}");
             }
         }
@@ -258,9 +270,9 @@ impl<'a, S: Source> Scheduler<'a, S> {
 
 fn paired(mut tables: Vec<Table>, targets: Vec<Target>, state: &State) -> Pairs {
     let pair = |target: Target| {
-        let table = tables.extract_if(.., |it| it.name == target.name).next();
-        let (columns, mut key) = table.map(|it| (it.columns, it.key)).unwrap_or_default();
-        if !key.iter().all(|name| target.columns.iter().any(|it| it.name == *name)) {
+        let table = tables.extract_if(.., |table| table.name == target.name).next();
+        let (columns, mut key) = table.map(|table| (table.columns, table.key)).unwrap_or_default();
+        if !key.iter().all(|name| target.columns.iter().any(|column| column.name == *name)) {
             key.clear();
         }
         let inherited = state.inherited.get(&target.name).cloned().unwrap_or_default();

@@ -20,20 +20,19 @@ pub fn definition(name: &str, table: &Table, rules: &Rules) -> String {
         };
         format!("{} {type_name}", quoted(&column.name))
     };
-    let is_wanted = |it: &&Column| !["curTxnId", "prvTxnId"].contains(&it.name.as_str());
+    let is_wanted = |column: &&Column| !["curTxnId", "prvTxnId"].contains(&column.name.as_str());
     let lines = table.columns.iter().filter(is_wanted).map(column);
     let lines = lines.chain(CHANGELOG.map(|(name, type_name)| format!("{name} {type_name}")));
     let index = format!("INDEX changelog_transaction {TRANSACTION} TYPE minmax GRANULARITY 1");
     let is_sortable = |name: &&String| {
-        table
-            .columns
-            .iter()
-            .any(|it| it.name == **name && !it.nullable && !matches!(it.kind, Kind::List(_)))
+        table.columns.iter().any(|column| {
+            column.name == **name && !column.nullable && !matches!(column.kind, Kind::List(_))
+        })
     };
     format!(
         "CREATE TABLE {name} (\n  {}\n) ENGINE = MergeTree PARTITION BY toYYYYMM({TIME}) ORDER BY ({})\n  SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;",
         Vec::from_iter(lines.chain([index])).join(",\n  "),
-        list(table.key.iter().filter(is_sortable).map(|it| quoted(it)).chain([TIME.into()])),
+        list(table.key.iter().filter(is_sortable).map(|name| quoted(name)).chain([TIME.into()])),
     )
 }
 

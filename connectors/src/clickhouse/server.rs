@@ -61,7 +61,7 @@ impl Server {
             ["http", "https"].contains(&url.scheme()) && !database.is_empty() && is_plain,
             FORM
         );
-        let user = Some(decoded(url.username())).filter(|it| !it.is_empty());
+        let user = Some(decoded(url.username())).filter(|user| !user.is_empty());
         let login = (user.is_some() || url.password().is_some()).then(|| {
             (user.unwrap_or("default".into()), decoded(url.password().unwrap_or_default()))
         });
@@ -116,8 +116,9 @@ impl Server {
             return Ok(body.into());
         }
         let message = format!("{:.600}", String::from_utf8_lossy(&body).trim());
-        let code =
-            message.strip_prefix("Code: ").and_then(|it| it.split(['.', ',']).next()?.parse().ok());
+        let code = message
+            .strip_prefix("Code: ")
+            .and_then(|rest| rest.split(['.', ',']).next()?.parse().ok());
         Err(match code {
             Some(code) if PASSING_CODES.contains(&code) => interrupted(Refused { code, message }),
             Some(code) if LOGIN_CODES.contains(&code) => Error::from(Refused { code, message })

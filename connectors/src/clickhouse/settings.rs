@@ -17,7 +17,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(source: String, Masks { masked, excepted, yaml, hash }: &Masks) -> Settings {
-        let hash = hash.as_ref().map(|it| it.of(b"pgwake"));
+        let hash = hash.as_ref().map(|hash| hash.of(b"pgwake"));
         Settings {
             source,
             masked: masked.texts().into(),
@@ -39,8 +39,9 @@ impl Settings {
 
     /// More masks are fine.
     pub fn require_masks_of(&self, earlier: &Settings) -> Result<()> {
-        let extra =
-            |all: &[String], others: &[String]| all.iter().find(|it| !others.contains(it)).cloned();
+        let extra = |all: &[String], others: &[String]| {
+            all.iter().find(|pattern| !others.contains(pattern)).cloned()
+        };
         let change = if let Some(pattern) = extra(&earlier.masked, &self.masked) {
             format!("had --mask \"{pattern}\"")
         } else if earlier.hash.is_some() && earlier.hash != self.hash {

@@ -199,7 +199,9 @@ impl Value<'_> {
             Value::Null => "null".into(),
             Value::Boolean(truth) => truth.to_string(),
             Value::Integer(number) => number.to_string(),
-            Value::Number(text) if !text.ends_with(|it: char| it.is_ascii_digit()) => quoted(text),
+            Value::Number(text) if !text.ends_with(|last: char| last.is_ascii_digit()) => {
+                quoted(text)
+            }
             Value::Number(json) | Value::Json(json) => json.to_string(),
             Value::Time(text) | Value::Text(text) => quoted(text),
             Value::Bytes(bytes) => quoted(&format!("\\x{}", hex::encode(bytes))),

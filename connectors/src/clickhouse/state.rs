@@ -66,7 +66,7 @@ impl State {
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.entries.get(key).map(String::as_str).filter(|it| !it.is_empty())
+        self.entries.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     pub fn json<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
@@ -89,7 +89,9 @@ impl State {
     /// Notes which tables have come, gone, or been made anew.
     pub async fn adopt(&mut self, server: &Server, targets: &[Target]) -> Result<()> {
         let is_dolosses = self.is_dolosses();
-        self.covered.retain(|name, id| targets.iter().any(|it| (&it.name, &it.id) == (name, &*id)));
+        self.covered.retain(|name, id| {
+            targets.iter().any(|target| (&target.name, &target.id) == (name, &*id))
+        });
         for Target { name, id, .. } in targets {
             let table = server.table(name);
             if is_dolosses {

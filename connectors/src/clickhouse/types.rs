@@ -51,7 +51,7 @@ impl Type {
         let number = |place: usize| inner.split(',').nth(place)?.trim().parse::<u8>().ok();
         let stepping = |bytes, step: i128| {
             let [first, end] =
-                [*days.start(), days.end() + 1].map(|it| i128::from(it) * DAY_NANOSECONDS / step);
+                [*days.start(), days.end() + 1].map(|day| i128::from(day) * DAY_NANOSECONDS / step);
             Type::Time {
                 bytes,
                 step,

@@ -70,7 +70,7 @@ impl Writer {
             stored.insert(server, self.stored(&table, server, range).await?);
         }
         let mut new = rows.len();
-        if stored.values().any(|it| !it.is_empty()) {
+        if stored.values().any(|identities| !identities.is_empty()) {
             let (all, mut start) = (std::mem::take(&mut data), 0);
             for (server, identity, end) in &rows {
                 match stored[server].contains(identity) {
@@ -104,7 +104,7 @@ impl Writer {
         if self.horizons.get(&key).is_none_or(|(from, _)| *from > first.0) {
             let highest: Vec<(u64,)> =
                 server.rows(&format!("SELECT max({TRANSACTION}) FROM {rows}")).await?;
-            self.horizons.insert(key.clone(), (first.0, highest.first().map_or(0, |it| it.0)));
+            self.horizons.insert(key.clone(), (first.0, highest.first().map_or(0, |row| row.0)));
         }
         if self.horizons[&key].1 < first.0 {
             return Ok(HashSet::new());

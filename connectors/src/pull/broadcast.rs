@@ -86,7 +86,9 @@ async fn connection(
             Message::Text(packet) if packet.starts_with("42") && packet.contains("[\"update\"") => {
                 due.notify_one()
             }
-            Message::Text(packet) if ["1", "41", "44"].iter().any(|it| packet.starts_with(it)) => {
+            Message::Text(packet)
+                if ["1", "41", "44"].iter().any(|prefix| packet.starts_with(prefix)) =>
+            {
                 bail!("it sent us away: {packet:.200}")
             }
             _ => {}

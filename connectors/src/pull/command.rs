@@ -55,21 +55,21 @@ pub async fn run(options: Options) -> Result<()> {
     let Config { mirrors, concurrency } = Config::read(&options.config)?;
     if options.print_schema {
         for (place, Mirror { table, .. }) in mirrors.iter().enumerate() {
-            if mirrors[..place].iter().all(|it| it.table != *table) {
+            if mirrors[..place].iter().all(|earlier| earlier.table != *table) {
                 say(store::definition(
                     table,
-                    mirrors[place + 1..].iter().any(|it| it.table == *table),
+                    mirrors[place + 1..].iter().any(|later| later.table == *table),
                 ));
             }
         }
         return Ok(());
     }
     ensure!(
-        !options.schedule || mirrors.iter().any(|it| !it.schedule.is_empty()),
+        !options.schedule || mirrors.iter().any(|mirror| !mirror.schedule.is_empty()),
         "--schedule needs a `schedule` in the file, such as {{ delta = \"1m\" }}"
     );
     ensure!(
-        !options.listen || mirrors.iter().any(|it| it.broadcast.is_some()),
+        !options.listen || mirrors.iter().any(|mirror| mirror.broadcast.is_some()),
         "--listen needs a `url` in [broadcast]"
     );
     require_rows_of_their_own(&mirrors).await?;
@@ -77,14 +77,15 @@ pub async fn run(options: Options) -> Result<()> {
         Runner { options: &options, turns: Semaphore::new(concurrency.min(mirrors.len())) };
     if options.schedule || options.listen {
         return stop::at_a_signal(async {
-            try_join_all(mirrors.iter().map(|it| runner.keep_up(it))).await.map(drop)
+            try_join_all(mirrors.iter().map(|mirror| runner.keep_up(mirror))).await.map(drop)
         })
         .await;
     }
-    let outcomes =
-        join_all(mirrors.iter().map(|it| runner.sync(it, options.method.unwrap_or(it.method))))
-            .await;
-    let failed = outcomes.iter().filter(|it| it.is_err()).count();
+    let outcomes = join_all(
+        mirrors.iter().map(|mirror| runner.sync(mirror, options.method.unwrap_or(mirror.method))),
+    )
+    .await;
+    let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
     ensure!(failed == 0, "{failed} of {} syncs failed", mirrors.len());
     Ok(())
 }
@@ -138,8 +139,10 @@ impl Runner<'_> {
             timers.insert(self.options.method.unwrap_or(mirror.method), Instant::now());
             let mut failures = BTreeMap::<Method, u32>::new();
             loop {
-                let next =
-                    timers.iter().min_by_key(|it| it.1).map(|(method, time)| (*method, *time));
+                let next = timers
+                    .iter()
+                    .min_by_key(|(_, time)| *time)
+                    .map(|(method, time)| (*method, *time));
                 let (method, time) = next.unwrap_or((mirror.method, Instant::now()));
                 tokio::select! {
                     // First, or a busy broadcast would keep a full sync from its turn.
@@ -147,7 +150,7 @@ impl Runner<'_> {
                     () = sleep_until(time), if next.is_some() => {}
                     () = due.notified() => {
                         // One that is failing keeps its pause.
-                        let asked = broadcast.map(|it| it.method).filter(|it| !failures.contains_key(it));
+                        let asked = broadcast.map(|broadcast| broadcast.method).filter(|method| !failures.contains_key(method));
                         timers.extend(asked.map(|method| (method, Instant::now())));
                         continue;
                     }
@@ -161,7 +164,8 @@ impl Runner<'_> {
                         );
                     }
                     Err(error) => {
-                        let count = failures.entry(method).and_modify(|it| *it += 1).or_insert(1);
+                        let count =
+                            failures.entry(method).and_modify(|count| *count += 1).or_insert(1);
                         timers.insert(
                             method,
                             Instant::now() + backoff(FIRST_PAUSE, *count, LAST_PAUSE),
@@ -169,7 +173,7 @@ impl Runner<'_> {
                         sleep(
                             error
                                 .downcast_ref()
-                                .and_then(|it: &Failure| it.retry_after)
+                                .and_then(|failure: &Failure| failure.retry_after)
                                 .unwrap_or_default(),
                         )
                         .await;

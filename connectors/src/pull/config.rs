@@ -149,7 +149,7 @@ impl Mirror {
             },
         };
         ensure!(
-            broadcast.version.is_none_or(|it| it == 2 || it == 4),
+            broadcast.version.is_none_or(|version| version == 2 || version == 4),
             "the broadcast's `version` is 2 or 4"
         );
         let schedule = layer
@@ -169,8 +169,8 @@ impl Mirror {
                 deleted: json.deleted.unwrap_or_default(),
             }),
             limit: match is_sri {
-                true => limit.or(NonZeroU32::new(500)).map(|it| ("limit".into(), it)),
-                false => limit.map(|it| (json.limit_parameter.unwrap_or("limit".into()), it)),
+                true => limit.or(NonZeroU32::new(500)).map(|limit| ("limit".into(), limit)),
+                false => limit.map(|limit| (json.limit_parameter.unwrap_or("limit".into()), limit)),
             },
             since_parameter: if is_sri {
                 Some("modifiedSince".into())
@@ -178,7 +178,7 @@ impl Mirror {
                 json.since_parameter
             },
             lists_deleted: is_sri && layer.lists_deleted != Some(false),
-            overlap: layer.overlap.map_or(DEFAULT_OVERLAP, |it| it.0),
+            overlap: layer.overlap.map_or(DEFAULT_OVERLAP, |overlap| overlap.0),
             schedule: schedule.collect::<Result<_>>()?,
             broadcast: broadcast.url.map(|url| Broadcast {
                 url: url.0,
@@ -198,8 +198,8 @@ impl Mirror {
         let methods = mirror
             .schedule
             .iter()
-            .map(|it| it.0)
-            .chain(mirror.broadcast.iter().map(|it| it.method));
+            .map(|(method, _)| *method)
+            .chain(mirror.broadcast.iter().map(|broadcast| broadcast.method));
         methods.chain([mirror.method]).try_for_each(|method| mirror.require(method))?;
         Ok(mirror)
     }

@@ -42,20 +42,20 @@ fn object(json: &str) -> Result<Fields<'_>> {
 }
 
 fn is_set(json: Option<&str>) -> bool {
-    json.is_some_and(|it| !["null", "false", "0", "\"\""].contains(&it))
+    json.is_some_and(|json| !["null", "false", "0", "\"\""].contains(&json))
 }
 
 fn of_sri(item: &str) -> Result<Resource<'_>> {
     let outer = object(item)?;
-    let expanded = outer.get("$$expanded", 1).filter(|it| *it != "null");
+    let expanded = outer.get("$$expanded", 1).filter(|json| *json != "null");
     let inner = expanded.map(object).transpose()?;
     let fields = inner.as_ref().unwrap_or(&outer);
     let meta = fields.get("$$meta", 0).map(object).transpose()?;
-    let of_meta = |name| meta.as_ref()?.get(name, 0).filter(|it| *it != "null");
+    let of_meta = |name| meta.as_ref()?.get(name, 0).filter(|json| *json != "null");
     Ok(Resource {
         href: text(of_meta("permalink").or(outer.get("href", 0)).context("an item has neither `href` nor `$$meta.permalink`; if this is not SRI, set format = \"json\"")?),
         listed_as: expanded.and(outer.get("href", 0)).map(text),
-        key: fields.get("key", 0).filter(|it| *it != "null").map(text),
+        key: fields.get("key", 0).filter(|json| *json != "null").map(text),
         modified: of_meta("modified"),
         kind: of_meta("type").map(text),
         json: expanded.or(meta.is_some().then_some(item)),
@@ -84,7 +84,8 @@ fn resource<'a>(mirror: &Mirror, item: &'a str) -> Result<Resource<'a>> {
 pub fn line(mirror: &Mirror, method: Method, purpose: Purpose, item: &str) -> Result<Line> {
     let Resource { href, listed_as, key, modified, kind, json, is_deleted } =
         resource(mirror, item)?;
-    let is_told_by_its_link = method == Method::Full || listed_as.is_none_or(|it| it == href);
+    let is_told_by_its_link =
+        method == Method::Full || listed_as.is_none_or(|listed| listed == href);
     ensure!(
         is_told_by_its_link,
         "{href} is listed under another link than its permalink, so only a full sync can tell what has gone"
@@ -106,7 +107,7 @@ pub fn line(mirror: &Mirror, method: Method, purpose: Purpose, item: &str) -> Re
         "{href} has \\u0000 in it, which Postgres cannot store"
     );
     let (key, time) =
-        (key.as_deref().or(href.rsplit('/').next()), modified.map(|it| it.to_string()));
+        (key.as_deref().or(href.rsplit('/').next()), modified.map(|time| time.to_string()));
     let values: &[Option<&str>] = match purpose {
         Purpose::Members => &[Some(&href)],
         _ if is_deleted => &[Some(&href), None, time.as_deref(), None, None, Some("t")],
@@ -126,7 +127,8 @@ pub fn line(mirror: &Mirror, method: Method, purpose: Purpose, item: &str) -> Re
 }
 
 fn push_escaped(mut bytes: &[u8], out: &mut Vec<u8>) {
-    while let Some(place) = bytes.iter().position(|it| matches!(it, b'\\' | b'\t' | b'\n' | b'\r'))
+    while let Some(place) =
+        bytes.iter().position(|byte| matches!(byte, b'\\' | b'\t' | b'\n' | b'\r'))
     {
         out.extend_from_slice(&bytes[..place]);
         out.extend_from_slice(match bytes[place] {

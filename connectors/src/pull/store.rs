@@ -36,10 +36,12 @@ pub fn definition(table: &str, is_shared: bool) -> String {
     } else {
         ("", "")
     };
-    let schema =
-        table.rsplit_once('.').filter(|it| it.0 != "public" && it.0.matches('"').count() % 2 == 0);
-    let schema =
-        schema.map(|it| format!("create schema if not exists {};\n", it.0)).unwrap_or_default();
+    let schema = table
+        .rsplit_once('.')
+        .filter(|(schema, _)| *schema != "public" && schema.matches('"').count() % 2 == 0);
+    let schema = schema
+        .map(|(schema, _)| format!("create schema if not exists {schema};\n"))
+        .unwrap_or_default();
     format!(
         "{schema}create table {table} (\n  href varchar not null,\n  key varchar not null,\n  modified timestamptz,\n  resourcetype varchar,\n  jsondata jsonb,{scope}\n  primary key ({key}href)\n);"
     )
@@ -61,7 +63,7 @@ impl Store {
         }
         let scope = [("baseurl", literal(&mirror.api.base)), ("path", literal(&mirror.path))];
         let cursor_key = format!("{}, {}, {}", literal(&table.name), scope[0].1, scope[1].1);
-        let scope = scope.into_iter().filter(|it| table.column(it.0).is_some()).collect();
+        let scope = scope.into_iter().filter(|(name, _)| table.column(name).is_some()).collect();
         Ok(Store { session, table, scope, cursor_key })
     }
 
@@ -157,7 +159,7 @@ impl Store {
     pub async fn copy(&self, into: &str, lines: Vec<u8>) -> Result<()> {
         let refused = |error: tokio_postgres::Error| match error
             .as_db_error()
-            .and_then(|it| it.where_()?.rsplit_once(", column "))
+            .and_then(|reported| reported.where_()?.rsplit_once(", column "))
         {
             Some((_, value)) => {
                 let context = format!("the table cannot hold {value}");

@@ -95,13 +95,17 @@ impl<'a> Sync<'a> {
     fn url(&self, path: &str, parameters: &[(&str, &str)]) -> Result<Url> {
         let mut url = self.mirror.api.url(path)?;
         let is_kept = |pair: &&str| {
-            !pair.is_empty() && !parameters.iter().any(|it| pair.split('=').next() == Some(it.0))
+            !pair.is_empty()
+                && !parameters.iter().any(|parameter| pair.split('=').next() == Some(parameter.0))
         };
         let mut pairs = Vec::from_iter(
             url.query().unwrap_or_default().split('&').filter(is_kept).map(str::to_owned),
         );
-        let limit =
-            self.mirror.limit.iter().filter(|(name, _)| !url.query_pairs().any(|it| it.0 == *name));
+        let limit = self
+            .mirror
+            .limit
+            .iter()
+            .filter(|(name, _)| !url.query_pairs().any(|pair| pair.0 == *name));
         pairs.extend(limit.map(|(name, limit)| format!("{name}={limit}")));
         pairs.extend(parameters.iter().map(|(name, value)| {
             format!(
@@ -109,7 +113,7 @@ impl<'a> Sync<'a> {
                 String::from_iter(form_urlencoded::byte_serialize(value.as_bytes()))
             )
         }));
-        url.set_query(Some(pairs.join("&")).filter(|it| !it.is_empty()).as_deref());
+        url.set_query(Some(pairs.join("&")).filter(|query| !query.is_empty()).as_deref());
         Ok(url)
     }
 
@@ -117,11 +121,11 @@ impl<'a> Sync<'a> {
         let (mirror, own) = (self.mirror, self.mirror.api.url(&self.mirror.path)?);
         let expand = own
             .query_pairs()
-            .find(|it| it.0 == "expand")
-            .map(|it| it.1)
+            .find(|pair| pair.0 == "expand")
+            .map(|pair| pair.1)
             .filter(|_| mirror.plain.is_none());
         let added = (expand.is_none() && mirror.plain.is_none()).then_some(("expand", "FULL"));
-        let purpose = if expand.is_some_and(|it| it.eq_ignore_ascii_case("none")) {
+        let purpose = if expand.is_some_and(|expand| expand.eq_ignore_ascii_case("none")) {
             Purpose::BareLinks
         } else {
             Purpose::Resources
@@ -198,8 +202,9 @@ impl<'a> Sync<'a> {
             let hrefs = self.store.next_newcomers().await?;
             let longest = hrefs
                 .iter()
-                .map(|it| {
-                    form_urlencoded::byte_serialize(it.as_bytes()).map(str::len).sum::<usize>() + 3
+                .map(|href| {
+                    form_urlencoded::byte_serialize(href.as_bytes()).map(str::len).sum::<usize>()
+                        + 3
                 })
                 .max();
             let Some(longest) = longest else { return Ok(()) };

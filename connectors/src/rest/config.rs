@@ -80,7 +80,7 @@ fn expand(text: &str) -> Result<String> {
     let (mut expanded, mut copied) = (String::new(), 0);
     for found in Regex::new(r"\$\{(\w+)\}")?.find_iter(text) {
         let name = &text[found.start() + 2..found.end() - 1];
-        let value = std::env::var(name).ok().filter(|it| !it.trim().is_empty());
+        let value = std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let value = value.with_context(|| format!("the environment variable {name} is not set"))?;
         expanded.extend([&text[copied..found.start()], value.trim_end_matches(['\r', '\n'])]);
         copied = found.end();
@@ -89,7 +89,7 @@ fn expand(text: &str) -> Result<String> {
 }
 
 fn address(text: &str) -> Result<Address> {
-    let url = Url::parse(text).ok().filter(|it| ["http", "https"].contains(&it.scheme()));
+    let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     let url = url.context("a URL is like \"https://api.example.com\"")?;
     ensure!(
         url.username().is_empty() && url.password().is_none(),
@@ -111,12 +111,12 @@ fn route(text: &str) -> Result<Route> {
 }
 
 pub fn without_query(path: &str) -> &str {
-    path.split_once('?').map_or(path, |it| it.0)
+    path.split_once('?').map_or(path, |(bare, _)| bare)
 }
 
 impl From<&str> for FieldPath {
     fn from(text: &str) -> FieldPath {
-        FieldPath(text.split('.').filter(|it| !it.is_empty()).map(str::to_owned).collect())
+        FieldPath(text.split('.').filter(|part| !part.is_empty()).map(str::to_owned).collect())
     }
 }
 

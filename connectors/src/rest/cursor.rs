@@ -33,7 +33,7 @@ impl Cursor {
     /// `overlap` is for changes that show later than their time.
     pub fn after(self, Run { began, took, newest, date }: Run, overlap: Duration) -> Cursor {
         let [took, overlap] = [took.mul_f64(1.01), overlap]
-            .map(|it| i64::try_from(it.as_millis()).unwrap_or(i64::MAX / 4) + 1);
+            .map(|span| i64::try_from(span.as_millis()).unwrap_or(i64::MAX / 4) + 1);
         let mut since = self.since;
         if let Some(newest) = newest.map(Timestamp::as_millisecond) {
             // Without this, the changes of the last `took` before the newest would be listed for ever.

@@ -40,7 +40,7 @@ pub fn configured(database: Option<Postgres>) -> Result<Arc<Database>> {
             std::env::var("DATABASE_URL").ok().context("give `database`, or set DATABASE_URL")?;
         Ok(Database::parse(&url).context("cannot use DATABASE_URL")?.into())
     };
-    database.map_or_else(from_the_environment, |it| Ok(it.0))
+    database.map_or_else(from_the_environment, |given| Ok(given.0))
 }
 
 /// Whether Postgres is away, as opposed to refusing something.
@@ -56,8 +56,9 @@ pub fn is_outage(error: &Error) -> bool {
 /// Also a deadlock, a lock that lasts, and a query that was cancelled.
 pub fn may_pass(error: &Error) -> bool {
     is_outage(error)
-        || sqlstate(error)
-            .is_some_and(|it| ["40", "55", "57"].iter().any(|class| it.code().starts_with(class)))
+        || sqlstate(error).is_some_and(|state| {
+            ["40", "55", "57"].iter().any(|class| state.code().starts_with(class))
+        })
 }
 
 pub async fn connect(database: &Database) -> Result<Session> {
@@ -86,6 +87,6 @@ impl Table {
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {
-        self.columns.iter().find(|it| it.name == name)
+        self.columns.iter().find(|column| column.name == name)
     }
 }

@@ -95,10 +95,10 @@ impl Api {
     pub fn new(http: Http) -> Result<Api> {
         let (origin, mut credentials) =
             (http.url.context("`url` is missing from [http]")?.0, HeaderMap::new());
-        let mut secrets = Vec::from_iter(http.password.iter().map(|it| it.0.clone()));
+        let mut secrets = Vec::from_iter(http.password.iter().map(|password| password.0.clone()));
         if http.user.is_some() || http.password.is_some() {
-            let [user, password] =
-                [http.user, http.password].map(|it| it.map(|it| it.0).unwrap_or_default());
+            let [user, password] = [http.user, http.password]
+                .map(|part| part.map(|given| given.0).unwrap_or_default());
             credentials.insert(
                 AUTHORIZATION,
                 format!("Basic {}", STANDARD.encode(format!("{user}:{password}"))).try_into()?,
@@ -113,9 +113,9 @@ impl Api {
         secrets.extend(
             credentials
                 .values()
-                .filter_map(|it| Some(it.to_str().ok()?.rsplit(' ').next()?.to_owned())),
+                .filter_map(|value| Some(value.to_str().ok()?.rsplit(' ').next()?.to_owned())),
         );
-        secrets.retain(|it| it.len() >= MIN_SECRET_BYTES);
+        secrets.retain(|secret| secret.len() >= MIN_SECRET_BYTES);
         let client = Client::builder()
             .redirect(redirect::Policy::none())
             .user_agent(concat!("pgwake-connect/", env!("CARGO_PKG_VERSION")));
@@ -127,9 +127,9 @@ impl Api {
             secrets,
             timeout: http
                 .timeout
-                .map_or(Ok(Duration::from_secs(30)), |it| it.above_zero("timeout"))?,
+                .map_or(Ok(Duration::from_secs(30)), |timeout| timeout.above_zero("timeout"))?,
             retries: http.retries.unwrap_or(4),
-            backoff: http.backoff.map_or(Duration::from_secs(1), |it| it.0),
+            backoff: http.backoff.map_or(Duration::from_secs(1), |backoff| backoff.0),
             max_reply: http.max_reply.unwrap_or(ByteSize::mb(64)),
         })
     }
@@ -184,7 +184,7 @@ impl Api {
             match reply
                 .headers
                 .get(LOCATION)
-                .and_then(|it| request.url.join(it.to_str().ok()?).ok())
+                .and_then(|location| request.url.join(location.to_str().ok()?).ok())
             {
                 _ if status.is_success() => return Ok(reply),
                 Some(url) if status.is_redirection() && keeps_its_method => request.url = url,

@@ -154,18 +154,18 @@ impl<'a> Pages<'a> {
             .transpose()
             .context("the reply is not JSON")?;
         let found = |path| field(fields.as_ref()?, path);
-        let list = match (&fields, found(items).filter(|it| it.starts_with('['))) {
+        let list = match (&fields, found(items).filter(|json| json.starts_with('['))) {
             (None, _) => serde_json::from_slice::<Vec<&RawValue>>(body)
                 .context("the reply is no list in JSON")?,
             (_, Some(list)) => serde_json::from_str(list)?,
             (Some(fields), None) => bail!(
                 "the reply has no list where `items` says; its fields are {:.200}",
-                Vec::from_iter(fields.iter().map(|it| it.0)).join(", ")
+                Vec::from_iter(fields.iter().map(|field| field.0)).join(", ")
             ),
         };
-        let link = found(next).filter(|it| !["false", "\"\""].contains(it));
+        let link = found(next).filter(|json| !["false", "\"\""].contains(json));
         ensure!(
-            link.is_none_or(|it| it.starts_with('"')),
+            link.is_none_or(|json| json.starts_with('"')),
             "\"{}\" is not a link",
             next.0.join(".")
         );
@@ -174,17 +174,17 @@ impl<'a> Pages<'a> {
                 .headers
                 .get_all(LINK)
                 .iter()
-                .find_map(|it| NEXT_LINK.as_ref()?.captures(it.to_str().ok()?)?.get(1))
+                .find_map(|header| NEXT_LINK.as_ref()?.captures(header.to_str().ok()?)?.get(1))
         };
         let link = link.map(text).or_else(|| Some(in_header()?.as_str().into()));
         Ok(Page {
             next: link.map(|link| self.resolve(&reply.url, &link)).transpose()?,
-            count: found(count).and_then(|it| text(it).parse().ok()),
+            count: found(count).and_then(|json| text(json).parse().ok()),
             date: reply.date(),
             hash: self.seen.hasher().hash_one((
                 list.len(),
-                list.first().map(|it| it.get()),
-                list.last().map(|it| it.get()),
+                list.first().map(|item| item.get()),
+                list.last().map(|item| item.get()),
             )),
             items: list.iter().map(|item| read(item.get())).collect::<Result<_>>()?,
         })

@@ -49,7 +49,10 @@ impl<'a> Applier<'a> {
         if self.claims.is_some() || self.notes_key.is_some() {
             let key = self.table.decode_key(row)?;
             is_claimed = self.is_claimed(&key)?;
-            self.notes_key.as_mut().map(|it| it.execute(params_from_iter(&key))).transpose()?;
+            self.notes_key
+                .as_mut()
+                .map(|statement| statement.execute(params_from_iter(&key)))
+                .transpose()?;
         }
         let table = self.table;
         let bind = |statement: &mut CachedStatement<'_>| {
@@ -100,7 +103,7 @@ impl<'a> Applier<'a> {
     fn follow(&self, prior: &Fields<'_>, post: Option<&Fields<'_>>) -> Result<()> {
         let (table, Some(claims)) = (self.table, &self.claims) else { return Ok(()) };
         let (prior, post) =
-            (table.decode_row(prior)?, post.map(|it| table.decode_row(it)).transpose()?);
+            (table.decode_row(prior)?, post.map(|post| table.decode_row(post)).transpose()?);
         let Some(anchor) = claims.find(&table.key_of(&prior))? else { return Ok(()) };
         let Edit { base, local, .. } = claims.edit(anchor)?;
         match (base.filter(|base| table.version_of(base) == table.version_of(&prior)), post) {
@@ -119,7 +122,7 @@ impl<'a> Applier<'a> {
         let count = self.table.key.len();
         let typed = numbered("k", count)
             .zip(&self.table.key)
-            .map(|(name, it)| format!("{name} {}", self.table.columns[*it].form.affinity()));
+            .map(|(name, place)| format!("{name} {}", self.table.columns[*place].form.affinity()));
         let (keys, parameters) = (list(numbered("k", count)), list(numbered("?", count)));
         self.db.execute_batch(&format!(
             "CREATE TEMP TABLE pgwake_loaded ({}, PRIMARY KEY ({keys})) WITHOUT ROWID",
@@ -148,7 +151,7 @@ impl<'a> Applier<'a> {
             let conditions = lists
                 .into_iter()
                 .flatten()
-                .map(|it| format!(" AND NOT EXISTS (SELECT 1 FROM {it} c WHERE {is_listed})"));
+                .map(|list| format!(" AND NOT EXISTS (SELECT 1 FROM {list} c WHERE {is_listed})"));
             let rows = format!("{from} AS r WHERE 1{}", String::from_iter(conditions));
             delete(self.db, self.table, &rows, ())?;
         }

@@ -140,10 +140,11 @@ impl Encoder<'_> {
         let to = to.as_ref().map(|to| self.keys.translated(table, to)).transpose()?;
         let mut post = to
             .as_ref()
-            .map(|to| self.fields(table, places.iter().map(|it| (*it, &to[*it]))))
+            .map(|to| self.fields(table, places.iter().map(|place| (*place, &to[*place]))))
             .transpose()?;
-        post.iter_mut()
-            .for_each(|post| post.extend(version.clone().map(|it| (PREVIOUS_VERSION.into(), it))));
+        post.iter_mut().for_each(|post| {
+            post.extend(version.clone().map(|version| (PREVIOUS_VERSION.into(), version)))
+        });
         Ok(ChangeRequest {
             kind,
             table: table.name.clone(),

@@ -34,12 +34,13 @@ impl Reason {
 
 pub fn record(db: &Connection, table: &Table, edit: &Edit, reason: &Reason) -> Result<()> {
     let object = |names: Vec<String>, row: &Row| {
-        Value::from(Map::from_iter(names.into_iter().zip(row.iter().map(|it| it.to_json()))))
+        Value::from(Map::from_iter(names.into_iter().zip(row.iter().map(|value| value.to_json()))))
             .to_string()
     };
     let whole = |row: &Option<Row>| {
-        row.as_ref()
-            .map(|row| object(table.columns.iter().map(|it| it.name.clone()).collect(), row))
+        row.as_ref().map(|row| {
+            object(table.columns.iter().map(|column| column.name.clone()).collect(), row)
+        })
     };
     let (action, key) = match (&edit.base, &edit.local) {
         (None, Some(local)) => ("insert", table.key_of(local)),

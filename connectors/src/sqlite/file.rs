@@ -92,8 +92,10 @@ impl File {
         }
         let owner: Option<String> =
             self.db.query_row("SELECT subject FROM pgwake_state", [], |row| row.get(0))?;
-        let named = |it: &Option<String>| {
-            it.as_ref().map_or("a user with no `sub`".into(), |it| format!("user \"{it}\""))
+        let named = |subject: &Option<String>| {
+            subject
+                .as_ref()
+                .map_or("a user with no `sub`".into(), |name| format!("user \"{name}\""))
         };
         ensure!(
             owner == subject,

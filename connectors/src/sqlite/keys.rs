@@ -43,8 +43,10 @@ impl<'a> Keys<'a> {
                 continue;
             }
             for key in &table.foreign_keys {
-                let place = key.columns.iter().position(|it| it == column);
-                due.extend(self.tables.get(&key.table).zip(place.map(|it| &*key.references[it])));
+                let place = key.columns.iter().position(|name| name == column);
+                due.extend(
+                    self.tables.get(&key.table).zip(place.map(|place| &*key.references[place])),
+                );
             }
         }
         None
@@ -54,7 +56,7 @@ impl<'a> Keys<'a> {
     pub fn meaning(&self, table: &'a Table, place: usize, value: &Value) -> Result<Meaning<'a>> {
         let Value::Integer(number) = value else { return Ok(Meaning::Itself) };
         let numbering = self.numbering(table, &table.columns[place].name);
-        let Some(table) = numbering.filter(|it| it.provisional_from <= Some(*number)) else {
+        let Some(table) = numbering.filter(|table| table.provisional_from <= Some(*number)) else {
             return Ok(Meaning::Itself);
         };
         let (claims, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
@@ -87,25 +89,30 @@ impl<'a> Keys<'a> {
     /// row and its references disagree. Returns false, and does nothing, if an unsent row is in the way.
     pub fn renumber(&self) -> Result<bool> {
         let all = self.renumbered()?;
-        let leaving: HashSet<_> =
-            all.iter().map(|it| (&it.claims.table.name, it.edit.place)).collect();
+        let leaving: HashSet<_> = all
+            .iter()
+            .map(|renumbered| (&renumbered.claims.table.name, renumbered.edit.place))
+            .collect();
         let mut retired = HashMap::<_, Vec<_>>::new();
         for Renumbered { claims, edit, base, local } in &all {
             let table = claims.table;
             let occupant =
-                local.as_ref().map(|it| claims.edit_at(&table.key_of(it))).transpose()?;
-            if occupant.flatten().is_some_and(|it| !leaving.contains(&(&table.name, it.place))) {
+                local.as_ref().map(|row| claims.edit_at(&table.key_of(row))).transpose()?;
+            if occupant
+                .flatten()
+                .is_some_and(|occupant| !leaving.contains(&(&table.name, occupant.place)))
+            {
                 return Ok(false);
             }
             let [before, after] =
-                [&edit.base, base].map(|it| it.as_ref().map(|it| table.key_of(it)));
+                [&edit.base, base].map(|row| row.as_ref().map(|row| table.key_of(row)));
             if let Some(key) = before.clone().filter(|_| before != after) {
                 retired.entry(&table.name).or_default().push(key[0].to_json());
             }
         }
         for Renumbered { claims, edit, base, local } in &all {
             claims.set_base(edit.anchor, base.as_ref())?;
-            let key_of = |row: &Option<Row>| row.as_ref().map(|it| claims.table.key_of(it));
+            let key_of = |row: &Option<Row>| row.as_ref().map(|row| claims.table.key_of(row));
             if let Some(place) = edit.place.filter(|_| key_of(&edit.local) != key_of(local)) {
                 claims.vacate(place)?;
             }
@@ -128,7 +135,7 @@ impl<'a> Keys<'a> {
         }
         for table in self.tables.values() {
             let translated =
-                |row: &Option<Row>| row.as_ref().map(|it| self.translated(table, it)).transpose();
+                |row: &Option<Row>| row.as_ref().map(|row| self.translated(table, row)).transpose();
             for edit in DirtyRows::of(self.db, table).edits()? {
                 let edit = edit?;
                 let (base, local) = (translated(&edit.base)?, translated(&edit.local)?);
@@ -160,12 +167,14 @@ impl<'a> Keys<'a> {
         for (own, from, synced, to, place) in references {
             let numbering = self.tables.get(&TableName(synced)).and_then(|table| {
                 let column = match to {
-                    Some(to) => table.columns.iter().find(|it| it.name.eq_ignore_ascii_case(&to)),
+                    Some(to) => {
+                        table.columns.iter().find(|column| column.name.eq_ignore_ascii_case(&to))
+                    }
                     None => table.columns.get(*table.key.get(usize::from(place))?),
                 };
                 self.numbering(table, &column?.name)
             });
-            let Some((name, keys)) = numbering.and_then(|it| retired.get_key_value(&it.name))
+            let Some((name, keys)) = numbering.and_then(|table| retired.get_key_value(&table.name))
             else {
                 continue;
             };

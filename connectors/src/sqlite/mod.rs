@@ -75,9 +75,9 @@ async fn connect(
         match session.follow(report_if_any).await? {}
     }
     // A table that the user has lost is no failure, unless it was asked for.
-    let failed = refused
-        .iter()
-        .filter(|(name, it)| it.code != Code::Forbidden || settings.subsets.contains_key(name));
+    let failed = refused.iter().filter(|(name, refusal)| {
+        refusal.code != Code::Forbidden || settings.subsets.contains_key(name)
+    });
     let failed = Vec::from_iter(failed.map(|(name, _)| name.0.as_str()));
     ensure!(failed.is_empty(), "not synced: {}", failed.join(", "));
     ensure!(

@@ -95,7 +95,7 @@ impl Options {
             (BTreeMap::new(), self.tables.is_empty() && config.subset.is_empty());
         for Entry { table, condition, params, columns } in config.subset {
             let params = params
-                .map(|all| all.into_iter().map(|it| to_raw_value(&as_json(it))).collect())
+                .map(|all| all.into_iter().map(|param| to_raw_value(&as_json(param))).collect())
                 .transpose()?;
             let subset = Subset { condition, params, columns, ..Subset::whole(name(&table)) };
             ensure!(
@@ -127,7 +127,8 @@ impl Options {
                 match flag {
                     "--where" => (subset.condition, subset.params) = (Some(text.into()), None),
                     _ => {
-                        subset.columns = Some(text.split(',').map(|it| it.trim().into()).collect())
+                        subset.columns =
+                            Some(text.split(',').map(|name| name.trim().into()).collect())
                     }
                 }
             }
@@ -167,7 +168,7 @@ fn as_json(value: toml::Value) -> serde_json::Value {
         toml::Value::Datetime(time) => time.to_string().into(),
         toml::Value::Array(values) => values.into_iter().map(as_json).collect(),
         toml::Value::Table(fields) => {
-            fields.into_iter().map(|(name, it)| (name, as_json(it))).collect()
+            fields.into_iter().map(|(name, value)| (name, as_json(value))).collect()
         }
     }
 }

@@ -70,7 +70,7 @@ pub struct Planner<'a> {
 fn picked(row: &Option<Row>, places: &[usize]) -> Option<Row> {
     places
         .iter()
-        .map(|place| Some(row.as_ref()?[*place].clone()).filter(|it| *it != Value::Null))
+        .map(|place| Some(row.as_ref()?[*place].clone()).filter(|value| *value != Value::Null))
         .collect()
 }
 
@@ -132,15 +132,17 @@ impl<'a> Planner<'a> {
         let mut graph = self.graph;
         let (circles, circle_of) = components(&graph);
         let awaits_a_key = Vec::from_iter(
-            circles.iter().map(|all| all.iter().any(|it| self.is_provisional[it.index()])),
+            circles.iter().map(|all| all.iter().any(|node| self.is_provisional[node.index()])),
         );
         let mut is_lifted = vec![false; graph.edge_count()];
         for edge in graph.edge_indices() {
             let circles = graph
                 .edge_endpoints(edge)
                 .map(|(one, other)| (circle_of[one.index()], circle_of[other.index()]));
-            if let Some((node, blanks)) =
-                graph[edge].blanks.clone().filter(|_| circles.is_some_and(|it| it.0 == it.1))
+            if let Some((node, blanks)) = graph[edge]
+                .blanks
+                .clone()
+                .filter(|_| circles.is_some_and(|(one, other)| one == other))
             {
                 graph[node].blanks.extend(blanks);
                 is_lifted[edge.index()] = true;
@@ -194,13 +196,13 @@ impl<'a> Planner<'a> {
                 Some((&foreign_key.table, &foreign_key.references[..], row.clone()?))
             };
             let need = Need { blanks: (!nullable.is_empty()).then_some((node, nullable)) };
-            let parent = target(&new).and_then(|it| self.provided.get(&it));
+            let parent = target(&new).and_then(|key| self.provided.get(&key));
             if let Some(parent) =
-                parent.filter(|it| **it != node || self.is_provisional[node.index()])
+                parent.filter(|parent| **parent != node || self.is_provisional[node.index()])
             {
                 self.graph.add_edge(*parent, node, need.clone());
             }
-            if let Some((parent, became)) = target(&old).and_then(|it| self.removed.get(&it)) {
+            if let Some((parent, became)) = target(&old).and_then(|key| self.removed.get(&key)) {
                 let follows =
                     foreign_key.on_update == Action::Cascade && new.is_some() && *became == new;
                 if !follows && *parent != node {

@@ -86,8 +86,10 @@ fn resume(db: &Connection, subsets: &mut [Subset]) -> Result<Option<Resume>> {
 impl Syncer<'_> {
     /// Returns once the file has all that was committed before this call.
     pub async fn catch_up(&mut self) -> Result<()> {
-        let (mut subsets, mut from) =
-            (Vec::from_iter(self.selection.subsets.values().map(|it| it.0.clone())), None);
+        let (mut subsets, mut from) = (
+            Vec::from_iter(self.selection.subsets.values().map(|(subset, _)| subset.clone())),
+            None,
+        );
         let stream = match &mut self.stream {
             Some(stream) => stream,
             None => {
@@ -168,7 +170,7 @@ impl Syncer<'_> {
                     return Ok(ready.reference.is_some());
                 }
                 Some(Response::Error(report)) => {
-                    let name = TableName(report.subset.map(|it| it.0).unwrap_or_default());
+                    let name = TableName(report.subset.map(|subset| subset.0).unwrap_or_default());
                     stream.loads.remove(&name);
                     self.save(None, None)?;
                     load::forget_handle(&self.file.db, &name)?;

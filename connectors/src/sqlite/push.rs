@@ -117,8 +117,11 @@ impl Syncer<'_> {
                 continue;
             }
             let mut changes = encoder.changes(&pass.groups[group].steps)?;
-            let size: usize =
-                changes.iter().flat_map(|it| &it.json).map(|json| json.get().len() + 1).sum();
+            let size: usize = changes
+                .iter()
+                .flat_map(|change| &change.json)
+                .map(|json| json.get().len() + 1)
+                .sum();
             if size > MAX_WRITE_BYTES {
                 changes = Err((0, Reason::new("too_large", "a write has at most 8 MiB")));
             } else if bytes + size > MAX_WRITE_BYTES {

@@ -51,7 +51,7 @@ pub fn create_table(
         // A trigger is checked only when a statement would fire it.
         if let Err(error) = db
             .execute_batch(sql)
-            .and_then(|()| trials.iter().try_for_each(|it| db.prepare(it).map(drop)))
+            .and_then(|()| trials.iter().try_for_each(|trial| db.prepare(trial).map(drop)))
         {
             eprintln!(
                 "warning: \"{name}\" no longer fits table \"{}\", and was dropped ({error}): {sql}",
@@ -89,7 +89,7 @@ impl Former {
             }
             let keys = [
                 edit.base.as_ref().map(|_| edit.key.clone()),
-                edit.local.as_ref().map(|it| self.table.key_of(it)),
+                edit.local.as_ref().map(|row| self.table.key_of(row)),
             ];
             if table.has_a_rowid_key() && !keys.iter().flatten().flatten().all(is_whole_number) {
                 record(edit, "the table's key is now a whole number".into())?;
@@ -136,7 +136,7 @@ impl Former {
         let edited = self.table.differences(base.as_ref().unwrap_or(&nothing), local.as_ref()?);
         edited
             .into_iter()
-            .map(|it| self.table.columns[it].name.as_str())
+            .map(|place| self.table.columns[place].name.as_str())
             .find(|name| table.place(name).is_none())
     }
 

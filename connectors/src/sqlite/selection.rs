@@ -46,7 +46,7 @@ impl Selection {
         }
         let mut selection = Selection::describe(link, subscription(wanted.values())?).await?;
         selection.subsets.iter_mut().for_each(|(name, (subset, _))| {
-            wanted.remove(name).into_iter().for_each(|it| *subset = it)
+            wanted.remove(name).into_iter().for_each(|asked| *subset = asked)
         });
         Ok(selection)
     }
@@ -78,8 +78,8 @@ impl Selection {
                         }
                     }
                 }
-                Response::Error(report) => report.subset.into_iter().for_each(|it| {
-                    selection.refuse(TableName(it.0), report.code.because(&report.message))
+                Response::Error(report) => report.subset.into_iter().for_each(|subset| {
+                    selection.refuse(TableName(subset.0), report.code.because(&report.message))
                 }),
                 Response::Ready(ready) if ready.reference.is_some() => {
                     (answers_due, selection.lsn) = (answers_due - 1, ready.lsn)
@@ -96,20 +96,26 @@ impl Selection {
             now.is_some_and(|(_, now)| (&known.columns, &known.key) == (&now.columns, &now.key))
         };
         let differing = Vec::from_iter(
-            tables.values().filter(|it| self.subsets.contains_key(&it.name) && !fits(self, it)),
+            tables
+                .values()
+                .filter(|table| self.subsets.contains_key(&table.name) && !fits(self, table)),
         );
         if differing.is_empty() {
             return Ok(Fit::Same);
         }
-        if differing.iter().any(|it| self.subsets[&it.name].0.columns.is_none()) {
+        if differing.iter().any(|table| self.subsets[&table.name].0.columns.is_none()) {
             return Ok(Fit::Migrated);
         }
         let as_known = Vec::from_iter(differing.iter().map(|table| Subset {
-            columns: Some(table.columns.iter().map(|it| it.name.clone()).collect()),
+            columns: Some(table.columns.iter().map(|column| column.name.clone()).collect()),
             ..Subset::whole(table.name.clone())
         }));
         let now = Selection::describe(link, subscription(as_known.iter())?).await?;
-        Ok(if differing.iter().all(|it| fits(&now, it)) { Fit::Reselected } else { Fit::Migrated })
+        Ok(if differing.iter().all(|table| fits(&now, table)) {
+            Fit::Reselected
+        } else {
+            Fit::Migrated
+        })
     }
 
     pub fn refuse(&mut self, name: TableName, refusal: ProtocolError) {

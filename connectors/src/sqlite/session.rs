@@ -188,8 +188,9 @@ impl<'a> Syncer<'a> {
         }
         let applying = Applying::begin(&self.file.db)?;
         let mut tables = self.file.tables.clone();
-        for (known, (_, now)) in
-            tables.iter_mut().filter_map(|(name, it)| Some((it, self.selection.subsets.get(name)?)))
+        for (known, (_, now)) in tables
+            .iter_mut()
+            .filter_map(|(name, table)| Some((table, self.selection.subsets.get(name)?)))
         {
             if (known.writable, &known.foreign_keys) != (now.writable, &now.foreign_keys) {
                 (known.writable, known.foreign_keys) = (now.writable, now.foreign_keys.clone());

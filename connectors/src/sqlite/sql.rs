@@ -75,11 +75,12 @@ impl Table {
                 (is_key, _) if is_key || column.is_required() => " NOT NULL",
                 _ => "",
             };
-            let default = default_of(column).map_or(String::new(), |it| format!(" DEFAULT {it}"));
+            let default =
+                default_of(column).map_or(String::new(), |default| format!(" DEFAULT {default}"));
             format!("{} {}{rule}{default}", quoted(&column.name), column.form.affinity())
         });
         let key = (!is_rowid).then(|| format!("PRIMARY KEY ({})", list(self.key_columns(""))));
-        let foreign_keys = self.foreign_keys.iter().filter(|it| is_whole(it)).map(reference);
+        let foreign_keys = self.foreign_keys.iter().filter(|key| is_whole(key)).map(reference);
         let lines = Vec::from_iter(columns.chain(key).chain(foreign_keys));
         format!("CREATE TABLE {} (\n  {}\n)", quoted(&self.name.0), lines.join(",\n  "))
     }
@@ -90,7 +91,7 @@ impl Table {
             |(name, column): (String, &Column)| format!("{name} {}", column.form.affinity());
         let key = list(
             numbered("k", self.key.len())
-                .zip(self.key.iter().map(|it| &self.columns[*it]))
+                .zip(self.key.iter().map(|place| &self.columns[*place]))
                 .map(typed),
         );
         let base = list(numbered("v", self.columns.len()).zip(&self.columns).map(typed));
@@ -136,7 +137,8 @@ impl Table {
         let Names { rows, claims, .. } = Names::of(&self.name);
         let trigger = |(event, statements): (&str, Vec<String>)| {
             let name = format!("pgwake_{}_{}", event.to_lowercase().replace(' ', "_"), self.name);
-            let body = String::from_iter(statements.iter().map(|it| format!("  {it};\n")));
+            let body =
+                String::from_iter(statements.iter().map(|statement| format!("  {statement};\n")));
             let sql = format!(
                 "CREATE TRIGGER {} {event} ON {rows} WHEN {NOT_APPLYING} BEGIN\n{body}END",
                 quoted(&name)
@@ -148,10 +150,10 @@ impl Table {
             let refusal = abort(format!("table \"{}\" is not writable on the server", self.name));
             return Vec::from(
                 ["BEFORE INSERT", "BEFORE UPDATE", "BEFORE DELETE"]
-                    .map(|it| trigger((it, vec![refusal.clone()]))),
+                    .map(|event| trigger((event, vec![refusal.clone()]))),
             );
         }
-        let [old, new] = ["OLD.", "NEW."].map(|it| Vec::from_iter(self.key_columns(it)));
+        let [old, new] = ["OLD.", "NEW."].map(|prefix| Vec::from_iter(self.key_columns(prefix)));
         let [at_old, at_new] =
             [&old, &new].map(|key| equal(numbered("k", key.len()), key.iter().cloned()));
         let has_moved = format!("NOT ({})", equal(old.iter().cloned(), new.iter().cloned()));
@@ -189,7 +191,7 @@ impl Table {
             return Vec::new();
         }
         let (rows, name) = (quoted(&self.name.0), text(&self.name.0));
-        let [key, new] = ["", "NEW."].map(|it| list(self.key_columns(it)));
+        let [key, new] = ["", "NEW."].map(|prefix| list(self.key_columns(prefix)));
         let mut last = format!("coalesce((SELECT max({key}) FROM {rows}), 0)");
         if self.provisional_from.is_some() {
             last = format!(

@@ -173,15 +173,16 @@ impl Table {
     /// The places that an update sends. A REPLACE leaves NULL where only the server knows the default.
     pub fn edited(&self, base: &Row, local: &Row) -> Vec<usize> {
         let mut places = self.differences(base, local);
-        places
-            .retain(|it| self.columns[*it].nullable || !self.columns[*it].is_left_out(&local[*it]));
+        places.retain(|place| {
+            self.columns[*place].nullable || !self.columns[*place].is_left_out(&local[*place])
+        });
         places
     }
 
     /// The places of the data that differ.
     pub fn differences(&self, one: &Row, other: &Row) -> Vec<usize> {
         (0..self.columns.len())
-            .filter(|it| self.columns[*it].is_data() && one[*it] != other[*it])
+            .filter(|place| self.columns[*place].is_data() && one[*place] != other[*place])
             .collect()
     }
 

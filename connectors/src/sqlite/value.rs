@@ -136,7 +136,7 @@ impl From<ValueRef<'_>> for Value {
             ValueRef::Integer(number) => Value::Integer(number),
             ValueRef::Real(number) => Value::Real(number.to_bits()),
             ValueRef::Text(bytes) => str::from_utf8(bytes)
-                .map_or_else(|_| Value::Garbled(bytes.into()), |it| Value::Text(it.into())),
+                .map_or_else(|_| Value::Garbled(bytes.into()), |text| Value::Text(text.into())),
             ValueRef::Blob(bytes) => Value::Blob(bytes.into()),
         }
     }

@@ -28,9 +28,11 @@ fn entry(Offer { table, columns }: &Offer<'_>, types: &ValueTypes<'_>) -> String
         format!("        {name}{mark}: {};\n", types.of(table, column, direction))
     };
     let write = |is_optional: &dyn Fn(&Column) -> bool| {
-        let written = columns.iter().map(|(column, _)| *column).filter(|it| is_written(it));
+        let written = columns.iter().map(|(column, _)| *column).filter(|column| is_written(column));
         match table.writable {
-            true => object(written.map(|it| field(it, is_optional(it), Direction::Write))),
+            true => {
+                object(written.map(|column| field(column, is_optional(column), Direction::Write)))
+            }
             false => "never".into(),
         }
     };

@@ -69,7 +69,8 @@ fn offer<'a>(catalog: &Arc<Catalog>, table: &'a Table, roles: &[String]) -> Opti
     let view = |role: &&String| View::of_columns(catalog, &whole, role).map_err(warn).ok();
     let views = Vec::from_iter(granted.iter().filter_map(view));
     let with_presence = |column: &'a Column| {
-        let readers = views.iter().filter(|view| view.columns().any(|it| it.name == column.name));
+        let readers =
+            views.iter().filter(|view| view.columns().any(|visible| visible.name == column.name));
         let count = readers.count();
         (roles.is_empty() || count > 0).then_some((column, count == views.len()))
     };
@@ -81,7 +82,7 @@ fn offer<'a>(catalog: &Arc<Catalog>, table: &'a Table, roles: &[String]) -> Opti
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     let existing = fs::metadata(path).ok();
     // Renaming would put a file in the place of a pipe or a device.
-    if existing.as_ref().is_some_and(|it| !it.is_file()) {
+    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
         return fs::write(path, text);
     }
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;

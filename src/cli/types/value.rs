@@ -60,7 +60,8 @@ impl ValueTypes<'_> {
     }
 
     pub fn is_nullable(&self, column: &Column) -> bool {
-        let is_not_null = |oid| self.declared.domains.get(&oid).is_some_and(|it| it.is_not_null);
+        let is_not_null =
+            |oid| self.declared.domains.get(&oid).is_some_and(|domain| domain.is_not_null);
         column.nullable && !self.lineage(column.type_oid).any(is_not_null)
     }
 
@@ -71,7 +72,7 @@ impl ValueTypes<'_> {
     /// A type, then the base of each domain in turn.
     fn lineage(&self, oid: u32) -> impl Iterator<Item = u32> {
         std::iter::successors(Some(oid), |oid| {
-            Some(self.library.types.iter().find(|it| it.oid == *oid)?.base?.0)
+            Some(self.library.types.iter().find(|user_type| user_type.oid == *oid)?.base?.0)
         })
     }
 
@@ -87,7 +88,8 @@ impl ValueTypes<'_> {
         match encoding {
             Encoding::Array { element, .. } => {
                 let domains = self.lineage(oid).filter_map(|oid| self.declared.domains.get(&oid));
-                let dimensions = domains.map(|it| it.dimensions).fold(dimensions, usize::max);
+                let dimensions =
+                    domains.map(|domain| domain.dimensions).fold(dimensions, usize::max);
                 let element = self.not_null(self.element_of(base), element, 1, direction);
                 format!("({element} | null){}", "[]".repeat(dimensions.min(MAX_DIMENSIONS)))
             }
@@ -100,7 +102,7 @@ impl ValueTypes<'_> {
             Encoding::Timestamp if is_write => "string | Date".into(),
             Encoding::Text if is_write && base == Type::DATE.oid() => "string | Date".into(),
             Encoding::Decimal | Encoding::Timestamp | Encoding::Text => {
-                match self.library.types.iter().find(|it| it.oid == base) {
+                match self.library.types.iter().find(|user_type| user_type.oid == base) {
                     Some(enumeration) => union(&enumeration.labels),
                     None => "string".into(),
                 }
@@ -112,7 +114,12 @@ impl ValueTypes<'_> {
     fn element_of(&self, array: u32) -> u32 {
         match Type::from_oid(array).as_ref().map(Type::kind) {
             Some(Kind::Array(element)) => element.oid(),
-            _ => self.library.types.iter().find(|it| it.array_oid == array).map_or(0, |it| it.oid),
+            _ => self
+                .library
+                .types
+                .iter()
+                .find(|user_type| user_type.array_oid == array)
+                .map_or(0, |user_type| user_type.oid),
         }
     }
 }

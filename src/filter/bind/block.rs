@@ -41,9 +41,9 @@ impl Binder<'_> {
             let start = start.as_ref().map(|query| self.rows(query, &values, frame)?.into_scalar());
             let value = self.cast(start.unwrap_or(Ok(Form::Null.leaf()))?, data_type, context)?;
             // An assignment fails where a cast would cut the text short.
-            if target_of(&value)
-                .is_some_and(|it| it.kind.scalar().is_text() && !it.modifiers.is_empty())
-            {
+            if target_of(&value).is_some_and(|target| {
+                target.kind.scalar().is_text() && !target.modifiers.is_empty()
+            }) {
                 return Err(refuse(&format!("declare \"{name}\" as text, with no length")));
             }
             values.push((Some(name.clone()), self.collated(value, call)));
@@ -87,7 +87,7 @@ impl Binder<'_> {
                         values.iter().try_for_each(|(_, value)| self.spend_on(value))?;
                         let pending = pending.iter().copied().chain(branch.iter().rev()).collect();
                         args.push(
-                            self.nested(|it| it.run(pending, values.clone(), frame))?
+                            self.nested(|binder| binder.run(pending, values.clone(), frame))?
                                 .into_scalar()?,
                         );
                     }

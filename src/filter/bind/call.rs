@@ -240,9 +240,10 @@ impl<'a> Binder<'a> {
         let Some(Form::Text(setting)) = named.map(|node| &node.form) else {
             return Err(Code::Unsupported.because("current_setting() needs its name as a literal"));
         };
-        let may_be_missing = matches!(args.get(1).map(|it| &it.form), Some(Form::Bool(true)));
+        let may_be_missing = matches!(args.get(1).map(|arg| &arg.form), Some(Form::Bool(true)));
         let configured = &self.catalog.library.settings;
-        let is_unset = |name: &str| name.contains('.') && !configured.iter().any(|it| it == name);
+        let is_unset =
+            |name: &str| name.contains('.') && !configured.iter().any(|known| known == name);
         match setting.to_ascii_lowercase().as_str() {
             "request.jwt.claims" => Ok(Form::Claims.leaf()),
             "role" => Ok(Form::Text(self.users_role.into()).leaf().cast(Kind::Text)),

@@ -31,7 +31,7 @@ impl Binder<'_> {
         let mut value = self.operand(right, takes_json(&left), scope)?;
         // A number picks an array's element, and a string an object's member.
         if let (Form::Text(index), Some(json), "->" | "->>") =
-            (&value.form, placeholder(right).and_then(|it| client_param(it, scope)), operator)
+            (&value.form, placeholder(right).and_then(|param| client_param(param, scope)), operator)
             && json.parse::<i32>().is_ok()
         {
             value = Form::Number(index.clone()).leaf();
@@ -48,7 +48,8 @@ impl Binder<'_> {
     }
 
     pub(super) fn literal(&mut self, value: &Value, is_json: bool, scope: &Scope<'_>) -> Bound {
-        let is_decimal = |digits: &str| digits.bytes().all(|it| b"0123456789._eE+-".contains(&it));
+        let is_decimal =
+            |digits: &str| digits.bytes().all(|byte| b"0123456789._eE+-".contains(&byte));
         let form = match value {
             Value::Null => Form::Null,
             Value::Boolean(value) => Form::Bool(*value),

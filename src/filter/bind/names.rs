@@ -37,7 +37,8 @@ impl<'a> Binder<'a> {
         let table = self.table(name, context)?;
         let (name, role) = (table.name(), context.role);
         table.require_followable()?;
-        let is_assumable = self.catalog.library.roles.get(role).is_some_and(|it| it.is_assumable);
+        let is_assumable =
+            self.catalog.library.roles.get(role).is_some_and(|role| role.is_assumable);
         if table.restricts_server && !is_assumable {
             return Err(Code::Unsupported.because(format!(
                 "row security hides rows of table \"{name}\" from pgwake's own role, which may not \
@@ -56,7 +57,7 @@ impl<'a> Binder<'a> {
         let (catalog, role) = (self.catalog, context.role);
         let found = self.schemas(qualifier.clone(), context).into_iter().find_map(|schema| {
             let enabled =
-                catalog.tables().find(|it| it.schema == schema && it.relation == relation);
+                catalog.tables().find(|table| table.schema == schema && table.relation == relation);
             let is_shadowed = catalog.library.namesakes.contains(&(schema, relation.clone()));
             (enabled.is_some() || is_shadowed).then_some(enabled)
         });
@@ -127,7 +128,10 @@ impl<'a> Binder<'a> {
                 // Quoted or qualified, `char` is Postgres's one-byte type.
                 if !is_own || Kind::built_in(&name).is_none() || name == "char" {
                     let found = self.schemas(qualifier, context).into_iter().find_map(|schema| {
-                        library.types.iter().find(|it| it.schema == schema && it.name == name)
+                        library
+                            .types
+                            .iter()
+                            .find(|user_type| user_type.schema == schema && user_type.name == name)
                     });
                     let found = found.filter(|_| modifiers.is_empty())?;
                     let target = self.targets.entry(found.oid);
@@ -167,10 +171,9 @@ impl<'a> Binder<'a> {
     ) -> Result<Collation, ProtocolError> {
         let (qualifier, bare) = qualified_name(name)?;
         let collations = &self.catalog.library.collations;
-        let found = self
-            .schemas(qualifier, context)
-            .into_iter()
-            .find_map(|schema| collations.iter().find(|it| it.schema == schema && it.name == bare));
+        let found = self.schemas(qualifier, context).into_iter().find_map(|schema| {
+            collations.iter().find(|collation| collation.schema == schema && collation.name == bare)
+        });
         found.cloned().ok_or_else(|| unsupported(format_args!("COLLATE {name}")))
     }
 }

@@ -15,7 +15,7 @@ pub fn require_builtin_meaning(tree: &Node, library: &SchemaObjects) -> Result<(
         if let (Form::Cast(target), [operand]) = (&node.form, node.args.as_slice()) {
             for (from, to) in library.casts.iter().map(|(from, to)| (kind(from), kind(to))) {
                 let is_source =
-                    operand.evident_kind().is_none_or(|it| it.scalar() == from.scalar());
+                    operand.evident_kind().is_none_or(|kind| kind.scalar() == from.scalar());
                 if to.scalar() == target.kind.scalar() && is_source && !is_literal(operand) {
                     return refuse(format!("cast from {from} to {to}"));
                 }
@@ -55,12 +55,12 @@ fn may_pick(taken: &[Kind; 2], [left, right]: [&Node; 2]) -> bool {
     match known {
         // Postgres has an exact match of its own for every type but varchar.
         [Some(left), Some(right)] if left == right && *left != Kind::Varchar => {
-            taken.iter().all(|it| it.scalar() == left)
+            taken.iter().all(|kind| kind.scalar() == left)
         }
         _ => known
             .iter()
             .zip(taken)
-            .all(|(known, taken)| known.is_none_or(|it| it.common(taken.scalar()).is_some())),
+            .all(|(known, taken)| known.is_none_or(|kind| kind.common(taken.scalar()).is_some())),
     }
 }
 

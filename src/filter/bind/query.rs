@@ -99,7 +99,7 @@ impl Rows {
 
 /// Postgres works out a constant, and what it then does with a count or an array is not known here.
 fn exact(subquery: Node, is_loose: bool) -> Result<Node, ProtocolError> {
-    let reads_a_table = |node: &Node| matches!(&node.form, Form::Select(ranges) if ranges.iter().any(|it| it.source.is_some()));
+    let reads_a_table = |node: &Node| matches!(&node.form, Form::Select(ranges) if ranges.iter().any(|range| range.source.is_some()));
     let reads_rows = |node: &Node| matches!(node.form, Form::Column(_)) || reads_a_table(node);
     match is_loose && !subquery.all().any(reads_rows) {
         true => Err(Code::Unsupported.because(
@@ -245,7 +245,7 @@ impl Binder<'_> {
                 };
                 self.spend(items.len())?;
                 for item in
-                    items.iter().filter(|it| qualifier.as_ref().is_none_or(|q| *q == it.alias))
+                    items.iter().filter(|item| qualifier.as_ref().is_none_or(|q| *q == item.alias))
                 {
                     rows.has_star |= item.is_unordered || has_merged;
                     for column in item.names() {

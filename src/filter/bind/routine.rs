@@ -55,16 +55,19 @@ impl<'a> Binder<'a> {
         scope: &Scope<'_>,
     ) -> Result<Rows, ProtocolError> {
         let Inlined { call, mut rows, has_null_argument } = self.inline(candidates, args, scope)?;
-        let (declared, blame) = (&call.routine.outputs, |it| located(&place(call.routine), it));
+        let (declared, blame) =
+            (&call.routine.outputs, |error| located(&place(call.routine), error));
         declared
             .iter()
-            .try_for_each(|it| self.typed(Form::Null.leaf(), it, None).map(drop))
+            .try_for_each(|output| self.typed(Form::Null.leaf(), output, None).map(drop))
             .map_err(blame)?;
         rows.require_unlimited().and(rows.require_width(declared.len())).map_err(blame)?;
         rows.names = declared.iter().map(|output| output.name.clone()).collect();
         for (arm, outputs) in &mut rows.arms {
-            let results =
-                outputs.drain(..).zip(declared).map(|(it, output)| self.result(it, output, &call));
+            let results = outputs
+                .drain(..)
+                .zip(declared)
+                .map(|(value, output)| self.result(value, output, &call));
             *outputs = results.collect::<Result<_, _>>()?;
             arm.conditions.extend(has_null_argument.clone().map(|skips| skips.negated_if(true)));
         }
@@ -213,13 +216,14 @@ impl<'a> Binder<'a> {
             let args = &spread_into_array(routine, args.to_vec());
             routine.inputs.iter().enumerate().all(|(index, input)| {
                 given(args, index, input)
-                    .is_none_or(|it| it.evident_kind() == Some(self.kind_of(input)))
+                    .is_none_or(|arg| arg.evident_kind() == Some(self.kind_of(input)))
             })
         };
         let possible: Vec<&Routine> = candidates.iter().copied().filter(takes).collect();
         let exact: Vec<&Routine> = possible.iter().copied().filter(fits_exactly).collect();
-        let types =
-            |routine: &Routine| routine.inputs.iter().map(|it| it.type_oid).collect::<Vec<_>>();
+        let types = |routine: &Routine| {
+            routine.inputs.iter().map(|input| input.type_oid).collect::<Vec<_>>()
+        };
         let only = |routines: &[&'a Routine]| {
             let first = routines.first().copied()?;
             routines.iter().all(|other| types(other) == types(first)).then_some(first)

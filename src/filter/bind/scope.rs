@@ -117,7 +117,9 @@ impl Item {
 
     pub fn names(&self) -> Vec<&str> {
         match &self.columns {
-            Columns::Table(table, ..) => table.columns.iter().map(|it| it.name.as_str()).collect(),
+            Columns::Table(table, ..) => {
+                table.columns.iter().map(|column| column.name.as_str()).collect()
+            }
             Columns::Derived(columns, _) => columns.iter().map(|(name, _)| name.as_str()).collect(),
         }
     }
@@ -126,7 +128,7 @@ impl Item {
     pub fn require_readable(&self, column: &str, written: &str) -> Result<(), ProtocolError> {
         match &self.columns {
             Columns::Table(table, _, Some(role))
-                if !table.grants.get(role).is_some_and(|it| it.may_read(column)) =>
+                if !table.grants.get(role).is_some_and(|grant| grant.may_read(column)) =>
             {
                 Err(table.name().column_forbidden_to(written, role))
             }
@@ -159,7 +161,9 @@ impl Binder<'_> {
             Arguments::Routine { name: routine, values, conflict } => {
                 let found = values.iter().find(|(named, _)| named.as_deref() == Some(name));
                 (
-                    found.filter(|_| qualifier.is_none_or(|it| it == routine)).map(|(_, it)| it),
+                    found
+                        .filter(|_| qualifier.is_none_or(|qualifier| qualifier == routine))
+                        .map(|(_, value)| value),
                     conflict,
                 )
             }
@@ -173,7 +177,7 @@ impl Binder<'_> {
         for items in scope.levels().filter(|_| argument.is_none() || conflict != Conflict::Variable)
         {
             let found: Vec<&Item> =
-                items.iter().filter(is_meant).filter(|it| it.has(name)).collect();
+                items.iter().filter(is_meant).filter(|item| item.has(name)).collect();
             found.iter().try_for_each(|item| item.require_readable(name, name))?;
             match found[..] {
                 [] if qualifier.is_some() && items.iter().any(|item| is_meant(&item)) => break,
@@ -235,7 +239,7 @@ fn no_column(qualifier: Option<&str>, name: &str, scope: &Scope<'_>) -> Protocol
         return refusal;
     }
     let readable = items().flat_map(|item| {
-        item.names().into_iter().filter(|it| item.require_readable(it, it).is_ok())
+        item.names().into_iter().filter(|column| item.require_readable(column, column).is_ok())
     });
     let similar = readable.into_iter().find(|other| other.eq_ignore_ascii_case(name));
     let advice = match (similar, qualifier) {

@@ -55,9 +55,9 @@ impl<'a> Typer<'a> {
         let is_temporal = |kind: &Kind| kind.is_moment() || kind.is_time();
         let casts = constant
             .all()
-            .filter(|it| matches!(&it.form, Form::Cast(to) if is_temporal(to.kind.scalar())));
+            .filter(|node| matches!(&node.form, Form::Cast(to) if is_temporal(to.kind.scalar())));
         let mut texts = Vec::new();
-        for operand in casts.map(|cast| &cast.args[0]).filter(|it| it.is_constant()) {
+        for operand in casts.map(|cast| &cast.args[0]).filter(|operand| operand.is_constant()) {
             self.spend(operand.all().map(Node::weight).sum())?;
             match &operand.form {
                 Form::Text(text) => texts.push(text),
@@ -69,7 +69,9 @@ impl<'a> Typer<'a> {
         let mut words =
             texts.iter().flat_map(|text| text.split(|letter: char| !letter.is_ascii_alphabetic()));
         let is_relative = |word: &&str| {
-            ["now", "today", "tomorrow", "yesterday"].iter().any(|it| it.eq_ignore_ascii_case(word))
+            ["now", "today", "tomorrow", "yesterday"]
+                .iter()
+                .any(|clock| clock.eq_ignore_ascii_case(word))
         };
         words.find(is_relative).map_or(Ok(()), |word| Err(reads_the_clock(&format!("'{word}'"))))
     }
@@ -82,7 +84,9 @@ impl<'a> Typer<'a> {
 }
 
 fn read(text: &str, kind: &Kind) -> Result<Value, Stop> {
-    if *kind.scalar() == Kind::Numeric && text.split(',').any(|it| it.len() > MAX_CONSTANT_DIGITS) {
+    if *kind.scalar() == Kind::Numeric
+        && text.split(',').any(|number| number.len() > MAX_CONSTANT_DIGITS)
+    {
         let why = format!("numeric constants have at most {MAX_CONSTANT_DIGITS} digits");
         return Err(Code::TooLarge.because(why).into());
     }

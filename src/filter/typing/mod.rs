@@ -163,7 +163,7 @@ impl<'a> Typer<'a> {
                     && node.args[1]
                         .args
                         .iter()
-                        .any(|it| it.evident_kind() == Some(Kind::Jsonb)) =>
+                        .any(|arg| arg.evident_kind() == Some(Kind::Jsonb)) =>
             {
                 let test =
                     |item: &Node| Form::Operator(operator).of([node.args[0].clone(), item.clone()]);

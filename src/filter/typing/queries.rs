@@ -71,8 +71,10 @@ impl Typer<'_> {
             }
             Some(place) => self.unrolled(select, ranges, place),
             None => {
-                let ranges =
-                    ranges.iter().filter_map(|it| Some((it.id, it.source.clone()?))).collect();
+                let ranges = ranges
+                    .iter()
+                    .filter_map(|range| Some((range.id, range.source.clone()?)))
+                    .collect();
                 // Policies come first, so that nothing is done with a row that they hide.
                 let conditions = self.conditions(policies.iter().chain([condition]));
                 let outputs = self.each(&outputs.args)?;

@@ -25,9 +25,11 @@ impl Conversion {
     pub fn apply(&self, value: &Value) -> Result<Value, Fault> {
         match (self, value) {
             (_, Value::Null) => Ok(Value::Null),
-            (_, Value::Array(elements)) => {
-                elements.iter().map(|it| self.apply(it)).collect::<Result<_, _>>().map(Value::Array)
-            }
+            (_, Value::Array(elements)) => elements
+                .iter()
+                .map(|element| self.apply(element))
+                .collect::<Result<_, _>>()
+                .map(Value::Array),
             (Conversion::Cast(from, to), _) => fit(convert(value, from, &to.kind)?, to),
             (Conversion::Lower(folding), Value::Text(text)) => Ok(Value::Text(folding.lower(text))),
             (Conversion::Rank(enumeration), Value::Text(label)) => {
@@ -113,9 +115,9 @@ fn convert(value: &Value, from: &Kind, to: &Kind) -> Result<Value, Fault> {
         Value::Moment(moment) => match to {
             Kind::Date => Value::Moment(moment.date()),
             Kind::Time => moment.time().map_or(Value::Null, Value::Span),
-            Kind::Timetz => {
-                moment.time().map_or(Value::Null, |it| Value::Span(time::with_zone(it, 0)))
-            }
+            Kind::Timetz => moment
+                .time()
+                .map_or(Value::Null, |time_of_day| Value::Span(time::with_zone(time_of_day, 0))),
             _ => value.clone(),
         },
         Value::Span(micros) if *to == Kind::Timetz => Value::Span(time::with_zone(*micros, 0)),

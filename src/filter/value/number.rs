@@ -32,7 +32,7 @@ impl Numeric {
         }
         let exponent = text.split_once(['e', 'E']).map_or(Ok(0), |(_, power)| power.parse::<i32>());
         if text.len() > MAX_DIGITS + 2
-            || !exponent.is_ok_and(|it| it.unsigned_abs() <= MAX_EXPONENT)
+            || !exponent.is_ok_and(|exponent| exponent.unsigned_abs() <= MAX_EXPONENT)
         {
             return Err(Fault);
         }

@@ -33,7 +33,8 @@ impl Moment {
         };
         let (date, time) = text.split_once(['T', ' ']).unwrap_or((text, "00:00"));
         let mut parts = date.splitn(3, '-');
-        let mut part = |least| digits(parts.next().filter(|it| it.len() >= least).ok_or(Fault)?);
+        let mut part =
+            |least| digits(parts.next().filter(|part| part.len() >= least).ok_or(Fault)?);
         let (year, month, day) = (part(4)? as i32, part(2)?, part(2)?);
         let (micros, zone) = clock(time)?;
         let is_valid = year > 0 && month <= 12 && day <= 31 && micros < DAY;

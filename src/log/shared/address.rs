@@ -52,7 +52,7 @@ impl Address {
                 _ => {}
             });
         let client = options.connect(self.servers.as_slice()).await.map_err(|error| {
-            let hosts = Vec::from_iter(self.servers.iter().map(|it| format!("{}:{}", it.host(), it.port())));
+            let hosts = Vec::from_iter(self.servers.iter().map(|server| format!("{}:{}", server.host(), server.port())));
             let has_login = self.credentials.is_some() || self.servers.iter().any(ServerAddr::has_user_pass);
             let cause = match error.kind() {
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation if has_login => {
@@ -81,7 +81,8 @@ impl Address {
     /// The first login that a URL has is for all of them.
     fn login(&self) -> Result<ConnectOptions> {
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let in_url = self.servers.iter().find_map(|it| Some((it.username()?, it.password())));
+        let in_url =
+            self.servers.iter().find_map(|server| Some((server.username()?, server.password())));
         Ok(match (in_url, &self.credentials) {
             (Some(_), Some(_)) => {
                 bail!("--log has a login, and so has --log-credentials; keep one")

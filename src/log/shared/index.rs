@@ -68,18 +68,19 @@ impl Index {
 
     /// The one in which `lsn` lies.
     pub fn stretch_at(&self, lsn: Lsn) -> Result<Stretch, Expired> {
-        let following = self.segments.partition_point(|it| it.opening.span.after <= lsn);
+        let following = self.segments.partition_point(|segment| segment.opening.span.after <= lsn);
         (lsn >= self.start_lsn()).then(|| self.stretch_before(following)).ok_or(Expired)
     }
 
     pub fn stretch_of(&self, offset: Offset) -> Result<Stretch, Expired> {
-        let following = self.segments.partition_point(|it| it.opening.offset <= offset);
+        let following = self.segments.partition_point(|segment| segment.opening.offset <= offset);
         (offset >= self.start.offset).then(|| self.stretch_before(following)).ok_or(Expired)
     }
 
     fn stretch_before(&self, following: usize) -> Stretch {
         let segment = self.segments[following.saturating_sub(1)].clone();
-        let end = self.segments.get(following).map_or(self.last.next(), |it| it.opening.offset);
+        let end =
+            self.segments.get(following).map_or(self.last.next(), |segment| segment.opening.offset);
         let in_memory = self.recent.iter().next().map_or(end, |block| block.offset);
         Stretch {
             start: segment.opening.offset.max(self.start.offset),

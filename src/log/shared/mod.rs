@@ -150,7 +150,8 @@ impl SharedLog {
                 let probe =
                     async { Ok::<_, anyhow::Error>(self.stream.get(sequence).await?.header) };
                 let probed = Box::pin(self.probes.get_or_insert_async(&sequence, probe)).await;
-                let header = self.unless_expired(probed.and_then(|it| within(segment.name, it)))?;
+                let header =
+                    self.unless_expired(probed.and_then(|header| within(segment.name, header)))?;
                 if header.after <= lsn {
                     (found, low) = (Offset(header.record), sequence);
                 }

@@ -88,8 +88,9 @@ impl Sender {
     }
 
     pub async fn until_unstored(&self, most: usize) -> Result<()> {
-        let is_over =
-            |it: &Durable| it.failure.is_some() || self.unstored.load(Ordering::Relaxed) <= most;
+        let is_over = |durable: &Durable| {
+            durable.failure.is_some() || self.unstored.load(Ordering::Relaxed) <= most
+        };
         let failure = self.durable().wait_for(is_over).await?.failure.clone();
         failure.map_or(Ok(()), |failure| Err(anyhow!(failure)))
     }
@@ -132,8 +133,9 @@ impl Task {
         failpoint::visit("message-stored");
         (self.last, self.note) = (message.header.sequence, note.unwrap_or(self.note));
         self.unstored.fetch_sub(1, Ordering::Relaxed);
-        self.durable
-            .send_modify(|durable| durable.lsn = note.map_or(durable.lsn, |it| it.progress.lsn));
+        self.durable.send_modify(|durable| {
+            durable.lsn = note.map_or(durable.lsn, |note| note.progress.lsn)
+        });
         Ok(())
     }
 

@@ -218,8 +218,8 @@ impl Stream {
             Ok(stored) => checked(stored.payload, sequence),
             Err(error) => match error.kind() {
                 RawMessageErrorKind::NoMessageFound => Ok(None),
-                RawMessageErrorKind::JetStream(it)
-                    if it.error_code() == ErrorCode::STREAM_NOT_FOUND =>
+                RawMessageErrorKind::JetStream(refusal)
+                    if refusal.error_code() == ErrorCode::STREAM_NOT_FOUND =>
                 {
                     Ok(None)
                 }
@@ -243,10 +243,16 @@ impl Stream {
     pub async fn run(&self, sequences: Range<u64>) -> Result<Vec<Message>> {
         let (mut messages, mut bytes, mut width) = (Vec::<Message>::new(), 0, 1);
         while bytes < RUN_BYTES && messages.len() < RUN_MESSAGES {
-            let next = sequences.clone().skip(messages.len()).take(width).map(|it| self.get(it));
+            let next = sequences
+                .clone()
+                .skip(messages.len())
+                .take(width)
+                .map(|sequence| self.get(sequence));
             let fetched = futures::future::try_join_all(next).await?;
-            let Some(largest) = fetched.iter().map(|it| it.piece.len()).max() else { break };
-            bytes += fetched.iter().map(|it| it.piece.len()).sum::<usize>();
+            let Some(largest) = fetched.iter().map(|message| message.piece.len()).max() else {
+                break;
+            };
+            bytes += fetched.iter().map(|message| message.piece.len()).sum::<usize>();
             width = (RUN_BYTES / largest.max(1)).clamp(1, MAX_REQUESTS);
             messages.extend(fetched);
         }

@@ -220,7 +220,8 @@ impl<'a> Run<'a> {
             ChangeKind::Insert => Statement::insert(step),
             _ => Statement::modify(step, self.id, version, self.pasts[index].is_checked),
         };
-        let row = self.row(index, statement).await.map_err(|it| it.or_tactic(index, step))?;
+        let row =
+            self.row(index, statement).await.map_err(|failure| failure.or_tactic(index, step))?;
         Ok(row.as_ref().map(texts).transpose()?.map(Effect::Changed))
     }
 

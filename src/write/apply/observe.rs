@@ -21,7 +21,8 @@ impl Run<'_> {
     ) -> Result<Effect, Failure> {
         let step = &self.steps[index];
         let found = self.find(index, probed).await?;
-        let was_due = step.kind == ChangeKind::Insert || found.as_ref().is_some_and(|it| it.is_due);
+        let was_due =
+            step.kind == ChangeKind::Insert || found.as_ref().is_some_and(|row| row.is_due);
         let (idle, before) = if was_due { self.count_idly(index).await? } else { (None, None) };
         if let Some(effect) = self.change(index, probed).await? {
             return Ok(effect);
@@ -35,7 +36,7 @@ impl Run<'_> {
         if was_due && written.is_none() && remains != found {
             return Ok(Effect::Diverted);
         }
-        if step.target.has_policies && remains.as_ref().is_some_and(|it| it.is_due) {
+        if step.target.has_policies && remains.as_ref().is_some_and(|row| row.is_due) {
             return Ok(Effect::Withheld);
         }
         let may_be_hidden = self.may_be_hidden(index, probed.is_some()).await?;

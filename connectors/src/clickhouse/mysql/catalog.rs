@@ -47,7 +47,7 @@ pub async fn columns(
             "datetime" | "timestamp" => Kind::Timestamp,
             "json" => Kind::Json,
             "time" | "enum" | "set" => Kind::Text,
-            _ if charset.as_ref().is_some_and(|it| it != "binary") => Kind::Text,
+            _ if charset.as_ref().is_some_and(|charset| charset != "binary") => Kind::Text,
             _ => Kind::Bytes,
         };
         let named = Named { name, labels: labels_of(&definition) };
@@ -65,17 +65,17 @@ pub async fn tables(connection: &mut Connection) -> Result<Vec<Table>> {
     let cascades: Vec<(String, String)> = connection.rows(sql).await?;
     let table = |(name, columns): (String, Vec<Column>)| {
         let of_this = |pairs: &[(String, String)]| {
-            Vec::from_iter(pairs.iter().filter(|it| it.0 == name).map(|it| it.1.clone()))
+            Vec::from_iter(pairs.iter().filter(|pair| pair.0 == name).map(|pair| pair.1.clone()))
         };
         let warning = |key: &String| {
             format!(
                 "MySQL leaves out of its binlog what the foreign key \"{key}\" does to table \"{name}\"; only --force-dump finds those changes"
             )
         };
-        let column = |it: Column| source::Column {
-            name: it.named.name,
-            kind: it.kind,
-            nullable: it.nullable,
+        let column = |column: Column| source::Column {
+            name: column.named.name,
+            kind: column.kind,
+            nullable: column.nullable,
         };
         let (key, warnings) = (of_this(&keys), of_this(&cascades).iter().map(warning).collect());
         Table { name, columns: columns.into_iter().map(column).collect(), key, warnings }

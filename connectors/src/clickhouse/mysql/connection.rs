@@ -56,7 +56,8 @@ impl Address {
             // Its message may quote a piece of the password.
             outcome => outcome.ok().context(FORM)?,
         };
-        let database = options.db_name().filter(|it| !it.contains('@')).context(FORM)?.to_owned();
+        let database =
+            options.db_name().filter(|name| !name.contains('@')).context(FORM)?.to_owned();
         let options =
             OptsBuilder::from_opts(options).prefer_socket(false).tcp_keepalive(Some(SILENCE_LIMIT));
         Ok(Address { options: options.max_allowed_packet(Some(1 << 30)).into(), database })
@@ -66,7 +67,7 @@ impl Address {
         let connecting = timeout(CONNECT_TIMEOUT, Conn::new(self.options.clone())).await;
         let inner = connecting
             .map_err(|_| self.unreachable("no answer"))?
-            .map_err(|it| self.failure(it))?;
+            .map_err(|error| self.failure(error))?;
         let mut connection = Connection { inner, address: self.clone() };
         let version = connection.inner.server_version();
         ensure!(
@@ -118,7 +119,12 @@ impl Address {
         let id = uuid::Uuid::new_v4().as_fields().0 | 1 << 31;
         let request = BinlogStreamRequest::new(id).with_gtid().with_gtid_set(after.to_sids()?);
         let request = if ends { request.with_non_blocking() } else { request };
-        self.connect().await?.inner.get_binlog_stream(request).await.map_err(|it| self.failure(it))
+        self.connect()
+            .await?
+            .inner
+            .get_binlog_stream(request)
+            .await
+            .map_err(|error| self.failure(error))
     }
 
     pub async fn event_in_time(&self, binlog: &mut BinlogStream) -> Result<Option<Event>> {
@@ -129,17 +135,17 @@ impl Address {
 
     /// Safe to cancel.
     pub async fn next_event(&self, binlog: &mut BinlogStream) -> Result<Option<Event>> {
-        binlog.next().await.transpose().map_err(|it| self.failure(it))
+        binlog.next().await.transpose().map_err(|error| self.failure(error))
     }
 }
 
 impl Connection {
     pub async fn run(&mut self, sql: &str) -> Result<()> {
-        self.inner.query_drop(sql).await.map_err(|it| self.address.failure(it))
+        self.inner.query_drop(sql).await.map_err(|error| self.address.failure(error))
     }
 
     pub async fn rows<T: FromRow + Send + 'static>(&mut self, sql: &str) -> Result<Vec<T>> {
-        self.inner.query(sql).await.map_err(|it| self.address.failure(it))
+        self.inner.query(sql).await.map_err(|error| self.address.failure(error))
     }
 
     pub async fn value(&mut self, sql: &str) -> Result<String> {

@@ -35,13 +35,14 @@ pub async fn dump(address: &Address, table: &str, staging: &mut Staging<'_>) -> 
         .await?
         .remove(table)
         .ok_or_else(|| interrupted("it has gone"))?;
-    let copied = Vec::from_iter(columns.iter().filter(|it| staging.copies(&it.named.name)));
-    let (expressions, decoders): (Vec<_>, Vec<_>) = copied.iter().map(|it| reading(it)).unzip();
-    let columns = copied.iter().map(|it| it.named.name.clone()).zip(decoders).collect();
+    let copied = Vec::from_iter(columns.iter().filter(|column| staging.copies(&column.named.name)));
+    let (expressions, decoders): (Vec<_>, Vec<_>) =
+        copied.iter().map(|column| reading(column)).unzip();
+    let columns = copied.iter().map(|column| column.named.name.clone()).zip(decoders).collect();
     staging.begin(Rc::new(Shape { table: table.into(), columns })).await?;
     let sql = format!("SELECT {} FROM {name}", expressions.join(", "));
-    let mut rows = reader.inner.query_iter(sql).await.map_err(|it| address.failure(it))?;
-    while let Some(row) = rows.next().await.map_err(|it| address.failure(it))? {
+    let mut rows = reader.inner.query_iter(sql).await.map_err(|error| address.failure(error))?;
+    while let Some(row) = rows.next().await.map_err(|error| address.failure(error))? {
         let cell = |place| {
             if let mysql_async::Value::Bytes(bytes) = &row[place] { Some(&bytes[..]) } else { None }
         };
@@ -53,7 +54,7 @@ pub async fn dump(address: &Address, table: &str, staging: &mut Staging<'_>) -> 
 /// What to select, and how to read its text.
 fn reading(Column { named, kind, data_type, charset, .. }: &Column) -> (String, Decoder) {
     fn parsed<T: std::str::FromStr>(bytes: &[u8]) -> Result<T> {
-        str::from_utf8(bytes).ok().and_then(|it| it.parse().ok()).context("it is not a number")
+        str::from_utf8(bytes).ok().and_then(|text| text.parse().ok()).context("it is not a number")
     }
     let name = quoted(&named.name);
     match kind {

@@ -49,7 +49,7 @@ impl GtidSet {
             let parts = [(first, last.min(number - 1)), (first.max(number + 1), last)];
             parts
                 .into_iter()
-                .filter(|it| it.0 <= it.1)
+                .filter(|range| range.0 <= range.1)
                 .for_each(|(first, last)| rest.add(server, first, last));
         }
         rest
@@ -89,12 +89,14 @@ impl FromStr for GtidSet {
         const FORM: &str = "a GTID set is like 3e11fa47-71ca-11e1-9e33-c80aa9429562:1-23";
         let mut set = GtidSet::default();
         // The mysql client prints a line end as \n.
-        for part in text.replace("\\n", "").split(',').map(str::trim).filter(|it| !it.is_empty()) {
+        for part in
+            text.replace("\\n", "").split(',').map(str::trim).filter(|part| !part.is_empty())
+        {
             let (uuid, rest) = part.split_once(':').context(FORM)?;
             let uuid = uuid.parse::<Uuid>().ok().context(FORM)?;
             let mut server = uuid.to_string();
             for word in rest.split(':').map(str::trim) {
-                if word.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_') {
+                if word.starts_with(|letter: char| letter.is_ascii_alphabetic() || letter == '_') {
                     server = format!("{uuid}:{}", word.to_lowercase());
                     continue;
                 }

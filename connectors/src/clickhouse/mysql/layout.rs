@@ -87,18 +87,20 @@ fn cut_row<'a>(extents: &[Extent], data: &mut &'a [u8], cells: &mut Vec<Cell<'a>
             _ if nulls[place / 8] >> (place % 8) & 1 == 1 => None,
             Extent::Fixed(length) => Some(length),
             Extent::Counted(bytes) => Some(
-                data.split_off(..bytes)?.iter().rfold(0, |all, it| all << 8 | usize::from(*it)),
+                data.split_off(..bytes)?.iter().rfold(0, |all, byte| all << 8 | usize::from(*byte)),
             ),
         };
         cells.push(
-            length.map(|length| data.split_off(..length)).map_or(Some(None), |it| it.map(Some))?,
+            length
+                .map(|length| data.split_off(..length))
+                .map_or(Some(None), |cell| cell.map(Some))?,
         );
     }
     Some(())
 }
 
 pub fn has_names(map: &TableMapEvent<'_>) -> bool {
-    map.iter_optional_meta().any(|it| matches!(it, Ok(OptionalMetadataField::ColumnName(_))))
+    map.iter_optional_meta().any(|field| matches!(field, Ok(OptionalMetadataField::ColumnName(_))))
 }
 
 /// `known` counts only if the binlog has no names.
@@ -110,7 +112,7 @@ pub fn shape(
 ) -> Result<Rc<Shape>> {
     let (count, known) = (map.columns_count() as usize, known.filter(|_| !has_names(map)));
     ensure!(
-        has_names(map) || known.is_some_and(|it| it.len() == count),
+        has_names(map) || known.is_some_and(|columns| columns.len() == count),
         Gap(format!(
             "table \"{table}\" had columns whose names cannot be told; SET PERSIST binlog_row_metadata = FULL to have them logged"
         ))
@@ -121,14 +123,14 @@ pub fn shape(
             OptionalMetadataField::EnumStrValue(all) => {
                 for column in all.iter_values() {
                     enums.push(Vec::from_iter(
-                        column?.values().iter().map(|it| it.value_raw().to_vec()),
+                        column?.values().iter().map(|label| label.value_raw().to_vec()),
                     ));
                 }
             }
             OptionalMetadataField::SetStrValue(all) => {
                 for column in all.iter_values() {
                     sets.push(Vec::from_iter(
-                        column?.values().iter().map(|it| it.value_raw().to_vec()),
+                        column?.values().iter().map(|label| label.value_raw().to_vec()),
                     ));
                 }
             }
@@ -157,7 +159,7 @@ pub fn shape(
                 name: names.next().context("a column has no name")??.name().into(),
                 labels: logged.and_then(|all| {
                     all.iter()
-                        .map(|it| values::decoded(charset, it).ok().map(String::from))
+                        .map(|label| values::decoded(charset, label).ok().map(String::from))
                         .collect()
                 }),
             },

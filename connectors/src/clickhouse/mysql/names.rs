@@ -25,7 +25,7 @@ pub struct Outlook {
 }
 
 fn place(columns: &[Named], name: &str) -> Option<usize> {
-    columns.iter().position(|it| it.name.to_lowercase() == name.to_lowercase())
+    columns.iter().position(|column| column.name.to_lowercase() == name.to_lowercase())
 }
 
 /// `None` if they cannot be told.
@@ -94,7 +94,7 @@ impl Outlook {
         );
         let today = tables
             .into_iter()
-            .map(|(table, all)| (table, all.into_iter().map(|it| it.named).collect()));
+            .map(|(table, all)| (table, all.into_iter().map(|column| column.named).collect()));
         let mut outlook =
             Outlook { seen: position.clone(), effects: Vec::new(), today: today.collect() };
         let (mut binlog, mut server, mut number) =

@@ -70,7 +70,7 @@ struct Words<'a>(&'a [Token]);
 
 fn tokens(sql: &str) -> Option<Vec<Token>> {
     let mut tokens = Tokenizer::new(&MySqlDialect {}, sql).tokenize().ok()?;
-    tokens.retain(|it| !matches!(it, Token::Whitespace(_)));
+    tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
     Some(tokens)
 }
 
@@ -81,7 +81,7 @@ pub fn labels_of(definition: &str) -> Option<Vec<String>> {
 
 impl<'a> Words<'a> {
     fn is_at(&self, words: &[&str]) -> bool {
-        let is_one = |word: &str| words.iter().any(|it| it.eq_ignore_ascii_case(word));
+        let is_one = |word: &str| words.iter().any(|wanted| wanted.eq_ignore_ascii_case(word));
         matches!(self.0.first(), Some(Token::Word(word)) if word.quote_style.is_none() && is_one(&word.value))
     }
 
@@ -169,8 +169,8 @@ impl<'a> Words<'a> {
     fn columns(&self) -> Option<Vec<Named>> {
         self.list()?
             .into_iter()
-            .filter(|it| !it.is_at(&NO_COLUMN))
-            .map(|it| Some(it.column()?.0))
+            .filter(|words| !words.is_at(&NO_COLUMN))
+            .map(|words| Some(words.column()?.0))
             .collect()
     }
 
@@ -181,7 +181,7 @@ impl<'a> Words<'a> {
         Some(match verb.as_str() {
             "ADD" | "DROP" | "RENAME" if !is_column && self.is_at(&NO_COLUMN) => Vec::new(),
             "ADD" if self.list().is_some() => {
-                self.columns()?.into_iter().map(|it| Edit::Add(it, Spot::Unsaid)).collect()
+                self.columns()?.into_iter().map(|column| Edit::Add(column, Spot::Unsaid)).collect()
             }
             "ADD" => self.column().map(|(column, spot)| vec![Edit::Add(column, spot)])?,
             "DROP" => vec![Edit::Drop(self.name()?)],
@@ -206,13 +206,13 @@ impl Scope {
     pub fn table(&self, database: &str, name: &str) -> Option<&String> {
         self.tables
             .iter()
-            .find(|it| self.is_same(database, &self.database) && self.is_same(it, name))
+            .find(|table| self.is_same(database, &self.database) && self.is_same(table, name))
     }
 
     /// The statement is in its session's character set.
     pub fn effects_of(&self, query: &QueryEvent<'_>) -> Vec<(String, Effect)> {
         let variable = query.status_vars().get_status_var(StatusVarKey::Charset);
-        let charset = match variable.as_ref().map(|it| it.get_value()) {
+        let charset = match variable.as_ref().map(|variable| variable.get_value()) {
             Some(Ok(StatusVarVal::Charset { charset_client, .. })) => {
                 self.charsets.get(&charset_client)
             }
@@ -231,16 +231,17 @@ impl Scope {
     /// `default` is the database that the statement's session was using.
     fn effects(&self, sql: &str, default: &str) -> Vec<(String, Effect)> {
         let each = |tables: Vec<&String>, effects: &[Effect]| {
-            Vec::from_iter(
-                tables
-                    .into_iter()
-                    .flat_map(|table| effects.iter().map(move |it| (table.clone(), it.clone()))),
-            )
+            Vec::from_iter(tables.into_iter().flat_map(|table| {
+                effects.iter().map(move |effect| (table.clone(), effect.clone()))
+            }))
         };
         let (unknown, dropped) =
             ([Effect::Replaced(None)], [Effect::Emptied, Effect::Replaced(None)]);
         let Some(tokens) = tokens(sql) else {
-            return each(self.tables.iter().filter(|it| sql.contains(*it)).collect(), &unknown);
+            return each(
+                self.tables.iter().filter(|table| sql.contains(*table)).collect(),
+                &unknown,
+            );
         };
         let next = |words: &mut Words<'_>| {
             words.table().and_then(|(database, name)| {
@@ -275,7 +276,7 @@ impl Scope {
             "UPDATE" | "DELETE" | "LOAD" | "WITH" => each(mentioned(words), &[Effect::Written]),
             "DROP"
                 if is_database
-                    && words.name().is_some_and(|it| self.is_same(&it, &self.database)) =>
+                    && words.name().is_some_and(|name| self.is_same(&name, &self.database)) =>
             {
                 each(self.tables.iter().collect(), &dropped)
             }
@@ -290,9 +291,9 @@ impl Scope {
             }
             "ALTER" if is_table => {
                 let table = Vec::from_iter(next(&mut words));
-                let moves_rows = |it: &Words<'_>| {
-                    it.is_at(&["DROP", "TRUNCATE", "EXCHANGE"])
-                        && Words(&it.0[1..]).is_at(&["PARTITION"])
+                let moves_rows = |words: &Words<'_>| {
+                    words.is_at(&["DROP", "TRUNCATE", "EXCHANGE"])
+                        && Words(&words.0[1..]).is_at(&["PARTITION"])
                 };
                 let clauses = words.clauses();
                 if clauses.iter().any(moves_rows) {

@@ -97,7 +97,7 @@ impl Binlog {
             outlook: None,
             has_ended: until.is_some_and(|until| start.includes(&until.executed)),
             position,
-            until: until.map(|it| it.executed.clone()),
+            until: until.map(|position| position.executed.clone()),
             place: Place::default(),
             transaction: Transaction::default(),
             warned: from.is_none().then(HashSet::new),
@@ -124,7 +124,7 @@ impl Binlog {
                 self.outlook
                     .insert(outlook)
                     .columns(table, has_passed)
-                    .map(|it| (table.into(), it)),
+                    .map(|columns| (table.into(), columns)),
             );
             self.heard = Instant::now();
         }
@@ -157,7 +157,7 @@ impl Binlog {
         let times = [gtid.original_commit_timestamp(), gtid.immediate_commit_timestamp()];
         let time = times
             .into_iter()
-            .find(|it| *it > 0)
+            .find(|time| *time > 0)
             .unwrap_or(u64::from(event.header().timestamp()) * 1_000_000);
         (place.transaction, place.number, place.event) = (gtid.gno(), 0, 0);
         (place.time, self.transaction) = (
@@ -211,10 +211,10 @@ impl Binlog {
         }
         for (table, effect) in effects {
             let Place { server, transaction, .. } = &self.place;
-            self.outlook.take_if(|it| !it.seen.has(server, *transaction, *transaction));
+            self.outlook.take_if(|outlook| !outlook.seen.has(server, *transaction, *transaction));
             self.layouts.clear();
             let columns = names::after(&effect, self.position.names.remove(&table));
-            self.position.names.extend(columns.map(|it| (table, it)));
+            self.position.names.extend(columns.map(|columns| (table, columns)));
         }
         if !self.transaction.has_begun || sql == "COMMIT" || sql == "ROLLBACK" {
             self.commit();
@@ -223,7 +223,7 @@ impl Binlog {
     }
 
     async fn read_map(&mut self, map: &TableMapEvent<'_>, event: &Event) -> Result<()> {
-        if self.layouts.get(&map.table_id()).is_some_and(|it| it.event == event.data()) {
+        if self.layouts.get(&map.table_id()).is_some_and(|layout| layout.event == event.data()) {
             return Ok(());
         }
         let mut shape = None;
@@ -236,8 +236,8 @@ impl Binlog {
                 self.learn_names(&table).await?;
             }
             let known = self.position.names.get(&table).map(Vec::as_slice);
-            let outcome =
-                layout::shape(&table, map, known, &self.scope.charsets).map(|it| shape = Some(it));
+            let outcome = layout::shape(&table, map, known, &self.scope.charsets)
+                .map(|found| shape = Some(found));
             self.excuse(outcome)?;
         }
         self.layouts.insert(
@@ -264,7 +264,7 @@ impl Binlog {
             Some(Vec::from_iter(image?.iter_ones().filter_map(|place| extents.get(place).copied())))
         });
         let mut shape = shape.clone();
-        let fault = match present.iter().flatten().any(|it| it.len() < extents.len()) {
+        let fault = match present.iter().flatten().any(|image| image.len() < extents.len()) {
             true => Some("with binlog_row_image other than FULL"),
             false if is_partial => Some("with binlog_row_value_options = PARTIAL_JSON"),
             false => self
@@ -349,6 +349,6 @@ impl Stream for Binlog {
     }
 
     fn has_passed_over_a_gap(&self) -> bool {
-        self.warned.as_ref().is_some_and(|it| !it.is_empty())
+        self.warned.as_ref().is_some_and(|warned| !warned.is_empty())
     }
 }

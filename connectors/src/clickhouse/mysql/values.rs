@@ -43,7 +43,7 @@ pub fn decoded<'a>(charset: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
         "tis620" => "tis-620",
         "utf32" => {
             let letters =
-                bytes.as_chunks().0.iter().map(|it| char::from_u32(u32::from_be_bytes(*it)));
+                bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit)));
             return Ok(letters
                 .collect::<Option<String>>()
                 .context("it is not valid utf32")?
@@ -56,7 +56,8 @@ pub fn decoded<'a>(charset: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
     let text = encoding
         .decode_without_bom_handling_and_without_replacement(bytes)
         .with_context(|| format!("it is not valid {charset}"))?;
-    let as_jis = |letter: char| JIS.iter().find(|it| it.0 == letter).map_or(letter, |it| it.1);
+    let as_jis =
+        |letter: char| JIS.iter().find(|pair| pair.0 == letter).map_or(letter, |pair| pair.1);
     Ok(if ["sjis", "ujis"].contains(&charset) { text.chars().map(as_jis).collect() } else { text })
 }
 
@@ -71,7 +72,7 @@ pub fn text(charset: &str, width: usize) -> Decoder {
             "binary" => Value::Bytes(bytes.into()),
             // MySQL lets in some bytes that are not valid, and ClickHouse holds them as well.
             "utf8mb4" | "utf8mb3" | "ascii" => str::from_utf8(bytes)
-                .map_or(Value::Bytes(bytes.into()), |it| Value::Text(it.into())),
+                .map_or(Value::Bytes(bytes.into()), |text| Value::Text(text.into())),
             other => Value::Text(decoded(other, bytes)?),
         })
     })
@@ -82,7 +83,7 @@ pub fn big_endian(bytes: &[u8]) -> i128 {
 }
 
 fn little_endian(bytes: &[u8], is_signed: bool) -> i128 {
-    let sign = if is_signed && bytes.last().is_some_and(|it| *it >= 0x80) { -1 } else { 0 };
+    let sign = if is_signed && bytes.last().is_some_and(|byte| *byte >= 0x80) { -1 } else { 0 };
     bytes.iter().rfold(sign, |number, byte| number << 8 | i128::from(*byte))
 }
 
@@ -92,7 +93,11 @@ pub fn float(number: impl std::fmt::Debug) -> Value<'static> {
 
 /// The zero date stands for no date.
 pub fn time(text: Cow<'_, str>) -> Value<'_> {
-    if text.bytes().all(|it| !matches!(it, b'1'..=b'9')) { Value::Null } else { Value::Time(text) }
+    if text.bytes().all(|byte| !matches!(byte, b'1'..=b'9')) {
+        Value::Null
+    } else {
+        Value::Time(text)
+    }
 }
 
 fn fraction(microseconds: u32, digits: u8) -> String {
@@ -121,7 +126,7 @@ fn node(dom: JsonDom) -> Node {
             Node::Array(items.into_iter().map(node).collect())
         }
         JsonDom::Container(JsonContainer::Object(fields)) => {
-            Node::Object(fields.into_iter().map(|(key, it)| (key, node(it))).collect())
+            Node::Object(fields.into_iter().map(|(key, value)| (key, node(value))).collect())
         }
         JsonDom::Scalar(JsonScalar::Number(JsonNumber::Decimal(number))) => {
             Node::Literal(number.to_string())
@@ -221,7 +226,8 @@ pub fn of_binlog(
         MYSQL_TYPE_ENUM | MYSQL_TYPE_SET => {
             decoder(move |bytes| {
                 let label = |place: usize| {
-                    let label = labels.as_ref().and_then(|it| it.get(place)).map(String::as_str);
+                    let label =
+                        labels.as_ref().and_then(|labels| labels.get(place)).map(String::as_str);
                     label.ok_or_else(|| Gap("its labels were changed since, and binlog_row_metadata was not FULL".into()))
                 };
                 let places = match (column_type, little_endian(bytes, false)) {

@@ -144,13 +144,13 @@ impl Source for Pgwake<'_> {
             {
                 let Snapshot { gone, rows } = serde_json::from_str::<Message<_>>(&frame)?.payload;
                 for (row, is_gone) in
-                    gone.iter().map(|it| (it, true)).chain(rows.iter().map(|it| (it, false)))
+                    gone.iter().map(|key| (key, true)).chain(rows.iter().map(|row| (row, false)))
                 {
                     let key =
                         Vec::from_iter(key.iter().map(|name| row.get(name, 0).map(str::as_bytes)));
                     let cells = (!is_gone).then(|| reader.described_cells(row));
                     let cells = cells
-                        .map(|it| it.ok_or_else(|| interrupted("it was altered")))
+                        .map(|cells| cells.ok_or_else(|| interrupted("it was altered")))
                         .transpose()?;
                     staging.put(Some(&key), cells.as_deref()).await?;
                 }

@@ -16,10 +16,10 @@ pub struct Reader {
 }
 
 pub fn table(reset: &Reset) -> Table {
-    let column = |it: &ColumnInfo| Column {
-        name: it.name.clone(),
-        kind: kind(it.base_type.as_ref().unwrap_or(&it.type_name)),
-        nullable: it.nullable,
+    let column = |info: &ColumnInfo| Column {
+        name: info.name.clone(),
+        kind: kind(info.base_type.as_ref().unwrap_or(&info.type_name)),
+        nullable: info.nullable,
     };
     let columns = reset.columns.iter().map(column).collect();
     Table { name: reset.subset.0.clone(), columns, key: reset.key.clone(), warnings: Vec::new() }
@@ -89,8 +89,8 @@ fn shape<'a>(table: &Table, names: impl Iterator<Item = &'a str>) -> Rc<Shape> {
         let kind = table
             .columns
             .iter()
-            .find(|it| it.name == name)
-            .map_or(Kind::Text, |it| it.kind.clone());
+            .find(|column| column.name == name)
+            .map_or(Kind::Text, |column| column.kind.clone());
         let decoder: Decoder = Box::new(move |json| -> Result<Value<'_>> {
             decode(&kind, str::from_utf8(json)?)
                 .ok_or_else(|| anyhow!("the server sent a malformed value"))
@@ -107,7 +107,7 @@ fn fits(shape: &Shape, row: &Fields<'_>) -> bool {
 impl Reader {
     pub fn new(table: Table) -> Reader {
         Reader {
-            described: shape(&table, table.columns.iter().map(|it| it.name.as_str())),
+            described: shape(&table, table.columns.iter().map(|column| column.name.as_str())),
             table,
             other: None,
         }
@@ -130,8 +130,8 @@ impl Reader {
     /// The protocol has one null for SQL's and JSON's.
     pub fn cells<'a>(&self, row: &Fields<'a>) -> Vec<Cell<'a>> {
         let is_jsons = |name: &str, hint: usize| {
-            let column = self.table.columns.get(hint).filter(|it| it.name == name);
-            column.is_some_and(|it| it.kind == Kind::Json && !it.nullable)
+            let column = self.table.columns.get(hint).filter(|column| column.name == name);
+            column.is_some_and(|column| column.kind == Kind::Json && !column.nullable)
         };
         let cell = |(place, (name, json)): (usize, (&str, &'a str))| {
             (json != "null" || is_jsons(name, place)).then_some(json.as_bytes())

@@ -41,7 +41,7 @@ impl Replay {
             link,
             readers: HashMap::new(),
             position,
-            until: until.map(|it| it.lsn),
+            until: until.map(|position| position.lsn),
             place: Place { server: history.to_string().into(), ..Place::default() },
             is_history: from.is_none(),
             has_begun: false,
