@@ -7,7 +7,7 @@
 //!                        plan: mask, encode
 //! ```
 //!
-//! `course` decides what is copied next, and `copier` does it.
+//! `scheduler` decides what is copied next, and `copier` does it.
 
 mod batch;
 mod copier;
@@ -74,9 +74,9 @@ async fn copy(mut source: impl Source, options: &Options, rules: Rules) -> Resul
     if let Some(address) = &options.metrics_listen {
         metrics.clone().serve(address).await?;
     }
-    let mut course = Scheduler::new(source, options, rules, lease.clone(), metrics.clone());
+    let mut scheduler = Scheduler::new(source, options, rules, lease.clone(), metrics.clone());
     let outcome =
-        if options.once { course.run().await } else { stop::at_a_signal(course.run()).await };
+        if options.once { scheduler.run().await } else { stop::at_a_signal(scheduler.run()).await };
     lease.give_back().await;
     outcome.map(|()| say(metrics))
 }

@@ -1,4 +1,4 @@
-//! Writes the server's rows and changes into one table. Those at claimed keys are held aside.
+//! Writes the server's rows and changes into one table. Those at keys marked dirty are held aside.
 
 use super::dirty_rows::{DirtyRows, Edit};
 use super::guard::{delete, require_obeyed};
@@ -13,7 +13,7 @@ use rusqlite::{CachedStatement, Connection, params_from_iter};
 pub struct Applier<'a> {
     db: &'a Connection,
     table: &'a Table,
-    claims: Option<DirtyRows<'a>>,
+    dirty_rows: Option<DirtyRows<'a>>,
     /// For the table, and for what is held aside.
     upserts: [CachedStatement<'a>; 2],
     /// Likewise, what follows `FROM` to find a key's row.
@@ -25,11 +25,12 @@ pub struct Applier<'a> {
 
 impl<'a> Applier<'a> {
     pub fn new(db: &'a Connection, table: &'a Table) -> Result<Applier<'a>> {
-        let (Names { rows, held, .. }, claims) = (Names::of(&table.name), DirtyRows::of(db, table));
+        let (Names { rows, held, .. }, dirty_rows) =
+            (Names::of(&table.name), DirtyRows::of(db, table));
         Ok(Applier {
             db,
             table,
-            claims: (!claims.is_empty()?).then_some(claims),
+            dirty_rows: (!dirty_rows.is_empty()?).then_some(dirty_rows),
             upserts: [
                 db.prepare_cached(&table.upsert(&rows))?,
                 db.prepare_cached(&table.upsert(&held))?,
@@ -40,15 +41,21 @@ impl<'a> Applier<'a> {
         })
     }
 
-    fn is_claimed(&self, key: &Row) -> Result<bool> {
-        Ok(self.claims.as_ref().map(|claims| claims.find(key)).transpose()?.flatten().is_some())
+    fn is_dirty(&self, key: &Row) -> Result<bool> {
+        Ok(self
+            .dirty_rows
+            .as_ref()
+            .map(|dirty_rows| dirty_rows.find(key))
+            .transpose()?
+            .flatten()
+            .is_some())
     }
 
     pub fn put(&mut self, row: &Fields<'_>) -> Result<()> {
-        let mut is_claimed = false;
-        if self.claims.is_some() || self.notes_key.is_some() {
+        let mut is_dirty = false;
+        if self.dirty_rows.is_some() || self.notes_key.is_some() {
             let key = self.table.decode_key(row)?;
-            is_claimed = self.is_claimed(&key)?;
+            is_dirty = self.is_dirty(&key)?;
             self.notes_key
                 .as_mut()
                 .map(|statement| statement.execute(params_from_iter(&key)))
@@ -60,9 +67,9 @@ impl<'a> Applier<'a> {
                 anyhow::Ok(statement.raw_bind_parameter(place + 1, table.decode(row, place)?)?)
             })
         };
-        let upsert = &mut self.upserts[usize::from(is_claimed)];
+        let upsert = &mut self.upserts[usize::from(is_dirty)];
         bind(upsert)?;
-        if upsert.raw_execute()? == 0 && !is_claimed {
+        if upsert.raw_execute()? == 0 && !is_dirty {
             bind(&mut self.finds_row)?;
             require_obeyed(table, self.finds_row.raw_query().next()?.is_some())?;
         }
@@ -71,8 +78,8 @@ impl<'a> Applier<'a> {
 
     pub fn remove(&mut self, row: &Fields<'_>) -> Result<()> {
         let key = self.table.decode_key(row)?;
-        let is_claimed = self.is_claimed(&key)?;
-        delete(self.db, self.table, &self.at_key[usize::from(is_claimed)], params_from_iter(&key))
+        let is_dirty = self.is_dirty(&key)?;
+        delete(self.db, self.table, &self.at_key[usize::from(is_dirty)], params_from_iter(&key))
     }
 
     /// `is_own` says that one of this file's writes made it.
@@ -101,18 +108,18 @@ impl<'a> Applier<'a> {
 
     /// What our own write's cascades and triggers did to a row is no conflict with our next edit of it.
     fn follow(&self, prior: &Fields<'_>, post: Option<&Fields<'_>>) -> Result<()> {
-        let (table, Some(claims)) = (self.table, &self.claims) else { return Ok(()) };
+        let (table, Some(dirty_rows)) = (self.table, &self.dirty_rows) else { return Ok(()) };
         let (prior, post) =
             (table.decode_row(prior)?, post.map(|post| table.decode_row(post)).transpose()?);
-        let Some(anchor) = claims.find(&table.key_of(&prior))? else { return Ok(()) };
-        let Edit { base, local, .. } = claims.edit(anchor)?;
+        let Some(anchor) = dirty_rows.find(&table.key_of(&prior))? else { return Ok(()) };
+        let Edit { base, local, .. } = dirty_rows.edit(anchor)?;
         match (base.filter(|base| table.version_of(base) == table.version_of(&prior)), post) {
-            (Some(base), Some(post)) => claims.rebase(
+            (Some(base), Some(post)) => dirty_rows.rebase(
                 anchor,
                 &table.key_of(&post),
                 &table.with_version(base, table.version_of(&post)),
             ),
-            (Some(_), None) if local.is_none() => claims.set_base(anchor, None),
+            (Some(_), None) if local.is_none() => dirty_rows.set_base(anchor, None),
             _ => Ok(()),
         }
     }
@@ -144,8 +151,9 @@ impl<'a> Applier<'a> {
 
     /// `spared` is a table of keys.
     pub fn remove_all_but(&self, spared: Option<&str>) -> Result<()> {
-        let Names { rows, claims, held } = Names::of(&self.table.name);
-        for (from, lists) in [(&rows, [Some(claims.as_str()), spared]), (&held, [None, spared])] {
+        let Names { rows, dirty_rows, held } = Names::of(&self.table.name);
+        for (from, lists) in [(&rows, [Some(dirty_rows.as_str()), spared]), (&held, [None, spared])]
+        {
             let is_listed =
                 equal(numbered("c.k", self.table.key.len()), self.table.key_columns("r."));
             let conditions = lists

@@ -69,23 +69,23 @@ pub fn refuse(
     anchor: DirtyRowId,
     reason: &Reason,
 ) -> Result<usize> {
-    let (claims, following) = (DirtyRows::of(db, table), Reason::following(table));
+    let (dirty_rows, following) = (DirtyRows::of(db, table), Reason::following(table));
     let (mut refused, mut next) =
-        (Vec::new(), Some(claims.edit(anchor)?).filter(|edit| edit.is_due(table)));
+        (Vec::new(), Some(dirty_rows.edit(anchor)?).filter(|edit| edit.is_due(table)));
     while let Some(edit) = next.take() {
         record(db, table, &edit, if refused.is_empty() { reason } else { &following })?;
-        edit.place.into_iter().try_for_each(|place| claims.vacate(place))?;
+        edit.place.into_iter().try_for_each(|place| dirty_rows.vacate(place))?;
         if edit.base.is_some() {
-            next = claims.occupant(edit.anchor)?;
+            next = dirty_rows.occupant(edit.anchor)?;
         }
         refused.push(edit);
     }
     for Edit { anchor, key, base, .. } in &refused {
         let Some(mut base) = base.clone() else { continue };
         table.key.iter().zip(key).for_each(|(place, value)| base[*place] = value.clone());
-        claims.put(&base)?;
-        claims.set_base(*anchor, Some(&base))?;
-        claims.set_origin(*anchor, *anchor)?;
+        dirty_rows.put(&base)?;
+        dirty_rows.set_base(*anchor, Some(&base))?;
+        dirty_rows.set_origin(*anchor, *anchor)?;
     }
     Ok(refused.len())
 }

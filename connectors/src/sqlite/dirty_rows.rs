@@ -1,10 +1,11 @@
 //! The local edits of one table.
 //!
-//! A key is **claimed** from the first time that a program touches it until that edit is through.
-//! Meanwhile the table has the local row there, and the server's goes to the table `held`. A claim has
-//! the **base**: the row that the edit started from. Its `origin` says whose base the row that is now at
-//! this key came from: NULL for its own, and 0 for nobody's. An edit is the difference between a base
-//! and that row, however many statements made it, and is named by the base's claim, its **anchor**.
+//! A key is **marked dirty** from the first time that a program touches it until that edit is
+//! through. Meanwhile the table has the local row there, and the server's goes to the table `held`.
+//! The key's **dirty row** has the **base**: the row that the edit started from. Its `origin` says
+//! whose base the row that is now at this key came from: NULL for its own, and 0 for nobody's. An
+//! edit is the difference between a base and that row, however many statements made it, and is
+//! named by the base's dirty row, its **anchor**.
 
 use super::guard::{delete, require_obeyed};
 use super::sql::{Names, equal, list, numbered};
@@ -27,7 +28,7 @@ pub struct DirtyRows<'a> {
 #[derive(Clone)]
 pub struct Edit {
     pub anchor: DirtyRowId,
-    /// The claim of the key that the local row has.
+    /// The dirty row of the key that the local row has.
     pub place: Option<DirtyRowId>,
     /// The base's, as the server has it. In the base itself it is as the program wrote it.
     pub key: Row,
@@ -52,13 +53,13 @@ fn values(row: &rusqlite::Row<'_>, first: usize, count: usize) -> rusqlite::Resu
 
 impl<'a> DirtyRows<'a> {
     pub fn of(db: &'a Connection, table: &'a Table) -> DirtyRows<'a> {
-        let names @ Names { rows, claims, .. } = &Names::of(&table.name);
+        let names @ Names { rows, dirty_rows, .. } = &Names::of(&table.name);
         let (key, base) =
             (list(numbered("k", table.key.len())), list(numbered("v", table.columns.len())));
-        let read_base = format!("SELECT has_base, {key}, {base} FROM {claims} WHERE id = ?");
+        let read_base = format!("SELECT has_base, {key}, {base} FROM {dirty_rows} WHERE id = ?");
         // A row that was deleted and made again is taken for the same, as after a REPLACE.
         let read_local = format!(
-            "SELECT c.id, r.* FROM {claims} c CROSS JOIN {rows} r ON {}
+            "SELECT c.id, r.* FROM {dirty_rows} c CROSS JOIN {rows} r ON {}
              WHERE c.origin = ?1 OR (c.id = ?1 AND coalesce(c.origin, 0) = 0) ORDER BY c.origin IS ?1 DESC",
             table.key_is("r.", "c.k")
         );
@@ -78,22 +79,25 @@ impl<'a> DirtyRows<'a> {
     }
 
     pub fn is_empty(&self) -> Result<bool> {
-        Ok(!self.db.prepare_cached(&format!("SELECT 1 FROM {}", self.names.claims))?.exists([])?)
+        Ok(!self
+            .db
+            .prepare_cached(&format!("SELECT 1 FROM {}", self.names.dirty_rows))?
+            .exists([])?)
     }
 
     pub fn find(&self, key: &Row) -> Result<Option<DirtyRowId>> {
         let at_key = equal(numbered("k", key.len()), numbered("?", key.len()));
         let mut statement = self
             .db
-            .prepare_cached(&format!("SELECT id FROM {} WHERE {at_key}", self.names.claims))?;
+            .prepare_cached(&format!("SELECT id FROM {} WHERE {at_key}", self.names.dirty_rows))?;
         Ok(statement.query_row(params_from_iter(key), |row| row.get(0)).optional()?)
     }
 
-    pub fn claim(&self, key: &Row) -> Result<DirtyRowId> {
+    pub fn mark_dirty(&self, key: &Row) -> Result<DirtyRowId> {
         if let Some(id) = self.find(key)? {
             return Ok(id);
         }
-        for sql in self.table.claiming(&Vec::from_iter(numbered("?", key.len()))) {
+        for sql in self.table.marking_dirty(&Vec::from_iter(numbered("?", key.len()))) {
             self.run(&sql, params_from_iter(key))?;
         }
         Ok(self.db.last_insert_rowid())
@@ -147,31 +151,32 @@ impl<'a> DirtyRows<'a> {
     }
 
     fn origin(&self, place: DirtyRowId) -> Result<Option<DirtyRowId>> {
-        let sql = format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.claims);
+        let sql =
+            format!("SELECT origin FROM {} WHERE id = ? AND origin > 0", self.names.dirty_rows);
         Ok(self.db.prepare_cached(&sql)?.query_row([place], |row| row.get(0)).optional()?)
     }
 
     /// Every edit, also those that come to nothing, in the order in which they began.
     pub fn edits(&self) -> Result<impl Iterator<Item = Result<Edit>>> {
-        let Names { rows, claims, .. } = &self.names;
+        let Names { rows, dirty_rows, .. } = &self.names;
         // New rows at keys whose own base has gone elsewhere.
         let strangers = format!(
-            "SELECT c.id FROM {claims} c CROSS JOIN {rows} r ON {}
-             WHERE c.origin = 0 AND EXISTS (SELECT 1 FROM {claims} other WHERE other.origin = c.id)",
+            "SELECT c.id FROM {dirty_rows} c CROSS JOIN {rows} r ON {}
+             WHERE c.origin = 0 AND EXISTS (SELECT 1 FROM {dirty_rows} other WHERE other.origin = c.id)",
             self.table.key_is("r.", "c.k")
         );
         self.ids(&strangers)?
             .into_iter()
             .try_for_each(|place| self.make_new(Some(place)).map(drop))?;
         Ok(self
-            .ids(&format!("SELECT id FROM {claims} ORDER BY id"))?
+            .ids(&format!("SELECT id FROM {dirty_rows} ORDER BY id"))?
             .into_iter()
             .map(|id| self.edit(id)))
     }
 
     /// Gives the row at this place, if any, an anchor that has neither key nor base.
     pub fn make_new(&self, place: Option<DirtyRowId>) -> Result<DirtyRowId> {
-        self.run(&format!("INSERT INTO {} (has_base) VALUES (0)", self.names.claims), [])?;
+        self.run(&format!("INSERT INTO {} (has_base) VALUES (0)", self.names.dirty_rows), [])?;
         let anchor = self.db.last_insert_rowid();
         place.into_iter().try_for_each(|place| self.set_origin(place, anchor))?;
         Ok(anchor)
@@ -179,7 +184,7 @@ impl<'a> DirtyRows<'a> {
 
     pub fn set_origin(&self, place: DirtyRowId, origin: DirtyRowId) -> Result<()> {
         self.run(
-            &format!("UPDATE {} SET origin = nullif(?2, ?1) WHERE id = ?1", self.names.claims),
+            &format!("UPDATE {} SET origin = nullif(?2, ?1) WHERE id = ?1", self.names.dirty_rows),
             [place, origin],
         )
     }
@@ -188,7 +193,7 @@ impl<'a> DirtyRows<'a> {
         let count = self.table.columns.len();
         let sql = format!(
             "UPDATE {} SET ({}, has_base) = ({}) WHERE id = ?{}",
-            self.names.claims,
+            self.names.dirty_rows,
             list(numbered("v", count)),
             list(numbered("?", count + 1)),
             count + 2
@@ -202,7 +207,7 @@ impl<'a> DirtyRows<'a> {
 
     /// The edit now starts from this row, which the server has under this key.
     pub fn rebase(&self, anchor: DirtyRowId, key: &Row, base: &Row) -> Result<()> {
-        let (place, target) = (self.edit(anchor)?.place, self.claim(key)?);
+        let (place, target) = (self.edit(anchor)?.place, self.mark_dirty(key)?);
         if target != anchor {
             self.set_base(anchor, None)?;
             if let Some(other) = self.edit(target)?.place.filter(|other| Some(*other) != place) {
@@ -216,7 +221,7 @@ impl<'a> DirtyRows<'a> {
     /// Rows that have taken each other's keys cannot move in any order. Each key keeps its row
     /// instead, and gets the other values.
     pub fn untangle(&self) -> Result<()> {
-        let sql = format!("SELECT id, origin FROM {} WHERE origin > 0", self.names.claims);
+        let sql = format!("SELECT id, origin FROM {} WHERE origin > 0", self.names.dirty_rows);
         let mut statement = self.db.prepare_cached(&sql)?;
         let origins: HashMap<DirtyRowId, DirtyRowId> =
             statement.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
@@ -241,18 +246,18 @@ impl<'a> DirtyRows<'a> {
     }
 
     pub fn vacate(&self, place: DirtyRowId) -> Result<()> {
-        let rows = format!("{} WHERE {}", self.names.rows, self.is_at_claim());
+        let rows = format!("{} WHERE {}", self.names.rows, self.is_at_dirty_row());
         delete(self.db, self.table, &rows, [place])?;
         self.set_origin(place, 0)
     }
 
-    fn is_at_claim(&self) -> String {
+    fn is_at_dirty_row(&self) -> String {
         let (columns, key) =
             (list(self.table.key_columns("")), list(numbered("k", self.table.key.len())));
-        format!("({columns}) = (SELECT {key} FROM {} WHERE id = ?)", self.names.claims)
+        format!("({columns}) = (SELECT {key} FROM {} WHERE id = ?)", self.names.dirty_rows)
     }
 
-    /// The edit whose row is at this claim's key, once the claim's own row has been taken away.
+    /// The edit whose row is at this dirty row's key, once its own row has been taken away.
     pub fn occupant(&self, place: DirtyRowId) -> Result<Option<Edit>> {
         if self.edit(place)?.place == Some(place) {
             self.make_new(Some(place))?;
@@ -260,16 +265,14 @@ impl<'a> DirtyRows<'a> {
         self.origin(place)?.map(|anchor| self.edit(anchor)).transpose()
     }
 
-    /// The server's row at this claim's key.
-    pub fn held(&self, claim: DirtyRowId) -> Result<Option<Row>> {
+    /// The server's row at this dirty row's key.
+    pub fn held(&self, id: DirtyRowId) -> Result<Option<Row>> {
         let mut statement = self.db.prepare_cached(&format!(
             "SELECT * FROM {} WHERE {}",
             self.names.held,
-            self.is_at_claim()
+            self.is_at_dirty_row()
         ))?;
-        Ok(statement
-            .query_row([claim], |row| values(row, 0, self.table.columns.len()))
-            .optional()?)
+        Ok(statement.query_row([id], |row| values(row, 0, self.table.columns.len())).optional()?)
     }
 
     pub fn count_due(&self) -> Result<usize> {
@@ -295,14 +298,14 @@ impl<'a> DirtyRows<'a> {
             kept.insert(id);
             needed.extend(partners.remove(&id).unwrap_or_default());
         }
-        let Names { claims, held, .. } = &self.names;
+        let Names { dirty_rows, held, .. } = &self.names;
         for id in all.into_iter().filter(|id| !kept.contains(id)) {
             match self.held(id)? {
                 Some(row) => self.put(&row)?,
                 None => self.vacate(id)?,
             }
-            self.run(&format!("DELETE FROM {held} WHERE {}", self.is_at_claim()), [id])?;
-            self.run(&format!("DELETE FROM {claims} WHERE id = ?"), [id])?;
+            self.run(&format!("DELETE FROM {held} WHERE {}", self.is_at_dirty_row()), [id])?;
+            self.run(&format!("DELETE FROM {dirty_rows} WHERE id = ?"), [id])?;
         }
         Ok(())
     }

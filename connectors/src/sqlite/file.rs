@@ -119,9 +119,9 @@ impl File {
         let mut kept = Tables::new();
         for (name, table) in &self.tables {
             let Some(definition) = definition_of(&self.db, name)? else {
-                let Names { claims, held, .. } = Names::of(name);
+                let Names { dirty_rows, held, .. } = Names::of(name);
                 self.db.execute_batch(&format!(
-                    "DROP TABLE IF EXISTS {claims}; DROP TABLE IF EXISTS {held}"
+                    "DROP TABLE IF EXISTS {dirty_rows}; DROP TABLE IF EXISTS {held}"
                 ))?;
                 self.db.execute("DELETE FROM pgwake_tables WHERE name = ?", [&name.0])?;
                 continue;

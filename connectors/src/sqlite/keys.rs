@@ -25,7 +25,7 @@ pub enum Meaning<'a> {
 
 /// An edit, and its rows with the server's keys in them.
 struct Renumbered<'a> {
-    claims: DirtyRows<'a>,
+    dirty_rows: DirtyRows<'a>,
     edit: Edit,
     base: Option<Row>,
     local: Option<Row>,
@@ -59,14 +59,14 @@ impl<'a> Keys<'a> {
         let Some(table) = numbering.filter(|table| table.provisional_from <= Some(*number)) else {
             return Ok(Meaning::Itself);
         };
-        let (claims, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
-        match claims.edit_at(&key)? {
+        let (dirty_rows, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
+        match dirty_rows.edit_at(&key)? {
             Some(edit) if edit.is_provisional => Ok(Meaning::Awaited(&table.name, edit.anchor)),
             Some(Edit { base: Some(base), key: assigned, .. }) if table.key_of(&base) == key => {
                 Ok(Meaning::Assigned(assigned[0].clone()))
             }
             Some(_) => Ok(Meaning::Itself),
-            None if claims.is_taken(&key)? => Ok(Meaning::Itself),
+            None if dirty_rows.is_taken(&key)? => Ok(Meaning::Itself),
             None => {
                 let sql = "SELECT assigned FROM pgwake_keys
                            WHERE table_name = ? AND provisional = ? AND assigned IS NOT NULL";
@@ -91,13 +91,13 @@ impl<'a> Keys<'a> {
         let all = self.renumbered()?;
         let leaving: HashSet<_> = all
             .iter()
-            .map(|renumbered| (&renumbered.claims.table.name, renumbered.edit.place))
+            .map(|renumbered| (&renumbered.dirty_rows.table.name, renumbered.edit.place))
             .collect();
         let mut retired = HashMap::<_, Vec<_>>::new();
-        for Renumbered { claims, edit, base, local } in &all {
-            let table = claims.table;
+        for Renumbered { dirty_rows, edit, base, local } in &all {
+            let table = dirty_rows.table;
             let occupant =
-                local.as_ref().map(|row| claims.edit_at(&table.key_of(row))).transpose()?;
+                local.as_ref().map(|row| dirty_rows.edit_at(&table.key_of(row))).transpose()?;
             if occupant
                 .flatten()
                 .is_some_and(|occupant| !leaving.contains(&(&table.name, occupant.place)))
@@ -110,17 +110,18 @@ impl<'a> Keys<'a> {
                 retired.entry(&table.name).or_default().push(key[0].to_json());
             }
         }
-        for Renumbered { claims, edit, base, local } in &all {
-            claims.set_base(edit.anchor, base.as_ref())?;
-            let key_of = |row: &Option<Row>| row.as_ref().map(|row| claims.table.key_of(row));
+        for Renumbered { dirty_rows, edit, base, local } in &all {
+            dirty_rows.set_base(edit.anchor, base.as_ref())?;
+            let key_of = |row: &Option<Row>| row.as_ref().map(|row| dirty_rows.table.key_of(row));
             if let Some(place) = edit.place.filter(|_| key_of(&edit.local) != key_of(local)) {
-                claims.vacate(place)?;
+                dirty_rows.vacate(place)?;
             }
         }
-        for Renumbered { claims, edit, local, .. } in &all {
+        for Renumbered { dirty_rows, edit, local, .. } in &all {
             let Some(local) = local else { continue };
-            claims.set_origin(claims.claim(&claims.table.key_of(local))?, edit.anchor)?;
-            claims.put(local)?;
+            dirty_rows
+                .set_origin(dirty_rows.mark_dirty(&dirty_rows.table.key_of(local))?, edit.anchor)?;
+            dirty_rows.put(local)?;
         }
         if !retired.is_empty() {
             self.renumber_own_tables(&retired)?;
@@ -141,7 +142,7 @@ impl<'a> Keys<'a> {
                 let (base, local) = (translated(&edit.base)?, translated(&edit.local)?);
                 if (&base, &local) != (&edit.base, &edit.local) {
                     all.push(Renumbered {
-                        claims: DirtyRows::of(self.db, table),
+                        dirty_rows: DirtyRows::of(self.db, table),
                         edit,
                         base,
                         local,

@@ -5,7 +5,7 @@ use super::file::{self, Applying, Tables};
 use super::guard::Guard;
 use super::reshape;
 use super::selection::Selection;
-use super::session::{Syncer, Tally};
+use super::syncer::{Syncer, Tally};
 use super::table::Table;
 use crate::fields::{Change, Message, Snapshot, Txn};
 use crate::progress::Progress;

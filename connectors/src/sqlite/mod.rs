@@ -1,9 +1,9 @@
 //! A SQLite file that any program may edit offline, and that syncs both ways.
 //!
 //! ```text
-//! triggers ─► claims ─► order ─► changes ─► outbox ─► push ─► pgwake
-//!               ▲  └──────── resolution, conflicts ◄──────┘        │
-//!               └── apply ◄── load, reshape ◄── pull ◄──────────┘
+//! triggers ─► dirty_rows ─► order ─► changes ─► outbox ─► push ─► pgwake
+//!               ▲  └──────── resolution, conflicts ◄───────┘        │
+//!               └── apply ◄── load, reshape ◄── pull ◄──────────────┘
 //! ```
 
 mod apply;
@@ -23,8 +23,8 @@ mod push_round;
 mod reshape;
 mod resolution;
 mod selection;
-mod session;
 mod sql;
+mod syncer;
 mod table;
 mod value;
 
@@ -37,7 +37,7 @@ use anyhow::{Result, ensure};
 use file::File;
 use options::Settings;
 use pgwake_protocol::Code;
-use session::{Syncer, Tally};
+use syncer::{Syncer, Tally};
 
 pub async fn run(options: Options) -> Result<()> {
     let settings = options.settings()?;
@@ -64,15 +64,15 @@ async fn connect(
     file: &mut File,
     tally: &mut Tally,
 ) -> Result<()> {
-    let mut session =
+    let mut syncer =
         Syncer::open(file, settings, options.token.login(&settings.url)?, tally).await?;
-    let unsent = session.sync().await?;
+    let unsent = syncer.sync().await?;
     let (is_any_synced, refused) =
-        (!session.selection.subsets.is_empty(), &session.selection.refused);
+        (!syncer.selection.subsets.is_empty(), &syncer.selection.refused);
     let left = if unsent > 0 { format!("; {unsent} not sent yet") } else { String::new() };
-    say(format_args!("{}{left}", std::mem::take(session.tally)));
-    if options.follow && (is_any_synced || !session.file.tables.is_empty()) {
-        match session.follow(report_if_any).await? {}
+    say(format_args!("{}{left}", std::mem::take(syncer.tally)));
+    if options.follow && (is_any_synced || !syncer.file.tables.is_empty()) {
+        match syncer.follow(report_if_any).await? {}
     }
     // A table that the user has lost is no failure, unless it was asked for.
     let failed = refused.iter().filter(|(name, refusal)| {

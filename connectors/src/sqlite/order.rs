@@ -54,7 +54,7 @@ pub struct Planner<'a> {
     graph: DiGraph<OrderedEdit, Need>,
     is_provisional: Vec<bool>,
     anchors: HashMap<(&'a TableName, DirtyRowId), NodeIndex>,
-    /// Edits whose row is at another claim's key.
+    /// Edits whose row is at another dirty row's key.
     arrivals: Vec<(&'a TableName, DirtyRowId, NodeIndex)>,
     provided: HashMap<Target<'a>, NodeIndex>,
     /// Each with what it has become.

@@ -41,20 +41,20 @@ pub fn accept(db: &Connection, tables: &Tables, sent: &[Sent], accepted: &Accept
     let id = accepted.id.to_string();
     let mut known = Vec::new();
     for sent in sent {
-        let Some(claims) = tables.get(&sent.table).map(|table| DirtyRows::of(db, table)) else {
+        let Some(dirty_rows) = tables.get(&sent.table).map(|table| DirtyRows::of(db, table)) else {
             continue;
         };
         // First of all, since the server may give a row the key that another of these has here.
         let anchor = match sent.is_provisional {
-            true => claims.make_new(claims.edit(sent.anchor)?.place)?,
+            true => dirty_rows.make_new(dirty_rows.edit(sent.anchor)?.place)?,
             false => sent.anchor,
         };
-        known.push((claims, anchor, sent));
+        known.push((dirty_rows, anchor, sent));
     }
-    for (claims, anchor, Sent { row, is_provisional, change, .. }) in known {
-        let table = claims.table;
+    for (dirty_rows, anchor, Sent { row, is_provisional, change, .. }) in known {
+        let table = dirty_rows.table;
         let Some(row) = row else {
-            claims.set_base(anchor, None)?;
+            dirty_rows.set_base(anchor, None)?;
             continue;
         };
         let key = serde_json::from_str(
@@ -67,7 +67,11 @@ pub fn accept(db: &Connection, tables: &Tables, sent: &[Sent], accepted: &Accept
             let sql = "INSERT OR REPLACE INTO pgwake_keys VALUES (?, ?, ?)";
             db.prepare_cached(sql)?.execute((&table.name.0, &local_key[0], &key[0]))?;
         }
-        claims.rebase(anchor, &key, &table.with_version(row.clone(), Value::Text(id.clone())))?;
+        dirty_rows.rebase(
+            anchor,
+            &key,
+            &table.with_version(row.clone(), Value::Text(id.clone())),
+        )?;
     }
     Ok(db.execute("INSERT OR IGNORE INTO pgwake_accepted VALUES (?)", [id]).map(drop)?)
 }

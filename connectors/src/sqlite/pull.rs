@@ -2,7 +2,7 @@
 //! locked while the network is awaited.
 
 use super::load::{self, Load};
-use super::session::Syncer;
+use super::syncer::Syncer;
 use crate::link::subscription;
 use crate::progress::Progress;
 use crate::spool::Spool;

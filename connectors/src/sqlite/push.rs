@@ -9,7 +9,7 @@ use super::order::{Group, OrderedEdit, Planner};
 use super::outbox::{self, Outbox};
 use super::push_round::{Failures, MAX_GROUPS, PushRound};
 use super::resolution::{Resolution, judge};
-use super::session::Syncer;
+use super::syncer::Syncer;
 use crate::progress::Progress;
 use anyhow::Result;
 use pgwake_protocol::{Code, DEFAULT_MESSAGE_BYTES, Rejected, Request, Response, TxnId, Write};
@@ -20,9 +20,9 @@ const MAX_WRITE_BYTES: usize = DEFAULT_MESSAGE_BYTES - 1_000;
 /// For a row that the server keeps changing.
 const MAX_ATTEMPTS: usize = 5;
 /// A program that keeps writing must not keep the server's changes out.
-const MAX_CLEAN_PASSES: usize = 3;
+const MAX_CLEAN_ROUNDS: usize = 3;
 /// For edits that the server takes only in an order that cannot be guessed.
-const MAX_PASSES: usize = 20;
+const MAX_ROUNDS: usize = 20;
 
 struct Batch {
     groups: Vec<usize>,
@@ -46,29 +46,29 @@ impl Syncer<'_> {
     pub async fn push(&mut self, may_catch_up: bool) -> Result<()> {
         let (mut failed_before, mut progress) = (Failures::new(), Progress::default());
         for number in 1.. {
-            let mut pass = PushRound::new(self.plan(&failed_before)?, number % 2 == 0);
+            let mut round = PushRound::new(self.plan(&failed_before)?, number % 2 == 0);
             // What one write's cascades do to a later one's rows shows in a transaction, but not in a reload.
-            if may_catch_up && self.stream.is_none() && pass.needs_several_writes() {
+            if may_catch_up && self.stream.is_none() && round.needs_several_writes() {
                 self.catch_up().await?;
-                pass = PushRound::new(self.plan(&failed_before)?, false);
+                round = PushRound::new(self.plan(&failed_before)?, false);
             }
-            while let Some(batch) = self.next_batch(&mut pass)? {
-                let (done, total) = (pass.groups.len() - pass.queue.len(), pass.groups.len());
+            while let Some(batch) = self.next_batch(&mut round)? {
+                let (done, total) = (round.groups.len() - round.queue.len(), round.groups.len());
                 progress.show(format_args!("sending edit {done} of {total}"));
-                self.send(batch, &mut pass).await?;
+                self.send(batch, &mut round).await?;
             }
-            let failed = pass.failures();
-            let is_stuck = !pass.has_advanced
-                || number == MAX_PASSES
+            let failed = round.failures();
+            let is_stuck = !round.has_advanced
+                || number == MAX_ROUNDS
                 || (!failed_before.is_empty() && failed_before.is_subset(&failed));
             if is_stuck && !failed.is_empty() {
                 let applying = Applying::begin(&self.file.db)?;
-                for (group, step, reason) in std::mem::take(&mut pass.failed) {
-                    self.tally.conflicts += self.refuse(&mut pass, group, step, &reason)?;
+                for (group, step, reason) in std::mem::take(&mut round.failed) {
+                    self.tally.conflicts += self.refuse(&mut round, group, step, &reason)?;
                 }
                 applying.commit()?;
             }
-            if is_stuck || (failed.is_empty() && number >= MAX_CLEAN_PASSES) {
+            if is_stuck || (failed.is_empty() && number >= MAX_CLEAN_ROUNDS) {
                 break;
             }
             failed_before = failed;
@@ -85,9 +85,9 @@ impl Syncer<'_> {
             .values()
             .filter(|table| self.selection.subsets.contains_key(&table.name))
         {
-            let claims = DirtyRows::of(&self.file.db, table);
-            claims.untangle()?;
-            for edit in claims.edits()? {
+            let dirty_rows = DirtyRows::of(&self.file.db, table);
+            dirty_rows.untangle()?;
+            for edit in dirty_rows.edits()? {
                 let edit = edit?;
                 if edit.is_due(table) {
                     planner.add(table, &edit, failed.contains(&(table.name.clone(), edit.anchor)));
@@ -99,24 +99,24 @@ impl Syncer<'_> {
     }
 
     /// Stores it in the outbox. A batch has one level, since later ones may need the keys that it gets.
-    fn next_batch(&mut self, pass: &mut PushRound) -> Result<Option<Batch>> {
-        if pass.queue.is_empty() {
+    fn next_batch(&mut self, round: &mut PushRound) -> Result<Option<Batch>> {
+        if round.queue.is_empty() {
             return Ok(None);
         }
         let (db, tables) = (&self.file.db, &self.file.tables);
         let (applying, encoder) = (Applying::begin(db)?, Encoder { keys: Keys { db, tables } });
         let (mut all, mut groups, mut authors, mut bytes) =
             (Changes::default(), Vec::<usize>::new(), Vec::new(), 0);
-        while let Some(group) = pass.queue.pop_front_if(|next| {
+        while let Some(group) = round.queue.pop_front_if(|next| {
             let is_in_level = groups
                 .first()
-                .is_none_or(|first| pass.groups[*first].level == pass.groups[*next].level);
-            is_in_level && groups.len() < pass.batch_size && bytes < BATCH_BYTES
+                .is_none_or(|first| round.groups[*first].level == round.groups[*next].level);
+            is_in_level && groups.len() < round.batch_size && bytes < BATCH_BYTES
         }) {
-            if pass.is_blocked(group) {
+            if round.is_blocked(group) {
                 continue;
             }
-            let mut changes = encoder.changes(&pass.groups[group].steps)?;
+            let mut changes = encoder.changes(&round.groups[group].steps)?;
             let size: usize = changes
                 .iter()
                 .flat_map(|change| &change.json)
@@ -125,12 +125,12 @@ impl Syncer<'_> {
             if size > MAX_WRITE_BYTES {
                 changes = Err((0, Reason::new("too_large", "a write has at most 8 MiB")));
             } else if bytes + size > MAX_WRITE_BYTES {
-                pass.queue.push_front(group);
+                round.queue.push_front(group);
                 break;
             }
             match changes {
                 Err((step, reason)) => {
-                    self.tally.conflicts += self.refuse(pass, group, step, &reason)?
+                    self.tally.conflicts += self.refuse(round, group, step, &reason)?
                 }
                 Ok(Changes { json, .. }) if json.is_empty() => {}
                 Ok(Changes { json, steps, mut sent }) => {
@@ -161,16 +161,16 @@ impl Syncer<'_> {
     async fn send(
         &mut self,
         Batch { mut groups, authors, outbox }: Batch,
-        pass: &mut PushRound,
+        round: &mut PushRound,
     ) -> Result<()> {
         let Some(rejected) = self.exchange(outbox).await? else {
-            (pass.has_advanced, pass.batch_size) = (true, MAX_GROUPS.min(2 * pass.batch_size));
-            let overwritten = groups.iter().filter_map(|group| pass.overwriting.get(group));
+            (round.has_advanced, round.batch_size) = (true, MAX_GROUPS.min(2 * round.batch_size));
+            let overwritten = groups.iter().filter_map(|group| round.overwriting.get(group));
             self.tally.overwritten += overwritten.flatten().count();
             return Ok(());
         };
         Outbox::clear(&self.file.db)?;
-        pass.batch_size = groups.len().div_ceil(2);
+        round.batch_size = groups.len().div_ceil(2);
         let author = rejected
             .change
             .and_then(|change| authors.get(change))
@@ -183,22 +183,22 @@ impl Syncer<'_> {
                 {
                     let schema = self.file.version("schema_version")?;
                     self.catch_up().await?;
-                    pass.has_advanced = true;
+                    round.has_advanced = true;
                     if self.file.version("schema_version")? != schema {
-                        *pass = PushRound::void();
+                        *round = PushRound::void();
                         return Ok(());
                     }
                     false
                 }
-                Code::Conflict => self.resolve(pass, group, step, &rejected)?,
+                Code::Conflict => self.resolve(round, group, step, &rejected)?,
                 _ => {
-                    pass.postpone(group, step, Reason::of(&rejected));
+                    round.postpone(group, step, Reason::of(&rejected));
                     true
                 }
             };
             groups.retain(|other| *other != group || !is_settled);
         }
-        groups.into_iter().rev().for_each(|group| pass.queue.push_front(group));
+        groups.into_iter().rev().for_each(|group| round.queue.push_front(group));
         Ok(())
     }
 
@@ -252,41 +252,41 @@ impl Syncer<'_> {
     /// Returns whether the group is done with.
     fn resolve(
         &mut self,
-        pass: &mut PushRound,
+        round: &mut PushRound,
         group: usize,
         step: usize,
         rejected: &Rejected,
     ) -> Result<bool> {
         let (db, OrderedEdit { table, anchor, .. }) =
-            (&self.file.db, pass.groups[group].steps[step].clone());
+            (&self.file.db, round.groups[group].steps[step].clone());
         let Some(table) = self.file.tables.get(&table) else { return Ok(true) };
-        let (applying, claims) = (Applying::begin(db)?, DirtyRows::of(db, table));
+        let (applying, dirty_rows) = (Applying::begin(db)?, DirtyRows::of(db, table));
         let current = rejected
             .current
             .as_ref()
             .map(|json| table.decode_row(&serde_json::from_str(json.get())?))
             .transpose()?;
-        let attempts = *pass.attempts.entry(group).and_modify(|count| *count += 1).or_insert(1);
-        let resolution = match attempts > MAX_ATTEMPTS + pass.groups[group].steps.len() {
+        let attempts = *round.attempts.entry(group).and_modify(|count| *count += 1).or_insert(1);
+        let resolution = match attempts > MAX_ATTEMPTS + round.groups[group].steps.len() {
             true => Resolution::Refused,
-            false => judge(table, &claims.edit(anchor)?, current.as_ref(), self.winner),
+            false => judge(table, &dirty_rows.edit(anchor)?, current.as_ref(), self.winner),
         };
         match (&resolution, &current) {
             (Resolution::Agreed(Some(base)) | Resolution::Overwrite(Some(base)), Some(current)) => {
-                claims.rebase(anchor, &table.key_of(current), base)?
+                dirty_rows.rebase(anchor, &table.key_of(current), base)?
             }
             (Resolution::Agreed(_) | Resolution::Overwrite(_), _) => {
-                claims.set_base(anchor, None)?
+                dirty_rows.set_base(anchor, None)?
             }
-            (Resolution::Unchanged, _) => pass.batch_size = 1,
+            (Resolution::Unchanged, _) => round.batch_size = 1,
             (Resolution::Refused, _) => {
-                self.tally.conflicts += self.refuse(pass, group, step, &Reason::of(rejected))?
+                self.tally.conflicts += self.refuse(round, group, step, &Reason::of(rejected))?
             }
         }
         applying.commit()?;
-        pass.has_advanced |= !matches!(resolution, Resolution::Unchanged);
+        round.has_advanced |= !matches!(resolution, Resolution::Unchanged);
         if matches!(resolution, Resolution::Overwrite(_)) {
-            pass.overwriting.entry(group).or_default().insert(step);
+            round.overwriting.entry(group).or_default().insert(step);
         }
         Ok(matches!(resolution, Resolution::Refused))
     }
@@ -295,18 +295,18 @@ impl Syncer<'_> {
     /// same key, or a delete would cascade to a row that has won its conflict.
     fn refuse(
         &self,
-        pass: &mut PushRound,
+        round: &mut PushRound,
         group: usize,
         step: usize,
         reason: &Reason,
     ) -> Result<usize> {
         let (db, tables, first) =
-            (&self.file.db, &self.file.tables, pass.groups[group].steps[step].clone());
+            (&self.file.db, &self.file.tables, round.groups[group].steps[step].clone());
         let Some(table) = tables.get(&first.table) else { return Ok(0) };
         let (mut count, following) =
             (conflicts::refuse(db, table, first.anchor, reason)?, Reason::following(table));
-        for group in pass.refuse(group) {
-            for OrderedEdit { table, anchor, .. } in &pass.groups[group].steps {
+        for group in round.refuse(group) {
+            for OrderedEdit { table, anchor, .. } in &round.groups[group].steps {
                 count += tables
                     .get(table)
                     .map_or(Ok(0), |table| conflicts::refuse(db, table, *anchor, &following))?;

@@ -1,4 +1,4 @@
-//! One time through all edits that are due. No I/O.
+//! A push round: one time through all edits that are due. No I/O.
 
 use super::conflicts::Reason;
 use super::dirty_rows::DirtyRowId;

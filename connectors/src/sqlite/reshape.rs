@@ -25,10 +25,10 @@ pub fn drop_table(db: &Connection, table: &Table) -> Result<Former> {
         .prepare(sql)?
         .query_map([&table.name.0], |row| row.try_into())?
         .collect::<Result<_, _>>()?;
-    let Names { rows, claims, held } = Names::of(&table.name);
+    let Names { rows, dirty_rows, held } = Names::of(&table.name);
     // The DELETE is for the program's triggers.
     db.execute_batch(&format!(
-        "DELETE FROM {rows}; DROP TABLE {rows}; DROP TABLE {claims}; DROP TABLE {held}"
+        "DELETE FROM {rows}; DROP TABLE {rows}; DROP TABLE {dirty_rows}; DROP TABLE {held}"
     ))?;
     Ok(Former { table: table.clone(), edits, objects })
 }
@@ -74,7 +74,7 @@ fn is_whole_number(value: &Value) -> bool {
 impl Former {
     /// Call once the new table has the server's rows. Returns how many conflicts it recorded.
     pub fn restore_edits(self, db: &Connection, table: &Table) -> Result<usize> {
-        let (claims, mut conflicts, mut bases, mut locals) =
+        let (dirty_rows, mut conflicts, mut bases, mut locals) =
             (DirtyRows::of(db, table), 0, HashSet::new(), Vec::new());
         let mut record = |edit: &Edit, message: String| {
             conflicts += usize::from(edit.is_due(&self.table));
@@ -95,8 +95,9 @@ impl Former {
                 record(edit, "the table's key is now a whole number".into())?;
                 continue;
             }
-            let anchor = edit.base.as_ref().map(|_| claims.claim(&edit.key)).transpose()?;
-            let server = anchor.map(|anchor| claims.held(anchor)).transpose()?.flatten();
+            let anchor =
+                edit.base.as_ref().map(|_| dirty_rows.mark_dirty(&edit.key)).transpose()?;
+            let server = anchor.map(|anchor| dirty_rows.held(anchor)).transpose()?.flatten();
             let (base, local) = match self.converted(edit, table, server.as_ref()) {
                 Ok(rows) => rows,
                 Err(column) => {
@@ -113,19 +114,19 @@ impl Former {
                 )?;
             }
             if let Some(anchor) = anchor {
-                claims.set_base(anchor, base.as_ref())?;
-                claims.vacate(anchor)?;
+                dirty_rows.set_base(anchor, base.as_ref())?;
+                dirty_rows.vacate(anchor)?;
                 bases.insert(anchor);
             }
             locals.extend(local.map(|local| (anchor, local)));
         }
         for (anchor, local) in locals {
-            let place = claims.claim(&table.key_of(&local))?;
+            let place = dirty_rows.mark_dirty(&table.key_of(&local))?;
             if !bases.contains(&place) {
-                claims.set_base(place, None)?;
+                dirty_rows.set_base(place, None)?;
             }
-            claims.put(&local)?;
-            claims.set_origin(place, anchor.unwrap_or(0))?;
+            dirty_rows.put(&local)?;
+            dirty_rows.set_origin(place, anchor.unwrap_or(0))?;
         }
         Ok(conflicts)
     }

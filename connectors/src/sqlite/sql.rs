@@ -37,7 +37,8 @@ pub fn numbered(prefix: &str, count: usize) -> impl Iterator<Item = String> {
 #[derive(Clone)]
 pub struct Names {
     pub rows: String,
-    pub claims: String,
+    /// Files store this table as `pgwake_claims_…`.
+    pub dirty_rows: String,
     pub held: String,
 }
 
@@ -45,7 +46,7 @@ impl Names {
     pub fn of(TableName(name): &TableName) -> Names {
         Names {
             rows: quoted(name),
-            claims: quoted(&format!("pgwake_claims_{name}")),
+            dirty_rows: quoted(&format!("pgwake_claims_{name}")),
             held: quoted(&format!("pgwake_held_{name}")),
         }
     }
@@ -60,7 +61,7 @@ impl Table {
         self.key.iter().map(move |place| format!("{prefix}{}", quoted(&self.columns[*place].name)))
     }
 
-    /// `prefix` is `k`, perhaps qualified, for a claim's key, or `?` for parameters.
+    /// `prefix` is `k`, perhaps qualified, for a dirty row's key, or `?` for parameters.
     pub fn key_is(&self, qualifier: &str, prefix: &str) -> String {
         equal(self.key_columns(qualifier), numbered(prefix, self.key.len()))
     }
@@ -86,7 +87,7 @@ impl Table {
     }
 
     pub fn companions(&self) -> String {
-        let Names { claims, held, .. } = Names::of(&self.name);
+        let Names { dirty_rows, held, .. } = Names::of(&self.name);
         let typed =
             |(name, column): (String, &Column)| format!("{name} {}", column.form.affinity());
         let key = list(
@@ -96,8 +97,8 @@ impl Table {
         );
         let base = list(numbered("v", self.columns.len()).zip(&self.columns).map(typed));
         format!(
-            "CREATE TABLE {claims} (id INTEGER PRIMARY KEY, origin INTEGER, has_base INTEGER NOT NULL, {key}, {base}, UNIQUE ({}));
-             CREATE INDEX {} ON {claims} (origin);
+            "CREATE TABLE {dirty_rows} (id INTEGER PRIMARY KEY, origin INTEGER, has_base INTEGER NOT NULL, {key}, {base}, UNIQUE ({}));
+             CREATE INDEX {} ON {dirty_rows} (origin);
              CREATE TABLE {held} ({}, PRIMARY KEY ({}))",
             list(numbered("k", self.key.len())),
             quoted(&format!("pgwake_origins_{}", self.name)),
@@ -106,13 +107,13 @@ impl Table {
         )
     }
 
-    /// Two statements that claim a key if a row has it, and a third that claims it anyway.
-    pub fn claiming(&self, key: &[String]) -> [String; 3] {
-        let Names { rows, claims, held } = Names::of(&self.name);
+    /// Two statements that mark a key dirty if a row has it, and a third that marks it anyway.
+    pub fn marking_dirty(&self, key: &[String]) -> [String; 3] {
+        let Names { rows, dirty_rows, held } = Names::of(&self.name);
         let (keys, bases) =
             (list(numbered("k", key.len())), list(numbered("v", self.columns.len())));
         let is_free = format!(
-            "NOT EXISTS (SELECT 1 FROM {claims} c WHERE {})",
+            "NOT EXISTS (SELECT 1 FROM {dirty_rows} c WHERE {})",
             equal(numbered("c.k", key.len()), key.iter().cloned())
         );
         let row = format!(
@@ -122,11 +123,11 @@ impl Table {
         [
             format!("INSERT INTO {held} SELECT * {row}"),
             format!(
-                "INSERT INTO {claims} (has_base, {keys}, {bases}) SELECT 1, {}, * {row}",
+                "INSERT INTO {dirty_rows} (has_base, {keys}, {bases}) SELECT 1, {}, * {row}",
                 list(self.key_columns(""))
             ),
             format!(
-                "INSERT INTO {claims} (has_base, {keys}) SELECT 0, {} WHERE {is_free}",
+                "INSERT INTO {dirty_rows} (has_base, {keys}) SELECT 0, {} WHERE {is_free}",
                 key.join(", ")
             ),
         ]
@@ -134,7 +135,7 @@ impl Table {
 
     /// Each with its name.
     pub fn triggers(&self) -> Vec<(String, String)> {
-        let Names { rows, claims, .. } = Names::of(&self.name);
+        let Names { rows, dirty_rows, .. } = Names::of(&self.name);
         let trigger = |(event, statements): (&str, Vec<String>)| {
             let name = format!("pgwake_{}_{}", event.to_lowercase().replace(' ', "_"), self.name);
             let body =
@@ -157,28 +158,28 @@ impl Table {
         let [at_old, at_new] =
             [&old, &new].map(|key| equal(numbered("k", key.len()), key.iter().cloned()));
         let has_moved = format!("NOT ({})", equal(old.iter().cloned(), new.iter().cloned()));
-        let ([hold_old, claim_old, _], [hold_new, claim_new, claim_free]) =
-            (self.claiming(&old), self.claiming(&new));
+        let ([hold_old, mark_old, _], [hold_new, mark_new, mark_free]) =
+            (self.marking_dirty(&old), self.marking_dirty(&new));
         let guards =
             self.columns.iter().filter(|column| column.generated).map(|Column { name, .. }| {
                 let refusal = abort(format!("the server generates column \"{name}\""));
                 format!("{refusal} WHERE NEW.{0} IS NOT OLD.{0}", quoted(name))
             });
-        // Keys are claimed before the change. A REPLACE removes the row in its way without firing a
+        // Keys are marked dirty before the change. A REPLACE removes the row in its way without firing a
         // trigger, and a program's AFTER trigger may run before ours and change the new row.
-        let claim_new = vec![hold_new, claim_new, claim_free.clone()];
-        let claim_both = [hold_old.clone(), claim_old.clone()].into_iter().chain(claim_new.clone());
+        let mark_new = vec![hold_new, mark_new, mark_free.clone()];
+        let mark_both = [hold_old.clone(), mark_old.clone()].into_iter().chain(mark_new.clone());
         let carry = format!(
-            "UPDATE {claims} SET origin = (SELECT coalesce(origin, id) FROM {claims} WHERE {at_old}) WHERE {at_new} AND {has_moved}"
+            "UPDATE {dirty_rows} SET origin = (SELECT coalesce(origin, id) FROM {dirty_rows} WHERE {at_old}) WHERE {at_new} AND {has_moved}"
         );
-        let vacate = format!("UPDATE {claims} SET origin = 0 WHERE {at_old}");
+        let vacate = format!("UPDATE {dirty_rows} SET origin = 0 WHERE {at_old}");
         Vec::from(
             [
-                ("BEFORE INSERT", [claim_new, self.claiming_the_next_number()].concat()),
-                ("AFTER INSERT", vec![claim_free]),
-                ("BEFORE UPDATE", guards.chain(claim_both).collect()),
+                ("BEFORE INSERT", [mark_new, self.marking_the_next_number()].concat()),
+                ("AFTER INSERT", vec![mark_free]),
+                ("BEFORE UPDATE", guards.chain(mark_both).collect()),
                 ("AFTER UPDATE", vec![carry, format!("{vacate} AND {has_moved}")]),
-                ("BEFORE DELETE", vec![hold_old, claim_old]),
+                ("BEFORE DELETE", vec![hold_old, mark_old]),
                 ("AFTER DELETE", vec![vacate]),
             ]
             .map(trigger),
@@ -186,7 +187,7 @@ impl Table {
     }
 
     /// A BEFORE trigger sees -1 for a key that SQLite has yet to choose.
-    fn claiming_the_next_number(&self) -> Vec<String> {
+    fn marking_the_next_number(&self) -> Vec<String> {
         if !self.has_a_rowid_key() {
             return Vec::new();
         }
@@ -199,7 +200,7 @@ impl Table {
             );
         }
         let next = format!("(1 + {last})");
-        let [.., claim] = self.claiming(std::slice::from_ref(&next));
+        let [.., mark] = self.marking_dirty(std::slice::from_ref(&next));
         // SQLite goes on from the server's largest key, which may be beyond the provisional ones.
         let note = self.provisional_keys().map(|Range { end, .. }| {
             format!(
@@ -207,7 +208,7 @@ impl Table {
     AND NOT EXISTS (SELECT 1 FROM pgwake_keys WHERE table_name = {name} AND provisional = {next})"
             )
         });
-        [claim].into_iter().chain(note).map(|sql| format!("{sql} AND {new} = -1")).collect()
+        [mark].into_iter().chain(note).map(|sql| format!("{sql} AND {new} = -1")).collect()
     }
 
     /// Takes a row's values, and finds that very row.

@@ -82,7 +82,7 @@ impl<'a> Syncer<'a> {
         file.check_schema()?;
         file.require_owner(subject(&login)?)?;
         let (writer, selection) = (Connection::open(&login).await?, Selection::default());
-        let mut session = Syncer {
+        let mut syncer = Syncer {
             file,
             tally,
             winner: settings.winner,
@@ -93,9 +93,9 @@ impl<'a> Syncer<'a> {
             is_resending: false,
             settings,
         };
-        session.finish_earlier_write().await?;
-        session.describe().await?;
-        Ok(session)
+        syncer.finish_earlier_write().await?;
+        syncer.describe().await?;
+        Ok(syncer)
     }
 
     /// Returns how many edits were made meanwhile, or are in tables that this sync leaves out.
@@ -111,11 +111,11 @@ impl<'a> Syncer<'a> {
         let (applying, mut unsent) = (Applying::begin(db)?, 0);
         let is_renumbered = Keys { db, tables }.renumber()?;
         for table in tables.values() {
-            let claims = DirtyRows::of(db, table);
+            let dirty_rows = DirtyRows::of(db, table);
             if is_renumbered && self.selection.subsets.contains_key(&table.name) {
-                claims.release()?;
+                dirty_rows.release()?;
             }
-            unsent += claims.count_due()?;
+            unsent += dirty_rows.count_due()?;
         }
         applying.commit()?;
         self.file.use_a_write_ahead_log();
@@ -141,7 +141,7 @@ impl<'a> Syncer<'a> {
                 described = Instant::now();
             }
             let version = Some(self.file.version("data_version")?);
-            if (std::mem::replace(&mut seen, version) != version && self.has_claims()?)
+            if (std::mem::replace(&mut seen, version) != version && self.has_dirty_rows()?)
                 || self.stream.is_none()
             {
                 self.sync().await?;
@@ -153,7 +153,7 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    fn has_claims(&self) -> Result<bool> {
+    fn has_dirty_rows(&self) -> Result<bool> {
         let mut selected = self
             .file
             .tables
