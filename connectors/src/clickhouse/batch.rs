@@ -1,9 +1,9 @@
 //! Changes that wait to be inserted, already encoded.
 
 use super::encode::{push_length, push_string};
+use super::model::{Action, Cell, Change, Place, Shape};
 use super::plan::{Pair, Plan};
 use super::rules::{Rules, unfed};
-use super::source::{Action, Cell, Change, Place, Shape};
 use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;

@@ -4,10 +4,10 @@
 use super::batch::MAX_BYTES;
 use super::destination::{ACTION, DUMP, EVENT, SERVER, TIME, TRANSACTION};
 use super::lease::Lease;
+use super::model::{Cell, Shape};
 use super::plan::{Field, Pair, Plan};
 use super::rules::Rules;
 use super::server::{TIMEOUT, list, quoted};
-use super::source::{Cell, Shape};
 use crate::progress::Progress;
 use anyhow::{Context, Result};
 use hyper::body::Bytes;

@@ -1,7 +1,7 @@
 //! Values in ClickHouse's RowBinary format. ClickHouse wraps, cuts and zeroes text that does not fit, so
 //! everything is judged here. No message quotes a value.
 
-use super::source::Value;
+use super::model::Value;
 use super::types::Type;
 use bigdecimal::num_bigint::{BigInt, Sign};
 use bigdecimal::{BigDecimal, RoundingMode};

@@ -18,6 +18,7 @@ mod encode;
 mod lease;
 mod mask;
 mod metrics;
+mod model;
 mod mysql;
 mod options;
 mod patterns;

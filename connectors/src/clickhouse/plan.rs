@@ -3,9 +3,9 @@
 use super::destination::{CHANGELOG, Target};
 use super::encode::{Misfit, encode};
 use super::mask::Treatment;
+use super::model::{Cell, Column, Shape, Value};
 use super::rules::{Rules, supported};
 use super::server::{list, quoted};
-use super::source::{Cell, Column, Shape, Value};
 use super::state::Inherited;
 use super::types::Type;
 use anyhow::{Context, Result, anyhow, ensure};

@@ -2,8 +2,8 @@
 
 use super::destination::{Listing, Target, TargetColumn};
 use super::mask::{Masks, Treatment};
+use super::model::{Column, Kind, Table};
 use super::patterns::Patterns;
-use super::source::{Column, Kind, Table};
 use super::types::Type;
 use anyhow::{Context, Result, ensure};
 

@@ -1,9 +1,9 @@
 //! The tables that `--print-schema` suggests. No I/O.
 
 use super::destination::{CHANGELOG, TIME, TRANSACTION};
+use super::model::{Column, Kind, Table};
 use super::rules::Rules;
 use super::server::{list, quoted};
-use super::source::{Column, Kind, Table};
 
 /// `name` is quoted.
 pub fn definition(name: &str, table: &Table, rules: &Rules) -> String {

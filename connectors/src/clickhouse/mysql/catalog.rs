@@ -2,7 +2,7 @@
 
 use super::connection::Connection;
 use super::statement::{Named, labels_of};
-use crate::clickhouse::source::{self, Kind, Table};
+use crate::clickhouse::model::{self, Kind, Table};
 use anyhow::Result;
 use std::collections::BTreeMap;
 
@@ -72,7 +72,7 @@ pub async fn tables(connection: &mut Connection) -> Result<Vec<Table>> {
                 "MySQL leaves out of its binlog what the foreign key \"{key}\" does to table \"{name}\"; only --force-dump finds those changes"
             )
         };
-        let column = |column: Column| source::Column {
+        let column = |column: Column| model::Column {
             name: column.named.name,
             kind: column.kind,
             nullable: column.nullable,

@@ -6,7 +6,7 @@ use super::gtid::GtidSet;
 use super::values::{self, decoder};
 use crate::clickhouse::document::Node;
 use crate::clickhouse::dump::Staging;
-use crate::clickhouse::source::{Decoder, Kind, Shape, Value};
+use crate::clickhouse::model::{Decoder, Kind, Shape, Value};
 use crate::retry::interrupted;
 use anyhow::{Context, Result};
 use mysql_async::prelude::Queryable;

@@ -5,7 +5,7 @@
 
 use super::statement::Named;
 use super::values::{self, Charsets, Description};
-use crate::clickhouse::source::{Cell, Gap, Shape};
+use crate::clickhouse::model::{Cell, Gap, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use mysql_async::binlog::events::{OptionalMetaExtractor, OptionalMetadataField, TableMapEvent};
 use mysql_common::binlog::decimal::decimal_bin_size;

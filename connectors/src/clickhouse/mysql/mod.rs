@@ -11,7 +11,8 @@ mod stream;
 mod values;
 
 use super::dump::Staging;
-use super::source::{self, Gap, Source, Stretch, Table};
+use super::model::{Gap, Table};
+use super::source::{self, Source, Stretch};
 use super::state::{GTID_KEY, State};
 use crate::retry::interrupted;
 use anyhow::{Result, ensure};

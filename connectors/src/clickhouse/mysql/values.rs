@@ -1,7 +1,7 @@
 //! MySQL's values, from the binlog and from a dump, which must come out the same. No I/O.
 
 use crate::clickhouse::document::Node;
-use crate::clickhouse::source::{Decoder, Gap, Value};
+use crate::clickhouse::model::{Decoder, Gap, Value};
 use anyhow::{Context, Result, bail};
 use bigdecimal::BigDecimal;
 use encoding_rs::Encoding;

@@ -4,7 +4,8 @@ mod rows;
 mod stream;
 
 use super::dump::Staging;
-use super::source::{self, Gap, Source, Stretch, Table};
+use super::model::{Gap, Table};
+use super::source::{self, Source, Stretch};
 use super::state::{GTID_KEY, State};
 use crate::fields::{Message, Snapshot, is_of_type};
 use crate::link::{self, TokenOptions};

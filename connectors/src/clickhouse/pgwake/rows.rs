@@ -1,6 +1,6 @@
 //! pgwake's descriptions and JSON rows, as tables and cells. No I/O.
 
-use crate::clickhouse::source::{Cell, Column, Decoder, Kind, Shape, Table, Value};
+use crate::clickhouse::model::{Cell, Column, Decoder, Kind, Shape, Table, Value};
 use crate::fields::Fields;
 use anyhow::{Result, anyhow};
 use pgwake_protocol::{ColumnInfo, Reset};

@@ -3,7 +3,8 @@
 use super::rows::{self, Reader};
 use super::{Pgwake, Position, changes_of};
 use crate::clickhouse::batch::Batch;
-use crate::clickhouse::source::{Action, Change, Gap, Place, Shape, Stream, Stretch};
+use crate::clickhouse::model::{Action, Change, Gap, Place, Shape};
+use crate::clickhouse::source::{Stream, Stretch};
 use crate::fields::{self, Message, Txn, is_of_type};
 use anyhow::{Context, Result, bail};
 use pgwake_client::Frame;
