@@ -188,3 +188,13 @@ pub fn describe(db: &Connection, table: &Table) -> Result<()> {
     );
     Ok(db.execute(sql, row).map(drop)?)
 }
+
+/// Unless it goes with a position of the table's own.
+pub fn forget_handle(db: &Connection, name: &TableName) -> Result<()> {
+    Ok(db
+        .execute(
+            "UPDATE pgwake_tables SET handle = NULL WHERE name = ? AND parked_at IS NULL",
+            [&name.0],
+        )
+        .map(drop)?)
+}

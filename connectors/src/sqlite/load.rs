@@ -5,39 +5,17 @@ use super::file::{self, Applying, Tables};
 use super::guard::Guard;
 use super::reshape;
 use super::selection::Selection;
-use super::syncer::{Syncer, Tally};
+use super::stream::Load;
+use super::syncer::Syncer;
 use super::table::Table;
+use super::tally::Tally;
 use crate::fields::{Change, Message, Snapshot, Txn};
 use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result, ensure};
-use pgwake_protocol::{Lsn, Ready, Reset, ResetReason, SubsetId, TableName};
+use pgwake_protocol::{Lsn, Ready, ResetReason, SubsetId, TableName};
 use rusqlite::Connection;
 use std::collections::hash_map::{Entry, HashMap};
-use std::path::Path;
-
-pub struct Load {
-    /// Without one, the frames amend the rows that are there.
-    reset: Option<Reset>,
-    pub frames: Spool,
-    pub rows: usize,
-}
-
-impl Load {
-    pub fn new(reset: Option<Reset>, folder: &Path) -> Load {
-        Load { reset, frames: Spool::new(folder), rows: 0 }
-    }
-}
-
-/// Unless it goes with a position of the table's own.
-pub fn forget_handle(db: &Connection, name: &TableName) -> Result<()> {
-    Ok(db
-        .execute(
-            "UPDATE pgwake_tables SET handle = NULL WHERE name = ? AND parked_at IS NULL",
-            [&name.0],
-        )
-        .map(drop)?)
-}
 
 impl Syncer<'_> {
     pub fn save(
@@ -54,7 +32,7 @@ impl Syncer<'_> {
             tally.received += apply_transactions(db, &self.file.tables, spool)?;
         }
         for (name, load) in &stream.loads {
-            forget_handle(db, name)?;
+            file::forget_handle(db, name)?;
             if load.reset.as_ref().is_some_and(|reset| reset.reason == ResetReason::History) {
                 db.execute("UPDATE pgwake_state SET last_lsn = NULL, last_time = NULL", [])?;
             }

@@ -24,8 +24,10 @@ mod reshape;
 mod resolution;
 mod selection;
 mod sql;
+mod stream;
 mod syncer;
 mod table;
+mod tally;
 mod value;
 
 pub use options::Options;
@@ -37,7 +39,8 @@ use anyhow::{Result, ensure};
 use file::File;
 use options::Settings;
 use pgwake_protocol::Code;
-use syncer::{Syncer, Tally};
+use syncer::Syncer;
+use tally::Tally;
 
 pub async fn run(options: Options) -> Result<()> {
     let settings = options.settings()?;

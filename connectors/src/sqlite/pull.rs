@@ -1,10 +1,10 @@
 //! Reads the stream. Transactions and loads wait in spools until they are whole, so the file is never
 //! locked while the network is awaited.
 
-use super::load::{self, Load};
+use super::file;
+use super::stream::{Load, Stream};
 use super::syncer::Syncer;
 use crate::link::subscription;
-use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result};
 use futures::FutureExt;
@@ -19,14 +19,6 @@ use std::collections::BTreeMap;
 
 /// Transactions that arrive together are saved together, up to about this much.
 const BATCH_BYTES: usize = 4 << 20;
-
-pub struct Stream {
-    link: pgwake_client::Connection,
-    pub loads: BTreeMap<TableName, Load>,
-    pub transactions: Option<Spool>,
-    is_inside_a_transaction: bool,
-    progress: Option<Progress>,
-}
 
 /// Enough of any message to say where it waits.
 #[derive(Deserialize)]
@@ -43,12 +35,6 @@ struct Contents {
     subset: Option<TableName>,
     rows: Vec<IgnoredAny>,
     more: bool,
-}
-
-impl Stream {
-    pub async fn frame(&mut self) -> Result<pgwake_client::Frame> {
-        Ok(self.link.frame().await?)
-    }
 }
 
 /// Where each table stands. Those that this sync leaves out keep a position of their own.
@@ -173,7 +159,7 @@ impl Syncer<'_> {
                     let name = TableName(report.subset.map(|subset| subset.0).unwrap_or_default());
                     stream.loads.remove(&name);
                     self.save(None, None)?;
-                    load::forget_handle(&self.file.db, &name)?;
+                    file::forget_handle(&self.file.db, &name)?;
                     eprintln!("warning: table \"{name}\" is not synced: {}", report.message);
                     self.selection.refuse(name, report.code.because(report.message));
                     self.drop_forbidden_rows()?;

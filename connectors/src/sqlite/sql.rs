@@ -165,8 +165,8 @@ impl Table {
                 let refusal = abort(format!("the server generates column \"{name}\""));
                 format!("{refusal} WHERE NEW.{0} IS NOT OLD.{0}", quoted(name))
             });
-        // Keys are marked dirty before the change. A REPLACE removes the row in its way without firing a
-        // trigger, and a program's AFTER trigger may run before ours and change the new row.
+        // Keys are marked dirty before the change. A REPLACE removes the row in its way without
+        // firing a trigger, and a program's AFTER trigger may run before ours and change the new row.
         let mark_new = vec![hold_new, mark_new, mark_free.clone()];
         let mark_both = [hold_old.clone(), mark_old.clone()].into_iter().chain(mark_new.clone());
         let carry = format!(

@@ -5,16 +5,15 @@ use super::apply::Applier;
 use super::dirty_rows::DirtyRows;
 use super::file::{self, Applying, File};
 use super::keys::Keys;
-use super::load::forget_handle;
 use super::options::{Settings, Winner};
-use super::pull::Stream;
 use super::selection::{Fit, Selection};
+use super::stream::Stream;
+use super::tally::Tally;
 use crate::link::subject;
 use anyhow::{Result, bail};
 use pgwake_client::{Connection, Login};
 use pgwake_protocol::Code;
 use std::convert::Infallible;
-use std::fmt;
 use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -22,14 +21,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// New tables, grants to write and foreign keys cause no `RESET`.
 const DESCRIBE_INTERVAL: Duration = Duration::from_secs(30);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Default, PartialEq)]
-pub struct Tally {
-    pub sent: usize,
-    pub received: usize,
-    pub conflicts: usize,
-    pub overwritten: usize,
-}
 
 pub struct Syncer<'a> {
     pub file: &'a mut File,
@@ -42,34 +33,6 @@ pub struct Syncer<'a> {
     /// An earlier connection left a write without an answer.
     pub is_resending: bool,
     settings: &'a Settings,
-}
-
-impl Tally {
-    pub fn add(&mut self, other: Tally) {
-        self.sent += other.sent;
-        self.received += other.received;
-        self.conflicts += other.conflicts;
-        self.overwritten += other.overwritten;
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tally { sent, received, conflicts, overwritten } = self;
-        write!(
-            out,
-            "{sent} sent, {received} received, {conflicts} conflict{}",
-            if *conflicts == 1 { "" } else { "s" }
-        )?;
-        if *conflicts > 0 {
-            write!(out, " (see the table pgwake_conflicts)")?;
-        }
-        if *overwritten > 0 {
-            write!(out, ", {overwritten} of the server's rows overwritten")
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl<'a> Syncer<'a> {
@@ -214,7 +177,7 @@ impl<'a> Syncer<'a> {
                 "UPDATE pgwake_tables SET parked_at = NULL WHERE name = ?",
                 [&table.name.0],
             )?;
-            forget_handle(db, &table.name)?;
+            file::forget_handle(db, &table.name)?;
         }
         applying.commit()
     }
