@@ -1,7 +1,7 @@
 //! The hosts of a connection string, and opening a socket to one.
 
 use super::conninfo::ConnInfo;
-use super::dial::Unreachable;
+use super::outage::Unreachable;
 use anyhow::{Context, Result, ensure};
 use nix::unistd::User;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};

@@ -2,13 +2,14 @@
 
 use super::address::{self, Address, Stream};
 use super::conninfo::ConnInfo;
+use super::outage::{Standby, Unreachable, is_away};
 use super::passfile::Passfile;
 use super::require_auth::RequireAuth;
 use super::ssl_mode::SslMode;
 use super::{sqlstate, tls};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use bytes::BytesMut;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,32 +21,6 @@ use tokio_rustls::TlsConnector;
 
 pub const POOLER_HINT: &str = "if this address is a connection pooler such as PgBouncer, connect to \
     Postgres directly instead: replication does not pass through this one";
-
-#[derive(Debug, thiserror::Error)]
-#[error("this server is a standby; connect to the primary")]
-pub struct Standby;
-
-/// Nothing answers at the address.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}; check that it runs, and the host and port")]
-pub(super) struct Unreachable(pub String);
-
-/// Whether Postgres is down, starting, stopping or full, as opposed to refusing something.
-pub fn is_away(error: &Error) -> bool {
-    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof};
-    if let Some(state) = sqlstate(error) {
-        return state.code().starts_with("57P") || *state == SqlState::TOO_MANY_CONNECTIONS;
-    }
-    // A forwarded port, such as Docker's, accepts and then hangs up.
-    let hang_ups = [BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut, UnexpectedEof];
-    error.chain().any(|cause| {
-        cause.is::<Unreachable>()
-            || cause.downcast_ref().is_some_and(tokio_postgres::Error::is_closed)
-            || cause
-                .downcast_ref::<io::Error>()
-                .is_some_and(|error| hang_ups.contains(&error.kind()))
-    })
-}
 
 /// An open stream on which nothing but TLS has been negotiated.
 pub struct Link {

@@ -6,6 +6,7 @@
 mod address;
 mod conninfo;
 mod dial;
+mod outage;
 mod passfile;
 pub mod pinned;
 mod require_auth;
@@ -17,7 +18,8 @@ pub mod value;
 mod visibility;
 
 pub use address::Stream;
-pub use dial::{ChannelBinding, Database, Link, POOLER_HINT, Standby, is_away};
+pub use dial::{ChannelBinding, Database, Link, POOLER_HINT};
+pub use outage::{Standby, is_away};
 pub use session::{Session, Text};
 pub use visibility::Visibility;
 

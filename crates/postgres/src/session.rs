@@ -1,7 +1,8 @@
 //! Connections for queries.
 
 use super::address::Stream;
-use super::dial::{Database, Link, Standby};
+use super::dial::{Database, Link};
+use super::outage::Standby;
 use super::pinned::{Finding, Settings};
 use super::{explain, sqlstate};
 use anyhow::{Context as _, Result, anyhow, ensure};
