@@ -1,11 +1,11 @@
 //! Why an attempt at a write ended, and so what happens next. Never decided by an error's text.
 
-use super::migration::Unready;
-use super::plan::PlannedChange;
+use super::step::PlannedChange;
 use super::tactics::Tactic;
-use crate::catalog::TableOid;
+use crate::catalog::{Table, TableOid};
 use crate::postgres::{explain, sqlstate};
 use crate::protocol::{ChangeKind, Code, ProtocolError, Rejected, TxnId};
+use std::sync::Arc;
 use tokio_postgres::error::{DbError, Severity, SqlState};
 
 const DEFERRABLE: [SqlState; 3] =
@@ -33,6 +33,14 @@ pub enum Failure {
     Outdated,
     /// Says nothing of the write, which may even have committed.
     Unavailable(anyhow::Error),
+}
+
+#[derive(Debug)]
+pub struct Unready {
+    pub table: Arc<Table>,
+    pub change: Option<usize>,
+    /// A clause that names the table.
+    pub cause: String,
 }
 
 impl Failure {

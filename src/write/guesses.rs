@@ -6,9 +6,9 @@
 
 use super::digest::short_hash;
 use super::failure::Failure;
-use super::judge::Probed;
 use super::layout::{Layout, Layouts};
-use super::plan::{Key, PlannedChange};
+use super::probed::{Columns, Guesses, Probed};
+use super::step::{Key, PlannedChange};
 use crate::catalog::TableOid;
 use crate::postgres::{Session, Text};
 use crate::protocol::ChangeKind;
@@ -19,8 +19,6 @@ use std::sync::Arc;
 /// For all that one write reads. A trail that is cut short counts as none.
 const MAX_TRAIL_BYTES: usize = 32 << 20;
 
-/// By their places in the table.
-type Columns = BTreeSet<usize>;
 /// A hash of the key.
 type RowId = u64;
 
@@ -35,13 +33,6 @@ pub struct TableTrail {
     updated: Vec<(Columns, Vec<RowId>)>,
 }
 
-/// The columns of one row that a chain of writes has written.
-#[derive(Clone)]
-pub enum Guesses {
-    All,
-    Only(Arc<Columns>),
-}
-
 /// What the ledger has of the writes that a write builds on.
 pub struct Earlier {
     pub layouts: Layouts,
@@ -49,17 +40,6 @@ pub struct Earlier {
     updated: HashMap<(String, TableOid), HashMap<RowId, Guesses>>,
     /// Each write's short xid, and the tables in its trail.
     writes: HashMap<String, (String, Vec<TableOid>)>,
-}
-
-impl Guesses {
-    pub fn cover(&self, step: &PlannedChange, column: &str) -> bool {
-        match self {
-            Guesses::All => true,
-            Guesses::Only(columns) => {
-                step.target.place(column).is_some_and(|place| columns.contains(&place))
-            }
-        }
-    }
 }
 
 impl Earlier {

@@ -3,30 +3,11 @@
 //! A row that was there before the write is judged by its probe, once. A row that the write itself
 //! put under a key has no probe, and is judged by its statement's own condition.
 
-use super::guesses::Guesses;
-use super::plan::{Expected, Key, PlannedChange};
+use super::probed::Probed;
+use super::step::{Expected, Key, PlannedChange};
 use crate::catalog::TableOid;
-use crate::postgres::Text;
 use crate::protocol::{ChangeKind, Code, ProtocolError};
 use std::collections::{HashMap, HashSet};
-
-/// A row as it stood before the write.
-pub struct Probed {
-    pub key: Key,
-    pub version: Text,
-    pub is_locked: bool,
-    pub has_version: bool,
-    /// One for each of the step's priors.
-    pub holds: Vec<bool>,
-    /// `None` unless it is just as a client's write left it.
-    pub guesses: Option<Guesses>,
-}
-
-impl Probed {
-    pub fn differs(&self, step: &PlannedChange) -> bool {
-        !step.unfit_priors.is_empty() || self.holds.contains(&false)
-    }
-}
 
 pub enum Effect {
     /// With the row's key, if the role may read it.

@@ -5,7 +5,7 @@
 
 use super::digest::short_hash;
 use super::failure::Failure;
-use super::plan::PlannedChange;
+use super::step::PlannedChange;
 use crate::catalog::TableOid;
 use crate::postgres::{Session, Text};
 use serde::{Deserialize, Serialize};

@@ -23,14 +23,6 @@ pub const REQUIRE_READY: &str = "
 /// Longer than clients wait before they send a write again.
 const RESENDING_TIME: Duration = Duration::from_secs(120);
 
-#[derive(Debug)]
-pub struct Unready {
-    pub table: Arc<Table>,
-    pub change: Option<usize>,
-    /// A clause that names the table.
-    pub cause: String,
-}
-
 /// As far as the catalog tells, in a clause that names the table. It cannot tell a table that has
 /// lost its versions from one that was never writable.
 pub fn hindrance(table: &Table) -> Option<String> {

@@ -1,10 +1,11 @@
 //! Checks a write's changes against the catalog and turns their values into text. No I/O.
 
-use super::failure::Failure;
+use super::failure::{Failure, Unready};
 use super::growth::has_long_number;
-use super::migration::{self, Unready};
+use super::migration;
 use super::request;
 use super::size::{self, Sizes};
+use super::step::{Expected, Key, PlannedChange};
 use super::tactics::Tactics;
 use super::target::{Target, text};
 use super::values::Values;
@@ -19,8 +20,6 @@ use serde_json::value::RawValue;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-pub type Key = Vec<Text>;
-
 #[derive(Default)]
 pub struct Plan {
     pub steps: Vec<PlannedChange>,
@@ -32,62 +31,12 @@ pub struct Plan {
     pub defers: bool,
 }
 
-pub struct PlannedChange {
-    pub kind: ChangeKind,
-    pub target: Arc<Target>,
-    /// As sent. An INSERT may leave parts to their defaults, which are NULL here.
-    pub key: Key,
-    pub sent_key: Box<RawValue>,
-    pub values: Values,
-    pub expected: Expected,
-    /// The values in `prior` that are held against the row.
-    pub priors: Values,
-    /// Columns that cannot hold their value in `prior`, so the row does not have it.
-    pub unfit_priors: Vec<Arc<Column>>,
-    /// The client's write whose version it expects the row to have.
-    pub builds_on: Option<TxnId>,
-    /// False for an INSERT whose row a policy may hide from its own writer.
-    pub may_be_read: bool,
-    /// False where a rule refuses `RETURNING`.
-    pub returns: bool,
-    /// Later steps follow, and constraints do not wait for them yet.
-    pub may_defer: bool,
-}
-
-/// What must be true of the row before the write.
-pub enum Expected {
-    Absent,
-    /// It has this version, and the step's `priors`.
-    Version(Text),
-    /// Each column to be written has its value in `priors`, or its new one already.
-    Columns,
-}
-
 impl Plan {
     pub fn tables(&self) -> Vec<&Table> {
         let tables = self.steps.iter().map(|step| (step.target.table.oid, &*step.target.table));
         let mut distinct = BTreeMap::new();
         distinct.extend(tables);
         distinct.into_values().collect()
-    }
-}
-
-impl PlannedChange {
-    /// The key as sent, with what the step writes into it.
-    pub fn key_after(&self) -> Key {
-        let parts = self.target.table.key.iter().zip(&self.key);
-        let after = parts.map(|(name, before)| {
-            match self.values.iter().find(|(column, _)| column.name == *name) {
-                Some((_, text)) => Text(text.map(str::to_owned)),
-                None => before.clone(),
-            }
-        });
-        after.collect()
-    }
-
-    /// Whether values count besides a version.
-    pub fn has_extra_priors(&self) -> bool {
-        matches!(self.expected, Expected::Version(_)) && !self.priors.is_empty()
     }
 }
 

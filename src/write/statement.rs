@@ -1,8 +1,8 @@
 //! The SQL of a step. Names come from the catalog and are quoted; values are always parameters,
 //! never cast, since a cast to `varchar(n)` would cut them short in silence.
 
-use super::plan::{Expected, Key, PlannedChange};
-use super::size;
+use super::json_size;
+use super::step::{Expected, Key, PlannedChange};
 use super::target::Target;
 use crate::access::View;
 use crate::catalog::{CURRENT_VERSION, Column};
@@ -103,7 +103,7 @@ impl Statement {
         let mut statement = Statement::default();
         let row = statement.row(&step.target, &step.key);
         let columns = texts(view.columns().map(|column| &column.name));
-        let bytes = size::row_bytes(&step.target, view.columns());
+        let bytes = json_size::row_bytes(&step.target, view.columns());
         statement.with(format!("select {columns} from {row} and {bytes} <= {most}"))
     }
 

@@ -1,13 +1,14 @@
 //! One attempt at a write on one connection, and what becomes of its failure.
 
 use super::apply::{self, Run};
-use super::failure::Failure;
+use super::failure::{Failure, Unready};
 use super::guesses::{Earlier, Tracker};
 use super::ledger::{Claim, Lookup, Outcome, Recorded};
-use super::migration::{self, Unready};
-use super::plan::{self, Plan, PlannedChange};
+use super::migration;
+use super::plan::{self, Plan};
 use super::rights::Rights;
 use super::statement::Statement;
+use super::step::PlannedChange;
 use super::{Answer, Writer, request};
 use crate::access::Identity;
 use crate::catalog::{Catalog, Table};

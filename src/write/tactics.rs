@@ -2,7 +2,7 @@
 //!
 //! No attempt asks for one that it already has, so they cannot make a write go round for ever.
 
-use super::plan::PlannedChange;
+use super::step::PlannedChange;
 use crate::catalog::TableOid;
 use crate::protocol::ChangeKind;
 

@@ -3,9 +3,9 @@
 use super::{Applied, Run};
 use crate::protocol::ChangeKind;
 use crate::write::failure::Failure;
-use crate::write::plan::Key;
 use crate::write::size::{self, Newest};
 use crate::write::statement::Statement;
+use crate::write::step::Key;
 use crate::write::tactics::Tactic;
 use futures::future::maybe_done;
 use futures::{StreamExt, stream};

@@ -7,12 +7,14 @@ mod measure;
 mod observe;
 
 use super::failure::Failure;
-use super::guesses::{Earlier, Guesses, Tracker};
-use super::judge::{self, Effect, Judge, Past, Probed};
+use super::guesses::{Earlier, Tracker};
+use super::judge::{self, Effect, Judge, Past};
 use super::layout::Layouts;
-use super::plan::{Key, Plan, PlannedChange};
+use super::plan::Plan;
+use super::probed::{Guesses, Probed};
 use super::size::{self, Sizes};
 use super::statement::Statement;
+use super::step::{Key, PlannedChange};
 use super::tactics::Tactic;
 use crate::catalog::{self, Column};
 use crate::postgres::{Session, Text};

@@ -3,7 +3,8 @@
 use super::Run;
 use crate::protocol::ChangeKind;
 use crate::write::failure::Failure;
-use crate::write::judge::{Effect, Probed};
+use crate::write::judge::Effect;
+use crate::write::probed::Probed;
 use crate::write::statement::Statement;
 
 #[derive(PartialEq)]
