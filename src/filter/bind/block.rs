@@ -2,8 +2,8 @@
 //! by a `CASE` whose branches go on to the end.
 
 use super::Binder;
-use super::query::Rows;
 use super::routine::{Argument, Call};
+use super::rows::Rows;
 use super::scope::{Arguments, Context, Scope};
 use crate::filter::kind::{Kind, Target};
 use crate::filter::node::{Form, Node};

@@ -2,57 +2,16 @@
 
 use super::Binder;
 use super::call::Callee;
-use super::query::Rows;
 use super::routine::Argument;
+use super::rows::{Arm, Rows};
 use super::scope::{Arguments, Context, Item, Scope};
-use crate::filter::node::{Form, Node, Range, RangeId};
+use crate::filter::node::{Form, Node, Range};
 use crate::filter::parse::{name, qualified_name, unsupported};
 use crate::protocol::ProtocolError;
 use sqlparser::ast::{
     Join, JoinConstraint, JoinOperator, ObjectName, TableAlias, TableFactor, TableWithJoins,
 };
 use std::sync::Arc;
-
-/// An inner join.
-#[derive(Default, Clone)]
-pub struct Arm {
-    /// Each with its policy, or its call.
-    ranges: Vec<(Range, Node)>,
-    pub conditions: Vec<Node>,
-    pub items: Vec<Item>,
-    /// A `DISTINCT` or an `ORDER BY` was dropped, which only a count or an array can tell.
-    pub is_loose: bool,
-}
-
-impl Arm {
-    pub fn has(&self, range: RangeId) -> bool {
-        self.ranges.iter().any(|(own, _)| own.id == range)
-    }
-
-    pub fn is_one_row(&self) -> bool {
-        self.ranges.is_empty() && self.conditions.is_empty()
-    }
-
-    /// The array, if this is `SELECT unnest(array)`.
-    pub fn unnested(&self, outputs: &[Node]) -> Option<&Node> {
-        match (self.ranges.as_slice(), outputs) {
-            (
-                [(Range { id, .. }, Node { form: Form::Call(name), args })],
-                [Node { form: Form::Element(of), .. }],
-            ) => args.first().filter(|_| {
-                name == "unnest" && id == of && args.len() == 1 && self.conditions.is_empty()
-            }),
-            _ => None,
-        }
-    }
-
-    pub fn select(self, outputs: Vec<Node>) -> Node {
-        let (ranges, extras): (Vec<Range>, Vec<Node>) = self.ranges.into_iter().unzip();
-        let mut args = vec![Form::Row.of(outputs), Form::And.of(self.conditions)];
-        args.extend(extras);
-        Form::Select(ranges).of(args)
-    }
-}
 
 type Arms = Result<Vec<Arm>, ProtocolError>;
 

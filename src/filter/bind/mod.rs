@@ -13,6 +13,7 @@ mod names;
 mod overrides;
 mod query;
 mod routine;
+mod rows;
 mod scope;
 
 pub use call::reads_the_clock;

@@ -1,7 +1,7 @@
 //! Inlines a call to a routine of the user's, as the role that it runs under.
 
 use super::names::implying;
-use super::query::Rows;
+use super::rows::Rows;
 use super::scope::{Arguments, Context, Scope};
 use super::{Binder, Open, located};
 use crate::catalog::{Collation, Parameter, Routine};
