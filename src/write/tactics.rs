@@ -2,7 +2,7 @@
 //!
 //! No attempt asks for one that it already has, so they cannot make a write go round for ever.
 
-use super::plan::PlannedChange;
+use super::step::PlannedChange;
 use crate::catalog::TableOid;
 use crate::protocol::ChangeKind;
 
@@ -73,7 +73,8 @@ impl Tactics {
             failures += 1;
         }
         if failures > 0 {
-            let dropped = step.priors.retain(|it| failures == 1 && step.values.has(&it.name));
+            let dropped =
+                step.priors.retain(|column| failures == 1 && step.values.has(&column.name));
             step.unfit_priors.extend(dropped);
         }
     }

@@ -7,7 +7,7 @@
 //!                        plan: mask, encode
 //! ```
 //!
-//! `course` decides what is copied next, and `copier` does it.
+//! `scheduler` decides what is copied next, and `copier` does it.
 
 mod batch;
 mod copier;
@@ -18,6 +18,7 @@ mod encode;
 mod lease;
 mod mask;
 mod metrics;
+mod model;
 mod mysql;
 mod options;
 mod patterns;
@@ -74,9 +75,9 @@ async fn copy(mut source: impl Source, options: &Options, rules: Rules) -> Resul
     if let Some(address) = &options.metrics_listen {
         metrics.clone().serve(address).await?;
     }
-    let mut course = Scheduler::new(source, options, rules, lease.clone(), metrics.clone());
+    let mut scheduler = Scheduler::new(source, options, rules, lease.clone(), metrics.clone());
     let outcome =
-        if options.once { course.run().await } else { stop::at_a_signal(course.run()).await };
+        if options.once { scheduler.run().await } else { stop::at_a_signal(scheduler.run()).await };
     lease.give_back().await;
     outcome.map(|()| say(metrics))
 }
@@ -89,11 +90,11 @@ async fn print_schema(
     let tables = source.tables().await?;
     ensure!(!tables.is_empty(), "the source has no table that this user may read");
     rules.check_patterns(&tables, &Vec::new())?;
-    server.iter().for_each(|it| {
-        say(format_args!("CREATE DATABASE IF NOT EXISTS {};\n", quoted(&it.database)))
+    server.iter().for_each(|server| {
+        say(format_args!("CREATE DATABASE IF NOT EXISTS {};\n", quoted(&server.database)))
     });
     for table in &tables {
-        let name = server.map_or_else(|| quoted(&table.name), |it| it.table(&table.name));
+        let name = server.map_or_else(|| quoted(&table.name), |server| server.table(&table.name));
         say(format_args!("{}\n", schema::definition(&name, table, rules)));
     }
     Ok(())

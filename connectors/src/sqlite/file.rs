@@ -92,8 +92,10 @@ impl File {
         }
         let owner: Option<String> =
             self.db.query_row("SELECT subject FROM pgwake_state", [], |row| row.get(0))?;
-        let named = |it: &Option<String>| {
-            it.as_ref().map_or("a user with no `sub`".into(), |it| format!("user \"{it}\""))
+        let named = |subject: &Option<String>| {
+            subject
+                .as_ref()
+                .map_or("a user with no `sub`".into(), |name| format!("user \"{name}\""))
         };
         ensure!(
             owner == subject,
@@ -117,9 +119,9 @@ impl File {
         let mut kept = Tables::new();
         for (name, table) in &self.tables {
             let Some(definition) = definition_of(&self.db, name)? else {
-                let Names { claims, held, .. } = Names::of(name);
+                let Names { dirty_rows, held, .. } = Names::of(name);
                 self.db.execute_batch(&format!(
-                    "DROP TABLE IF EXISTS {claims}; DROP TABLE IF EXISTS {held}"
+                    "DROP TABLE IF EXISTS {dirty_rows}; DROP TABLE IF EXISTS {held}"
                 ))?;
                 self.db.execute("DELETE FROM pgwake_tables WHERE name = ?", [&name.0])?;
                 continue;
@@ -185,4 +187,14 @@ pub fn describe(db: &Connection, table: &Table) -> Result<()> {
         triggers.len() as i64,
     );
     Ok(db.execute(sql, row).map(drop)?)
+}
+
+/// Unless it goes with a position of the table's own.
+pub fn forget_handle(db: &Connection, name: &TableName) -> Result<()> {
+    Ok(db
+        .execute(
+            "UPDATE pgwake_tables SET handle = NULL WHERE name = ? AND parked_at IS NULL",
+            [&name.0],
+        )
+        .map(drop)?)
 }

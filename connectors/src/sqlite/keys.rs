@@ -25,7 +25,7 @@ pub enum Meaning<'a> {
 
 /// An edit, and its rows with the server's keys in them.
 struct Renumbered<'a> {
-    claims: DirtyRows<'a>,
+    dirty_rows: DirtyRows<'a>,
     edit: Edit,
     base: Option<Row>,
     local: Option<Row>,
@@ -43,8 +43,10 @@ impl<'a> Keys<'a> {
                 continue;
             }
             for key in &table.foreign_keys {
-                let place = key.columns.iter().position(|it| it == column);
-                due.extend(self.tables.get(&key.table).zip(place.map(|it| &*key.references[it])));
+                let place = key.columns.iter().position(|name| name == column);
+                due.extend(
+                    self.tables.get(&key.table).zip(place.map(|place| &*key.references[place])),
+                );
             }
         }
         None
@@ -54,17 +56,17 @@ impl<'a> Keys<'a> {
     pub fn meaning(&self, table: &'a Table, place: usize, value: &Value) -> Result<Meaning<'a>> {
         let Value::Integer(number) = value else { return Ok(Meaning::Itself) };
         let numbering = self.numbering(table, &table.columns[place].name);
-        let Some(table) = numbering.filter(|it| it.provisional_from <= Some(*number)) else {
+        let Some(table) = numbering.filter(|table| table.provisional_from <= Some(*number)) else {
             return Ok(Meaning::Itself);
         };
-        let (claims, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
-        match claims.edit_at(&key)? {
+        let (dirty_rows, key) = (DirtyRows::of(self.db, table), vec![value.clone()]);
+        match dirty_rows.edit_at(&key)? {
             Some(edit) if edit.is_provisional => Ok(Meaning::Awaited(&table.name, edit.anchor)),
             Some(Edit { base: Some(base), key: assigned, .. }) if table.key_of(&base) == key => {
                 Ok(Meaning::Assigned(assigned[0].clone()))
             }
             Some(_) => Ok(Meaning::Itself),
-            None if claims.is_taken(&key)? => Ok(Meaning::Itself),
+            None if dirty_rows.is_taken(&key)? => Ok(Meaning::Itself),
             None => {
                 let sql = "SELECT assigned FROM pgwake_keys
                            WHERE table_name = ? AND provisional = ? AND assigned IS NOT NULL";
@@ -87,33 +89,39 @@ impl<'a> Keys<'a> {
     /// row and its references disagree. Returns false, and does nothing, if an unsent row is in the way.
     pub fn renumber(&self) -> Result<bool> {
         let all = self.renumbered()?;
-        let leaving: HashSet<_> =
-            all.iter().map(|it| (&it.claims.table.name, it.edit.place)).collect();
+        let leaving: HashSet<_> = all
+            .iter()
+            .map(|renumbered| (&renumbered.dirty_rows.table.name, renumbered.edit.place))
+            .collect();
         let mut retired = HashMap::<_, Vec<_>>::new();
-        for Renumbered { claims, edit, base, local } in &all {
-            let table = claims.table;
+        for Renumbered { dirty_rows, edit, base, local } in &all {
+            let table = dirty_rows.table;
             let occupant =
-                local.as_ref().map(|it| claims.edit_at(&table.key_of(it))).transpose()?;
-            if occupant.flatten().is_some_and(|it| !leaving.contains(&(&table.name, it.place))) {
+                local.as_ref().map(|row| dirty_rows.edit_at(&table.key_of(row))).transpose()?;
+            if occupant
+                .flatten()
+                .is_some_and(|occupant| !leaving.contains(&(&table.name, occupant.place)))
+            {
                 return Ok(false);
             }
             let [before, after] =
-                [&edit.base, base].map(|it| it.as_ref().map(|it| table.key_of(it)));
+                [&edit.base, base].map(|row| row.as_ref().map(|row| table.key_of(row)));
             if let Some(key) = before.clone().filter(|_| before != after) {
                 retired.entry(&table.name).or_default().push(key[0].to_json());
             }
         }
-        for Renumbered { claims, edit, base, local } in &all {
-            claims.set_base(edit.anchor, base.as_ref())?;
-            let key_of = |row: &Option<Row>| row.as_ref().map(|it| claims.table.key_of(it));
+        for Renumbered { dirty_rows, edit, base, local } in &all {
+            dirty_rows.set_base(edit.anchor, base.as_ref())?;
+            let key_of = |row: &Option<Row>| row.as_ref().map(|row| dirty_rows.table.key_of(row));
             if let Some(place) = edit.place.filter(|_| key_of(&edit.local) != key_of(local)) {
-                claims.vacate(place)?;
+                dirty_rows.vacate(place)?;
             }
         }
-        for Renumbered { claims, edit, local, .. } in &all {
+        for Renumbered { dirty_rows, edit, local, .. } in &all {
             let Some(local) = local else { continue };
-            claims.set_origin(claims.claim(&claims.table.key_of(local))?, edit.anchor)?;
-            claims.put(local)?;
+            dirty_rows
+                .set_origin(dirty_rows.mark_dirty(&dirty_rows.table.key_of(local))?, edit.anchor)?;
+            dirty_rows.put(local)?;
         }
         if !retired.is_empty() {
             self.renumber_own_tables(&retired)?;
@@ -128,13 +136,13 @@ impl<'a> Keys<'a> {
         }
         for table in self.tables.values() {
             let translated =
-                |row: &Option<Row>| row.as_ref().map(|it| self.translated(table, it)).transpose();
+                |row: &Option<Row>| row.as_ref().map(|row| self.translated(table, row)).transpose();
             for edit in DirtyRows::of(self.db, table).edits()? {
                 let edit = edit?;
                 let (base, local) = (translated(&edit.base)?, translated(&edit.local)?);
                 if (&base, &local) != (&edit.base, &edit.local) {
                     all.push(Renumbered {
-                        claims: DirtyRows::of(self.db, table),
+                        dirty_rows: DirtyRows::of(self.db, table),
                         edit,
                         base,
                         local,
@@ -160,12 +168,14 @@ impl<'a> Keys<'a> {
         for (own, from, synced, to, place) in references {
             let numbering = self.tables.get(&TableName(synced)).and_then(|table| {
                 let column = match to {
-                    Some(to) => table.columns.iter().find(|it| it.name.eq_ignore_ascii_case(&to)),
+                    Some(to) => {
+                        table.columns.iter().find(|column| column.name.eq_ignore_ascii_case(&to))
+                    }
                     None => table.columns.get(*table.key.get(usize::from(place))?),
                 };
                 self.numbering(table, &column?.name)
             });
-            let Some((name, keys)) = numbering.and_then(|it| retired.get_key_value(&it.name))
+            let Some((name, keys)) = numbering.and_then(|table| retired.get_key_value(&table.name))
             else {
                 continue;
             };

@@ -3,7 +3,8 @@
 use super::rows::{self, Reader};
 use super::{Pgwake, Position, changes_of};
 use crate::clickhouse::batch::Batch;
-use crate::clickhouse::source::{Action, Change, Gap, Place, Shape, Stream, Stretch};
+use crate::clickhouse::model::{Action, Change, Gap, Place, Shape};
+use crate::clickhouse::source::{Stream, Stretch};
 use crate::fields::{self, Message, Txn, is_of_type};
 use anyhow::{Context, Result, bail};
 use pgwake_client::Frame;
@@ -41,7 +42,7 @@ impl Replay {
             link,
             readers: HashMap::new(),
             position,
-            until: until.map(|it| it.lsn),
+            until: until.map(|position| position.lsn),
             place: Place { server: history.to_string().into(), ..Place::default() },
             is_history: from.is_none(),
             has_begun: false,

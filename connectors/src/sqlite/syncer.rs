@@ -5,16 +5,15 @@ use super::apply::Applier;
 use super::dirty_rows::DirtyRows;
 use super::file::{self, Applying, File};
 use super::keys::Keys;
-use super::load::forget_handle;
 use super::options::{Settings, Winner};
-use super::pull::Stream;
 use super::selection::{Fit, Selection};
+use super::stream::Stream;
+use super::tally::Tally;
 use crate::link::subject;
 use anyhow::{Result, bail};
 use pgwake_client::{Connection, Login};
 use pgwake_protocol::Code;
 use std::convert::Infallible;
-use std::fmt;
 use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
 
@@ -22,14 +21,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// New tables, grants to write and foreign keys cause no `RESET`.
 const DESCRIBE_INTERVAL: Duration = Duration::from_secs(30);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-
-#[derive(Default, PartialEq)]
-pub struct Tally {
-    pub sent: usize,
-    pub received: usize,
-    pub conflicts: usize,
-    pub overwritten: usize,
-}
 
 pub struct Syncer<'a> {
     pub file: &'a mut File,
@@ -44,34 +35,6 @@ pub struct Syncer<'a> {
     settings: &'a Settings,
 }
 
-impl Tally {
-    pub fn add(&mut self, other: Tally) {
-        self.sent += other.sent;
-        self.received += other.received;
-        self.conflicts += other.conflicts;
-        self.overwritten += other.overwritten;
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Tally { sent, received, conflicts, overwritten } = self;
-        write!(
-            out,
-            "{sent} sent, {received} received, {conflicts} conflict{}",
-            if *conflicts == 1 { "" } else { "s" }
-        )?;
-        if *conflicts > 0 {
-            write!(out, " (see the table pgwake_conflicts)")?;
-        }
-        if *overwritten > 0 {
-            write!(out, ", {overwritten} of the server's rows overwritten")
-        } else {
-            Ok(())
-        }
-    }
-}
-
 impl<'a> Syncer<'a> {
     pub async fn open(
         file: &'a mut File,
@@ -82,7 +45,7 @@ impl<'a> Syncer<'a> {
         file.check_schema()?;
         file.require_owner(subject(&login)?)?;
         let (writer, selection) = (Connection::open(&login).await?, Selection::default());
-        let mut session = Syncer {
+        let mut syncer = Syncer {
             file,
             tally,
             winner: settings.winner,
@@ -93,9 +56,9 @@ impl<'a> Syncer<'a> {
             is_resending: false,
             settings,
         };
-        session.finish_earlier_write().await?;
-        session.describe().await?;
-        Ok(session)
+        syncer.finish_earlier_write().await?;
+        syncer.describe().await?;
+        Ok(syncer)
     }
 
     /// Returns how many edits were made meanwhile, or are in tables that this sync leaves out.
@@ -111,11 +74,11 @@ impl<'a> Syncer<'a> {
         let (applying, mut unsent) = (Applying::begin(db)?, 0);
         let is_renumbered = Keys { db, tables }.renumber()?;
         for table in tables.values() {
-            let claims = DirtyRows::of(db, table);
+            let dirty_rows = DirtyRows::of(db, table);
             if is_renumbered && self.selection.subsets.contains_key(&table.name) {
-                claims.release()?;
+                dirty_rows.release()?;
             }
-            unsent += claims.count_due()?;
+            unsent += dirty_rows.count_due()?;
         }
         applying.commit()?;
         self.file.use_a_write_ahead_log();
@@ -141,7 +104,7 @@ impl<'a> Syncer<'a> {
                 described = Instant::now();
             }
             let version = Some(self.file.version("data_version")?);
-            if (std::mem::replace(&mut seen, version) != version && self.has_claims()?)
+            if (std::mem::replace(&mut seen, version) != version && self.has_dirty_rows()?)
                 || self.stream.is_none()
             {
                 self.sync().await?;
@@ -153,7 +116,7 @@ impl<'a> Syncer<'a> {
         }
     }
 
-    fn has_claims(&self) -> Result<bool> {
+    fn has_dirty_rows(&self) -> Result<bool> {
         let mut selected = self
             .file
             .tables
@@ -188,8 +151,9 @@ impl<'a> Syncer<'a> {
         }
         let applying = Applying::begin(&self.file.db)?;
         let mut tables = self.file.tables.clone();
-        for (known, (_, now)) in
-            tables.iter_mut().filter_map(|(name, it)| Some((it, self.selection.subsets.get(name)?)))
+        for (known, (_, now)) in tables
+            .iter_mut()
+            .filter_map(|(name, table)| Some((table, self.selection.subsets.get(name)?)))
         {
             if (known.writable, &known.foreign_keys) != (now.writable, &now.foreign_keys) {
                 (known.writable, known.foreign_keys) = (now.writable, now.foreign_keys.clone());
@@ -213,7 +177,7 @@ impl<'a> Syncer<'a> {
                 "UPDATE pgwake_tables SET parked_at = NULL WHERE name = ?",
                 [&table.name.0],
             )?;
-            forget_handle(db, &table.name)?;
+            file::forget_handle(db, &table.name)?;
         }
         applying.commit()
     }
