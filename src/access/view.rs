@@ -120,7 +120,7 @@ impl View {
         role: &str,
     ) -> Result<View, ProtocolError> {
         let mut view = View::of_columns(catalog, selection, role)?;
-        if catalog.library.roles.get(role).is_some_and(|it| !it.is_assumable) {
+        if catalog.library.roles.get(role).is_some_and(|role| !role.is_assumable) {
             return Err(Code::Forbidden.because(format!(
                 "the role that pgwake logs in as may not act as \"{role}\"; grant it that role"
             )));
@@ -199,7 +199,10 @@ impl View {
             .partition(|&index| grant.may_read(&table.columns[index].name));
         // By what is left, so that a new column which the role may not read changes nothing.
         let narrowed = (!withheld.is_empty()).then(|| {
-            (Vec::from_iter(shown.iter().map(|&it| &table.columns[it].name)), grant.is_provisional)
+            (
+                Vec::from_iter(shown.iter().map(|&index| &table.columns[index].name)),
+                grant.is_provisional,
+            )
         });
         let shape = Vec::from_iter(shown.iter().map(|&index| state_of(&table.columns[index])));
         let fingerprint = Fingerprint {
@@ -260,8 +263,9 @@ impl View {
     }
 
     pub fn is_under_policies(&self) -> bool {
-        self.tables()
-            .any(|table| table.grants.get(&self.role).is_some_and(|it| !it.policies.is_empty()))
+        self.tables().any(|table| {
+            table.grants.get(&self.role).is_some_and(|grant| !grant.policies.is_empty())
+        })
     }
 
     pub fn is_writable(&self) -> bool {
@@ -275,7 +279,7 @@ impl View {
             let grant = &enabled_table(&self.catalog, &table, &self.role).ok()?.grants[&self.role];
             let is_shown = |name: &String| self.columns().any(|column| column.name == *name);
             let is_visible = key.columns.iter().all(is_shown)
-                && key.references.iter().all(|it| grant.may_read(it));
+                && key.references.iter().all(|name| grant.may_read(name));
             is_visible.then(|| ForeignKey {
                 columns: key.columns.clone(),
                 table,

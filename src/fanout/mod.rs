@@ -280,10 +280,10 @@ impl Listener {
             |list: &[Arc<Interest>]| list.iter().map(Arc::as_ptr).collect::<HashSet<_>>();
         let (before, now) = (addresses(&self.interests), addresses(interests));
         let state = &mut *self.fanout.0.lock();
-        for gone in self.interests.iter().filter(|it| !now.contains(&Arc::as_ptr(it))) {
+        for gone in self.interests.iter().filter(|held| !now.contains(&Arc::as_ptr(held))) {
             state.index_for(gone).remove(gone, self.id);
         }
-        for new in interests.iter().filter(|it| !before.contains(&Arc::as_ptr(it))) {
+        for new in interests.iter().filter(|new| !before.contains(&Arc::as_ptr(new))) {
             state.index_for(new).insert(new, self.id);
         }
         if let Some(entry) = state.entries.get_mut(&self.id) {

@@ -50,20 +50,26 @@ impl Directory {
         interests: impl Iterator<Item = &'a Interest>,
     ) -> Option<Vec<Place>> {
         let mut places = Vec::new();
-        for interest in interests.filter(|it| block.tables.contains(&it.table)) {
+        for interest in interests.filter(|interest| block.tables.contains(&interest.table)) {
             // Without a route there is no page to tell of a `TRUNCATE`.
             for (route, hashes) in interest.terms.as_ref().filter(|terms| !terms.is_empty())? {
                 let page = self.page(block, interest.table, route, parents)?;
                 places.extend(&page.for_anyone);
                 if hashes.len() > page.by_value.len() {
                     places.extend(
-                        page.by_value.iter().filter(|it| hashes.contains(&it.0)).map(|it| it.1),
+                        page.by_value
+                            .iter()
+                            .filter(|entry| hashes.contains(&entry.0))
+                            .map(|entry| entry.1),
                     );
                     continue;
                 }
                 for hash in hashes {
-                    let from = &page.by_value[page.by_value.partition_point(|it| it.0 < *hash)..];
-                    places.extend(from.iter().take_while(|it| it.0 == *hash).map(|it| it.1));
+                    let from =
+                        &page.by_value[page.by_value.partition_point(|entry| entry.0 < *hash)..];
+                    places.extend(
+                        from.iter().take_while(|entry| entry.0 == *hash).map(|entry| entry.1),
+                    );
                 }
             }
         }

@@ -162,7 +162,9 @@ impl Expr {
             Op::Any(test) => match &self.operands(frame, run)?.each_ref().map(Cow::as_ref) {
                 [value, Value::Array(array)] => {
                     run.fuel.burn(array.len() / 8)?;
-                    Value::truth(any(array.iter().map(|it| test.apply(value, it, &run.fuel)))?)
+                    Value::truth(any(array
+                        .iter()
+                        .map(|element| test.apply(value, element, &run.fuel)))?)
                 }
                 _ => Value::Null,
             },
@@ -174,14 +176,14 @@ impl Expr {
                 _ => Value::truth((!values[0].is_null()).then_some(false)),
             },
             Op::Array => {
-                Value::Array(args().map(|it| it.map(Cow::into_owned)).collect::<Result<_, _>>()?)
+                Value::Array(args().map(|arg| arg.map(Cow::into_owned)).collect::<Result<_, _>>()?)
             }
             Op::Concat => {
                 let arrays = args().collect::<Result<Vec<_>, _>>()?;
                 Value::Array(arrays.iter().flat_map(|array| array.elements()).cloned().collect())
             }
             Op::NullIfEmpty => Some(arg(0)?.into_owned())
-                .filter(|it| !it.elements().is_empty())
+                .filter(|array| !array.elements().is_empty())
                 .unwrap_or(Value::Null),
             Op::Single => match arg(0)?.elements() {
                 [] => Value::Null,
@@ -251,7 +253,8 @@ impl Expr {
         for row in held.iter().flat_map(|set| set.rows(&key)).chain(fetched) {
             run.fuel.burn(cost - 1)?;
             let frame = Some(&Frame { range: lookup.range, row, outer: frame });
-            match (condition.value_in(frame, run).map(|it| it.is_true()), lookup.gives_values) {
+            match (condition.value_in(frame, run).map(|value| value.is_true()), lookup.gives_values)
+            {
                 (Ok(true), false) => return Ok(Value::Bool(true)),
                 (Ok(true), true) => values.push(output.value_in(frame, run)?.into_owned()),
                 (Ok(false), _) => {}
@@ -308,12 +311,12 @@ fn strict(op: &Op, left: &Value, right: &Value, fuel: &Fuel) -> Result<Value, Fa
     Ok(match (op, left, right) {
         (_, Value::Null, _) | (_, _, Value::Null) => Value::Null,
         (Op::Overlaps | Op::Contains, Value::Array(held), Value::Array(wanted)) => {
-            let held: HashSet<&Value> = held.iter().filter(|it| !it.is_null()).collect();
-            let mut found = wanted.iter().map(|it| held.contains(it));
+            let held: HashSet<&Value> = held.iter().filter(|element| !element.is_null()).collect();
+            let mut found = wanted.iter().map(|element| held.contains(element));
             Value::Bool(if matches!(op, Op::Overlaps) {
-                found.any(|it| it)
+                found.any(|is_found| is_found)
             } else {
-                found.all(|it| it)
+                found.all(|is_found| is_found)
             })
         }
         (Op::JsonGet, Value::Json(whole), key) => json::get(whole, key)?,

@@ -162,7 +162,8 @@ impl Survey<'_> {
                 }
             }
         }
-        let keys = keys.or(default.first().map_or(Ok(IndexKeys::nothing()), |it| self.keys(it))?);
+        let keys = keys
+            .or(default.first().map_or(Ok(IndexKeys::nothing()), |default| self.keys(default))?);
         Ok(if is_first { keys } else { keys.at_most() })
     }
 

@@ -62,13 +62,18 @@ impl Commits {
                 Err(error) => return Err(error),
                 Ok(None) => return Ok(None),
                 Ok(Some(block)) => {
-                    let whole =
-                        block.parts.iter().filter(|it| !it.more && it.commit.lsn > self.position);
+                    let whole = block
+                        .parts
+                        .iter()
+                        .filter(|part| !part.more && part.commit.lsn > self.position);
                     self.read.extend(whole.map(|part| part.commit));
                 }
             }
         }
-        Ok(self.read.pop_front().map(|it| (std::mem::replace(&mut self.position, it.lsn), it)))
+        Ok(self
+            .read
+            .pop_front()
+            .map(|commit| (std::mem::replace(&mut self.position, commit.lsn), commit)))
     }
 
     async fn next_block(&mut self) -> Result<Option<Arc<Block>>> {

@@ -65,8 +65,8 @@ impl Queries {
             let rows = rows_within(&difference, &found, cuts)?;
             Ok(Arc::new(self.judge(asker, transition, rows, cuts).await?))
         };
-        let question =
-            question_of(transition, level, cuts).map(|it| identity_of(&(it, &projection)));
+        let question = question_of(transition, level, cuts)
+            .map(|question| identity_of(&(question, &projection)));
         self.memberships.answer(question, asker, find).await
     }
 

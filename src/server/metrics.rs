@@ -109,7 +109,8 @@ pub async fn sample_lag(shared: &Shared) -> Infallible {
 /// The slot's figures are left out if there is no slot, or Postgres does not answer.
 pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
     let slot = tokio::time::timeout(SLOT_TIMEOUT, slot_figures(pool, slot)).await;
-    let [lag_bytes, retained, wal_limit] = slot.ok().and_then(|it| it.ok()?).unwrap_or_default();
+    let [lag_bytes, retained, wal_limit] =
+        slot.ok().and_then(|slot| slot.ok()?).unwrap_or_default();
     let (Metrics { resets, writes, errors, lag }, position) = (&*shared.metrics, shared.position());
     let lag_seconds = {
         let mut lag = lag.lock();

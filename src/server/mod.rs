@@ -213,7 +213,8 @@ pub async fn run(
         config;
     let (database, address) = (Arc::new(database), listener.local_addr()?);
     let listeners = [&listener].into_iter().chain(&admin);
-    let stand_by = futures::future::join_all(listeners.map(|it| http::stand_by(it, &limits)));
+    let stand_by =
+        futures::future::join_all(listeners.map(|listener| http::stand_by(listener, &limits)));
     let preparing = startup::prepare(&database, gate.roles(), stand_by);
     let Some(watcher) = stop.run_until_cancelled(preparing).await.transpose()? else {
         return Ok(());

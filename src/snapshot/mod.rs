@@ -164,7 +164,8 @@ impl Snapshot {
             acting.map_err(explain).and(saved)?;
             self.acting = Some(role.into());
         }
-        let names: Vec<String> = columns.iter().map(|it| escape_identifier(&it.name)).collect();
+        let names: Vec<String> =
+            columns.iter().map(|column| escape_identifier(&column.name)).collect();
         let (names, table, alias) = (names.join(", "), table.sql_rows(), RangeId::MAIN);
         let copy =
             format!("copy (select {names} from {table} {alias} where {condition}) to stdout");

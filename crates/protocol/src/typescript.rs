@@ -13,7 +13,8 @@ export type Row = Record<string, unknown>;
 fn declaration<T: TS>() -> String {
     let text = T::decl(&Config::new().with_large_int("number"));
     // Doc comments on fields are about the Rust types.
-    let pieces = text.split("/**").map(|piece| piece.split_once("*/").map_or(piece, |it| it.1));
+    let pieces =
+        text.split("/**").map(|piece| piece.split_once("*/").map_or(piece, |(_, after)| after));
     let text = String::from_iter(pieces).replace('\n', "");
     let text = text.replace(", }", " }").replace("= { \"type\"", "= | { \"type\"");
     format!("\nexport {}\n", text.replace(" | { \"type\"", "\n  | { \"type\""))

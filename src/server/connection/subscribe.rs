@@ -46,7 +46,7 @@ pub async fn subscribe(
         let reach = async { Ok(source.fanout.reach(from.lsn).await.ok_or_else(log_ended)?) };
         shared.unless_outage(reach).await?;
     }
-    let admission = Admission { source: source, identity, reading: &reading, from, is_undone };
+    let admission = Admission { source, identity, reading: &reading, from, is_undone };
     let bare = from.filter(|from| from.handles.is_none());
     let asked =
         asked.unwrap_or_else(|| admission.every_readable_table().into_iter().map(read).collect());
@@ -98,7 +98,7 @@ pub async fn subscribe(
         take_memory(admitted.0.view(), &mut memory_bytes).map(|()| admitted)
     };
     let (mut subscriptions, mut starts) =
-        (Vec::new(), Vec::from_iter(replay.as_ref().map(|it| it.0)));
+        (Vec::new(), Vec::from_iter(replay.as_ref().map(|start| start.0)));
     let mut asked = asked.into_iter().peekable();
     while asked.peek().is_some() {
         let (mut batch, mut bytes) = (Vec::new(), 0);

@@ -300,7 +300,7 @@ impl Feed {
         {
             self.next_part = places.first().map_or(block.parts.len(), |place| place.part as usize);
             let passed = block.parts[..self.next_part].last();
-            self.position = passed.map_or(self.position, |it| it.commit.lsn.max(self.position));
+            self.position = passed.map_or(self.position, |part| part.commit.lsn.max(self.position));
         }
         block.parts.get(self.next_part)
     }

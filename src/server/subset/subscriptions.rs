@@ -215,7 +215,9 @@ impl Subscriptions {
             index.concerned(change, parents, MAX_PROBED_BYTES, |list| places.extend(list))
         });
         places.sort_unstable();
-        places.extend(self.tables.iter().filter(|it| it.0 == change.table).map(|it| it.1));
+        places.extend(
+            self.tables.iter().filter(|entry| entry.0 == change.table).map(|entry| entry.1),
+        );
         places.dedup();
         bytes
     }
@@ -274,7 +276,7 @@ impl Subscriptions {
 
     pub fn needs_prescan(&self, block: &Block, part: &Part) -> bool {
         !self.prescanned.is_empty()
-            && (part.more || block.tables.iter().any(|it| self.prescanned.contains(it)))
+            && (part.more || block.tables.iter().any(|table| self.prescanned.contains(table)))
     }
 
     /// Loading subsets have had all that they lacked up to here, which no rewinding must repeat.
@@ -391,7 +393,7 @@ impl Subscriptions {
             lsn,
             history: signer.history,
             handles: aside(self.upkeep_bytes(), || handles.collect()),
-            time: self.numbered_at.map(|it| it.display_with_offset(Offset::UTC).to_string()),
+            time: self.numbered_at.map(|time| time.display_with_offset(Offset::UTC).to_string()),
             reference,
         })
     }

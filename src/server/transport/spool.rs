@@ -94,7 +94,8 @@ impl Spool {
     }
 
     pub fn pop(&mut self) -> std::io::Result<Option<(Vec<u8>, bool)>> {
-        let next = |pile: &mut Option<Pile>| pile.as_mut().map_or(Ok(None), |it| it.batches.pop());
+        let next =
+            |pile: &mut Option<Pile>| pile.as_mut().map_or(Ok(None), |pile| pile.batches.pop());
         let mut batch = next(&mut self.leaving)?;
         if batch.is_none() {
             self.leaving = self.arriving.take();

@@ -1,8 +1,10 @@
 use pgwake::postgres::{Database, Session};
 use serde_json::Value;
+use std::cell::Cell;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
@@ -61,8 +63,7 @@ impl Postgres {
     /// `locale` has flags for initdb.
     pub async fn start_in(locale: &str, settings: &str) -> Postgres {
         let db = Postgres::homed();
-        let initdb = format!("-D data -U postgres -A trust -E UTF8 --no-sync {locale}");
-        db.tool(pg_bin().join("initdb"), &initdb);
+        db.create_cluster(locale);
         db.launch(settings);
         db.run(
             "create role web; create role member;
@@ -71,6 +72,37 @@ impl Postgres {
         )
         .await;
         db
+    }
+
+    /// A test's first cluster is a copy, which is several times quicker than initdb. Further ones are
+    /// not, so that they have other system ids.
+    fn create_cluster(&self, locale: &str) {
+        static TEMPLATE: Mutex<()> = Mutex::new(());
+        thread_local!(static HAS_ONE: Cell<bool> = const { Cell::new(false) });
+        let (initdb, data) = (pg_bin().join("initdb"), self.home().join("data"));
+        let run_initdb = || {
+            self.tool(&initdb, &format!("-D data -U postgres -A trust -E UTF8 --no-sync {locale}"))
+        };
+        if HAS_ONE.replace(true) || locale != C_LOCALE {
+            return run_initdb();
+        }
+        let copy = |from: &Path, to: &Path| {
+            assert!(Command::new("cp").arg("-Rp").args([from, to]).status().unwrap().success())
+        };
+        let version = (&initdb, std::fs::metadata(&initdb).unwrap().modified().unwrap(), account());
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let template =
+            folder.join(format!("cluster-{:x}", pgwake::digest::short_digest_of(&version)));
+        let making = TEMPLATE.lock();
+        if template.exists() {
+            drop(making);
+            return copy(&template, &data);
+        }
+        run_initdb();
+        let unfinished = tempfile::tempdir_in(folder).unwrap();
+        copy(&data, &unfinished.path().join("data"));
+        // Another test program may have been quicker.
+        let _ = std::fs::rename(unfinished.path().join("data"), template);
     }
 
     /// It streams through the physical slot `standby`.
