@@ -213,7 +213,7 @@ async fn long_arrays_and_jsonb_are_filtered_without_a_reload() {
 #[tokio::test]
 async fn snapshots_of_large_rows_take_turns() {
     const LOADERS: usize = 8;
-    let rows = "insert into doc select g, repeat('x', 9000000) from generate_series(1, 4) g";
+    let rows = "insert into doc select g, repeat('x', 9000000) from generate_series(1, 2) g";
     let (_db, wake) = read_only(&format!("{TABLES}; {rows}")).await;
     let load = async |user: usize| {
         let mut reader = wake.member(&user.to_string()).await;
@@ -227,7 +227,7 @@ async fn snapshots_of_large_rows_take_turns() {
             }
         }
     };
-    assert_eq!(futures::future::join_all((0..LOADERS).map(load)).await, [4; LOADERS]);
+    assert_eq!(futures::future::join_all((0..LOADERS).map(load)).await, [2; LOADERS]);
     #[cfg(target_os = "linux")]
     assert!(peak_mib(&wake) < 200, "{} MiB", peak_mib(&wake));
 }

@@ -77,7 +77,7 @@ impl Following {
     /// Fails if the log has moved on meanwhile.
     fn park(&mut self, subscriber: &mut Subscriber, wants_every_head: bool) -> bool {
         let subscriptions = &mut subscriber.feed.subscriptions;
-        if let Some(interests) = subscriptions.changed_interests() {
+        if let Some(interests) = subscriptions.interests.take_if_changed() {
             aside(subscriptions.upkeep_bytes(), || self.listener.set_interests(&interests));
         }
         self.listener.park(&subscriber.target, wants_every_head)

@@ -4,6 +4,7 @@
 pub mod admission;
 pub mod feed;
 pub mod filter_state;
+mod interests;
 pub mod job;
 pub mod kind;
 mod prescan;

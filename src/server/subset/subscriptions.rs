@@ -1,13 +1,14 @@
 //! A connection's subsets, and what a change of catalog or a gap in the stream means for them.
 
 use super::filter_state::{Quota, cost_bytes};
+use super::interests::InterestIndex;
 use super::job::Ticket;
 use super::kind::Interruption;
 use super::subscription::{Owed, Phase, Subscription, Waiting};
 use crate::access::{Identity, Signer};
 use crate::catalog::{Catalog, TableOid};
-use crate::filter::{Directory, Index, Interest, MAX_PROBED_BYTES, Parents, Path, Place};
-use crate::log::{Block, Change, Commit, Part};
+use crate::filter::Path;
+use crate::log::{Block, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, Lsn, ProtocolError, Ready, Response, SubsetId};
 use crate::server::transport::outbox::Outbox;
@@ -15,9 +16,6 @@ use jiff::tz::Offset;
 use serde_json::value::RawValue;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-
-/// With no more interests than this, trying each subset is as quick as an index.
-const FEW_INTERESTS: usize = 4;
 
 pub struct Subscriptions {
     /// Counts up.
@@ -27,12 +25,7 @@ pub struct Subscriptions {
     pub numbered_at: Option<jiff::Timestamp>,
     role: String,
     all: Vec<Subscription>,
-    /// Every subset's, with its place in `all`.
-    interests: Vec<(Arc<Interest>, usize)>,
-    /// `None` while there have been few interests, and `tables` has the table of each.
-    index: Option<Box<Index<usize>>>,
-    tables: Vec<(TableOid, usize)>,
-    have_interests_changed: bool,
+    pub interests: InterestIndex,
     /// The tables whose changes some filter must see before they are sent.
     prescanned: HashSet<TableOid>,
     /// The parents that filters need for changes to each table, with the subset's place.
@@ -82,10 +75,7 @@ impl Subscriptions {
             numbered_at: None,
             role,
             all: Vec::new(),
-            interests: Vec::new(),
-            index: None,
-            tables: Vec::new(),
-            have_interests_changed: false,
+            interests: InterestIndex::default(),
             prescanned: HashSet::new(),
             valid_under: None,
             needs: Needs::default(),
@@ -201,40 +191,6 @@ impl Subscriptions {
         &self.all[place]
     }
 
-    /// Fills `places` with those of the subsets that the change may concern, in order. Returns the
-    /// bytes that it parsed.
-    pub fn concerned(
-        &self,
-        change: &Change<'_>,
-        parents: &Parents,
-        places: &mut Vec<usize>,
-    ) -> usize {
-        places.clear();
-        let index = self.index.as_ref();
-        let bytes = index.map_or(0, |index| {
-            index.concerned(change, parents, MAX_PROBED_BYTES, |list| places.extend(list))
-        });
-        places.sort_unstable();
-        places.extend(
-            self.tables.iter().filter(|entry| entry.0 == change.table).map(|entry| entry.1),
-        );
-        places.dedup();
-        bytes
-    }
-
-    /// The places of the block's changes that may concern a subset, for as long as
-    /// [`Subscriptions::edits`] stays the same. `None` if every change must be read.
-    pub fn look_up(
-        &self,
-        directory: &Directory,
-        block: &Block,
-        parents: &Parents,
-    ) -> Option<Vec<Place>> {
-        let interests = self.interests.iter().map(|(interest, _)| &**interest);
-        let look_up = || directory.look_up(block, parents, interests);
-        block.is_worth_looking_up(self.interests.len()).then(look_up)?
-    }
-
     /// Whether a transaction of this block means nothing to the subsets but by its changes.
     pub fn may_skip_parts_of(&self, block: &Block) -> bool {
         let is_plain = !block.has_gaps && !block.ends_inside_a_transaction();
@@ -258,12 +214,6 @@ impl Subscriptions {
     pub fn unbound_bytes(&self, catalog: &Arc<Catalog>) -> usize {
         let is_bound = self.bound_under.as_ref().is_some_and(|bound| Arc::ptr_eq(bound, catalog));
         if is_bound { 0 } else { self.text_bytes }
-    }
-
-    /// `None` if they are as at the last call.
-    pub fn changed_interests(&mut self) -> Option<Vec<Arc<Interest>>> {
-        let all = || self.interests.iter().map(|(interest, _)| interest.clone()).collect();
-        std::mem::take(&mut self.have_interests_changed).then(all)
     }
 
     pub fn any_is_loading(&self) -> bool {
@@ -329,41 +279,8 @@ impl Subscriptions {
             all.iter().any(|subscription| subscription.filter_state.is_in_a_step());
         self.are_all_live = self.all.iter().all(Subscription::is_live);
         self.valid_under = None;
-        aside(self.upkeep_bytes(), || self.reindex());
+        aside(self.upkeep_bytes(), || self.interests.update(&self.all));
         outcome
-    }
-
-    /// Touches only the interests that have come or gone.
-    fn reindex(&mut self) {
-        let placed = self.all.iter().enumerate().flat_map(|(place, subscription)| {
-            subscription.interests().map(move |interest| (interest.clone(), place))
-        });
-        let name = |(interest, place): &(Arc<Interest>, usize)| (Arc::as_ptr(interest), *place);
-        let mut names = HashSet::new();
-        let now = Vec::from_iter(placed.filter(|placed| names.insert(name(placed))));
-        if now.iter().map(name).eq(self.interests.iter().map(name)) {
-            return;
-        }
-        let before = std::mem::replace(&mut self.interests, now);
-        self.have_interests_changed = true;
-        if self.interests.len() <= FEW_INTERESTS && self.index.is_none() {
-            self.tables =
-                self.interests.iter().map(|(interest, place)| (interest.table, *place)).collect();
-            return;
-        }
-        let indexed = if self.index.is_some() { before } else { Vec::new() };
-        let index = self.index.get_or_insert_default();
-        for placed @ (interest, place) in &indexed {
-            if !names.remove(&name(placed)) {
-                index.remove(interest, *place);
-            }
-        }
-        for (interest, place) in
-            self.interests.iter().filter(|placed| names.contains(&name(placed)))
-        {
-            index.insert(interest, *place);
-        }
-        self.tables = Vec::new();
     }
 
     /// Ends, with an `ERROR`, each subset for which `visit` fails.

@@ -1,0 +1,106 @@
+//! What one change comes to for one subset, in each pass.
+
+use super::{Feed, Pass};
+use crate::filter::ParentsAt;
+use crate::log::{Block, Change, Cut, Part, Row};
+use crate::protocol::{ChangeKind, ResetReason};
+use crate::server::subset::prescan::Finding;
+use crate::server::subset::subscription::Subscription;
+use crate::server::transport::frames::SnapshotFrames;
+use crate::server::transport::outbox::Outbox;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+impl Feed {
+    /// For one subset that lacks it.
+    #[inline]
+    pub(super) fn pump_change(
+        &mut self,
+        pass: Pass,
+        (block, part): (&Arc<Block>, &Part),
+        place: usize,
+        change: &Change<'_>,
+        out: &mut Outbox,
+    ) {
+        let is_due = match pass {
+            Pass::Prescan => self.prescan_change(part, place, change),
+            Pass::Amending => {
+                let subscription = self.subscriptions.get(place);
+                !subscription.is_live() && subscription.kind.holds_rows()
+            }
+            Pass::Delivering => self.subscriptions.get(place).is_live(),
+        };
+        let subscription = self.subscriptions.get(place);
+        if !is_due || change.table != subscription.view().table.oid {
+            return;
+        }
+        let name = |row: Row<'_>| self.written.hasher().hash_one((place, row.json));
+        let was_written = |row| self.written.contains(&name(row));
+        let seen = subscription.filter_state.pass(
+            change,
+            (&part.commit, &self.parents.found),
+            was_written,
+        );
+        if let Some(post) = change.post.filter(|_| subscription.filter_state.is_in_a_step()) {
+            self.written.insert(name(post));
+        }
+        match (seen, pass) {
+            (Err(_), _) => self.prescan.note(place, Finding::Fault),
+            (Ok(None), _) | (_, Pass::Prescan) => {}
+            (Ok(Some(seen)), Pass::Amending) => {
+                amend(&mut self.amendment, subscription, &seen, out)
+            }
+            (Ok(Some(seen)), Pass::Delivering) => {
+                let number = self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
+                self.txn.push((block, part), subscription.shape(), &seen, number, out)
+            }
+        }
+    }
+
+    /// Returns whether the subset's filter must yet be tried on it, since that can fail.
+    fn prescan_change(&mut self, part: &Part, place: usize, change: &Change<'_>) -> bool {
+        let filter_state = &self.subscriptions.get(place).filter_state;
+        let Some(filter) = filter_state.filter() else { return false };
+        if let Some(failure) = self.parents.failure.as_ref().filter(|_| filter.fetches_parents()) {
+            self.prescan.note(place, Finding::Behind(failure.clone()));
+        }
+        let before = Cut::at(part.commit.just_before());
+        if !self.prescan.has_settled(place)
+            && filter_state.yet_to_step(&part.commit).is_some()
+            && filter.is_touched_by(change, ParentsAt(&self.parents.found, &before))
+        {
+            self.prescan.note(place, Finding::Step);
+        }
+        (filter.program.can_fault || filter.fetches_parents()) && !self.prescan.has_settled(place)
+    }
+
+    pub(super) fn flush_amendment(&mut self, out: &mut Outbox) {
+        self.amendment.take().iter_mut().for_each(|frames| frames.flush(out));
+    }
+}
+
+/// Folds a change into a loading subset's rows.
+fn amend(
+    amendment: &mut Option<SnapshotFrames>,
+    subscription: &Subscription,
+    change: &Change<'_>,
+    out: &mut Outbox,
+) {
+    if let Some(mut other) = amendment.take_if(|frames| frames.subset != subscription.id) {
+        other.flush(out);
+    }
+    let frames = amendment.get_or_insert_with(|| SnapshotFrames::new(subscription.id.clone()));
+    let shape = subscription.shape();
+    if change.kind == ChangeKind::Truncate {
+        frames.flush(out);
+        out.push(&subscription.reset(ResetReason::New));
+    }
+    if let Some(key) = change.prior.map(|row| shape.key(row))
+        && change.post.is_none_or(|row| shape.key(row) != key)
+    {
+        frames.remove(&key, out);
+    }
+    if let Some(row) = change.post {
+        frames.put(&shape.row(row), out);
+    }
+}
