@@ -92,5 +92,6 @@ fn logged_queries(db: &Postgres) -> usize {
     let log = std::fs::read_to_string(db.home().join("log")).unwrap();
     let count = |mark| log.matches(mark).count();
     // The check of the rules is for a batch, however many users there are.
-    count("LOG:  statement") + count("LOG:  execute") - count("-- Runs for each batch")
+    let checks = count("-- Runs for each batch") + count(": select pg_current_snapshot()::text\n");
+    count("LOG:  statement") + count("LOG:  execute") - checks
 }

@@ -149,7 +149,7 @@ impl Log {
     pub async fn seek(&self, lsn: Lsn) -> Result<Offset> {
         match self {
             Log::Embedded(log) => Ok(log.seek(lsn)?.offset),
-            Log::Shared(log) => log.seek(lsn).await,
+            Log::Shared(log) => Box::pin(log.seek(lsn)).await,
         }
     }
 

@@ -102,7 +102,7 @@ impl Queries {
                 return Err(QueryError::TooMuch);
             }
             let request = ScanRequest { selector, condition, limit, reader, at: cuts[1].end() };
-            scan = Some(self.scan(&self.snapshots, asker, request).await?);
+            scan = Some(Box::pin(self.scan(&self.snapshots, asker, request)).await?);
         }
         Ok(Amendment {
             queries: self,
@@ -133,7 +133,7 @@ impl Queries {
         let (condition, limit) = (difference.sql(), Some(MAX_SET_ROWS));
         let request = ScanRequest { selector, condition, limit, reader: None, at: to.end() };
         let (mut scan, mut rows) =
-            (self.scan(&self.snapshots, asker, request).await?, NetChange::default());
+            (Box::pin(self.scan(&self.snapshots, asker, request)).await?, NetChange::default());
         while let Some(row) = scan.next().await? {
             rows.add(row, 1)?;
         }
@@ -157,10 +157,11 @@ impl Queries {
             }
             let rows = KeyedRows::new(projection.clone(), probes.clone());
             let lookup = Lookup { rows: &rows, keys, span, max_bytes: MAX_STEP_BYTES };
-            let likely = self.parents_inserted_after(from, (transition, level), &rows);
-            found.push(
-                self.look_up(asker, lookup, async { likely.await.unwrap_or_default() }).await?,
-            );
+            let likely = async {
+                let inserted = self.parents_inserted_after(from, (transition, level), &rows);
+                Box::pin(inserted).await.unwrap_or_default()
+            };
+            found.push(Box::pin(self.look_up(asker, lookup, likely)).await?);
         }
         Ok(found)
     }

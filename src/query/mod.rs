@@ -3,6 +3,8 @@
 //! Everything here is about a position of the log, never about "now". So two connections that ask the
 //! same get the same answer whenever they ask, and the second gets it from memory.
 //!
+//! Most questions end in memory, so what runs only otherwise is boxed, which keeps their futures small.
+//!
 //! | file | answers |
 //! | --- | --- |
 //! | `changes` | what the log has between two cuts |

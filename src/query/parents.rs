@@ -54,7 +54,7 @@ impl Queries {
                 }
             }
             let span = [first.commit.just_before(), until];
-            let parents = Arc::new(self.follow(asker, path, keys, span).await?);
+            let parents = Arc::new(Box::pin(self.follow(asker, path, keys, span)).await?);
             served.into_iter().for_each(|question| self.parents.insert(question, parents.clone()));
             Ok(parents)
         };
@@ -74,7 +74,7 @@ impl Queries {
         let (mut parents, span) = (Parents::default(), [from.start(), to.end().max(from.end())]);
         for path in paths {
             let keys = sought(&path[0], rows.iter().map(|row| row.row())).collect();
-            parents.extend(&self.follow(asker, &path, keys, span).await?);
+            parents.extend(&Box::pin(self.follow(asker, &path, keys, span)).await?);
         }
         Ok(parents)
     }

@@ -77,12 +77,13 @@ impl Queries {
             let mut all = likely.await;
             all.retain(is_missing);
             all.extend(missing.iter().cloned());
-            let mut fetched = match self.fetch(asker, Lookup { keys: &all, ..lookup }).await {
-                Err(QueryError::TooMuch) if all.len() > missing.len() => {
-                    self.fetch(asker, Lookup { keys: &missing, ..lookup }).await?
-                }
-                fetched => fetched?,
-            };
+            let mut fetched =
+                match Box::pin(self.fetch(asker, Lookup { keys: &all, ..lookup })).await {
+                    Err(QueryError::TooMuch) if all.len() > missing.len() => {
+                        Box::pin(self.fetch(asker, Lookup { keys: &missing, ..lookup })).await?
+                    }
+                    fetched => fetched?,
+                };
             self.roll(rows, &mut fetched, cache.position).await?;
             cache.bytes += fetched.bytes;
             cache.histories.extend(fetched.histories);
@@ -98,7 +99,7 @@ impl Queries {
         let selector = Selector { projection: &rows.projection, interests: &[], wants: &wants };
         let condition = rows.key.sql(keys.iter());
         let request = ScanRequest { selector, condition, limit: Some(MAX_ROWS), reader: None, at };
-        let mut scan = self.scan(&self.lookups, asker, request).await?;
+        let mut scan = Box::pin(self.scan(&self.lookups, asker, request)).await?;
 
         let (mut found, mut bytes) = (HashMap::<Key, Vec<RowBuf>>::new(), 0);
         while let Some(row) = scan.next().await? {

@@ -135,7 +135,7 @@ impl Queries {
         let Some(difference) =
             difference.filter(|keys| keys.0.is_empty() || plan.source.reader.is_none())
         else {
-            return self.read_again(asker, held, after, to.end()).await;
+            return Box::pin(self.read_again(asker, held, after, to.end())).await;
         };
 
         let (mut written, interests) = (NetChange::default(), [interest_in(before, level)?]);
@@ -144,11 +144,11 @@ impl Queries {
             Selector { projection: &plan.projection, interests: &interests, wants: &wants };
         let affected = async {
             self.add_net_change(&mut written, &selector, cuts).await?;
-            self.affected_rows(asker, (transition, level), &difference, cuts).await
+            Box::pin(self.affected_rows(asker, (transition, level), &difference, cuts)).await
         };
         let affected = match affected.await {
             Err(QueryError::TooMuch | QueryError::Altered) if held.is_some() => {
-                return self.read_again(asker, held, after, to.end()).await;
+                return Box::pin(self.read_again(asker, held, after, to.end())).await;
             }
             affected => affected?,
         };
@@ -214,7 +214,8 @@ impl Queries {
                 Selector { projection: &plan.projection, interests: &interests, wants: &wants };
             let reader = plan.source.reader.as_deref().map(|role| (role, filter));
             let request = ScanRequest { selector, condition, limit, reader, at };
-            collect_next_set(filter, self.scan(&self.snapshots, asker, request).await?).await
+            collect_next_set(filter, Box::pin(self.scan(&self.snapshots, asker, request)).await?)
+                .await
         };
         let question = identity_of(&(state_of(filter, level), limit, at));
         self.sets.answer(Some(question), asker, read).await

@@ -253,9 +253,8 @@ impl<'a> Driver<'a> {
                 subscriber.stepped(&commit, steps, &mut self.socket.out);
             }
             Action::Revalidate => {
-                let outcomes =
-                    revalidation::revalidate(context, subscriptions, subscriber.position());
-                let outcomes = shared.unless_outage(outcomes).await?;
+                let outcomes = revalidation::revalidate(context, &subscriber.feed);
+                let outcomes = shared.unless_outage(Box::pin(outcomes)).await?;
                 subscriber.revalidated(outcomes, &mut self.socket.out);
             }
             Action::Start(job) => {

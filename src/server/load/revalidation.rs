@@ -9,25 +9,24 @@ use crate::log::{Change, Cut};
 use crate::protocol::{ChangeKind, Code, Lsn, ProtocolError, ResetReason, SubsetId};
 use crate::query::{Asker, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
+use crate::server::subset::feed::Feed;
 use crate::server::subset::filter_state::{FilterState, SetBudget};
 use crate::server::subset::job::Revalidated;
 use crate::server::subset::kind::Interruption;
 use crate::server::subset::subscription::Subscription;
-use crate::server::subset::subscriptions::Subscriptions;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 pub async fn revalidate(
     context: LoadContext<'_>,
-    subscriptions: &Subscriptions,
-    position: Lsn,
+    Feed { subscriptions, position, goal, .. }: &Feed,
 ) -> Result<HashMap<SubsetId, Revalidated>, CloseReason> {
     let (mut outcomes, mut answers, began) = (HashMap::new(), Answers::default(), Instant::now());
     let (mut resumed, mut budget) = (BTreeMap::<Lsn, Vec<_>>::new(), SetBudget::default());
     for subscription in
         subscriptions.iter().filter(|subscription| subscription.awaits_revalidation())
     {
-        let at = subscription.holds_up_to(position);
+        let at = subscription.holds_up_to(*position);
         let outcome = if began.elapsed() > context.shared.limits.snapshot_timeout {
             Err(Code::TooLarge
                 .because("the subqueries of this connection's subsets take too long to read"))
@@ -47,7 +46,12 @@ pub async fn revalidate(
     }
 
     for (at, resumed) in resumed {
-        let cuts = [at, context.queries.fresh_catalog().await?.lsn.max(at)].map(Cut::at);
+        // That of a `SUBSCRIBE` was read when it came.
+        let present = match goal.as_ref().filter(|goal| !goal.references.is_empty()) {
+            Some(goal) => goal.horizon.lsn,
+            None => context.queries.fresh_catalog().await?.lsn,
+        };
+        let cuts = [at, present.max(at)].map(Cut::at);
         let filters = Vec::from_iter(resumed.iter().map(|(_, filter)| filter));
         let touched = context.queries.are_touched(&filters, cuts.each_ref(), |_| true).await?;
         for ((subscription, filter), _) in

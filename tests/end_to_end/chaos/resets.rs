@@ -90,9 +90,6 @@ impl Spent {
         let since = if let Stage::Resuming { from } = reset.stage { from } else { reset.position };
         let is_reseated = table == "task" && oracle.was_reseated(person, since, ready.lsn);
         match (reset.reason.as_str(), reset.stage) {
-            ("access", Stage::Resuming { .. }) if is_reseated => {
-                Some("resumed across a membership change")
-            }
             // The membership came first, but the table that it would have amended is gone.
             ("access", _) if is_reseated => {
                 self.migrations_up_to = migrations.find(|it| it.table == table)?.lsn;
