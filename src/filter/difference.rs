@@ -33,7 +33,7 @@ pub struct Interests(Vec<(Arc<Interest>, Option<Arc<Interest>>)>);
 
 impl Transition {
     pub fn starting_at(before: &Filter) -> Transition {
-        let after = Filter::without_sets(before.program.clone());
+        let after = Filter::without_sets(before.program.clone(), before.max_parents);
         Transition { before: before.clone(), after, changes: Vec::new() }
     }
 

@@ -20,11 +20,13 @@ pub struct Filter {
     /// `None` for one that is too large to hold, whose rows are fetched as [parents](super::Parents).
     /// While they are being loaded, only the first few are here.
     pub sets: Vec<Option<Set>>,
+    /// The size up to which a set of parents is held.
+    pub max_parents: usize,
 }
 
 impl Filter {
-    pub fn without_sets(program: Arc<Program>) -> Filter {
-        Filter { program, sets: Vec::new() }
+    pub fn without_sets(program: Arc<Program>, max_parents: usize) -> Filter {
+        Filter { program, sets: Vec::new(), max_parents }
     }
 
     pub fn admits(&self, row: Row<'_>, parents: ParentsAt<'_>) -> Result<bool, Fault> {

@@ -11,6 +11,7 @@ use crate::digest::identity_of;
 use crate::filter::{Difference, Histories, Key, KeyedRows, ParentsAt, Transition};
 use crate::log::{Cut, Projection, Row, RowBuf};
 use crate::protocol::{ChangeKind, MAX_SET_ROWS};
+use crate::turns::Turn;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -33,7 +34,7 @@ pub struct Amendment<'a> {
     cuts: [&'a Cut; 2],
     written: NetChange,
     is_written_due: bool,
-    scan: Option<Scan>,
+    scan: Option<(Scan, Turn)>,
 }
 
 /// What a subset shows, and what its filter reads.
@@ -102,7 +103,8 @@ impl Queries {
                 return Err(QueryError::TooMuch);
             }
             let request = ScanRequest { selector, condition, limit, reader, at: cuts[1].end() };
-            scan = Some(Box::pin(self.scan(&self.snapshots, asker, request)).await?);
+            let turn = self.amendments.take(asker.user()).await;
+            scan = Some((Box::pin(self.scan(&self.snapshots, asker, request)).await?, turn));
         }
         Ok(Amendment {
             queries: self,
@@ -243,7 +245,7 @@ impl Amendment<'_> {
         }
         let (mut rows, mut bytes) = (Vec::new(), 0);
         while bytes < BATCH_BYTES
-            && let Some(scan) = &mut self.scan
+            && let Some((scan, _)) = &mut self.scan
         {
             match scan.next().await? {
                 Some(row) if self.written.counts.contains_key(&row) => {}

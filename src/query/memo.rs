@@ -4,6 +4,7 @@ use super::error::QueryError;
 use crate::access::Identity;
 use crate::catalog::Watcher;
 use crate::log::Commit;
+use crate::turns::User;
 use quick_cache::Weighter;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{DefaultHashBuilder, OptionsBuilder};
@@ -39,6 +40,10 @@ pub struct Memo<T> {
 struct ByRows<T>(fn(&T) -> usize);
 
 impl Asker {
+    pub fn user(&self) -> User {
+        self.identity.as_ref().map_or(User::NOBODY, |identity| identity.user())
+    }
+
     pub fn patient(identity: &Arc<Identity>) -> Asker {
         Asker { identity: Some(identity.clone()), deadline: None, lag: Duration::ZERO }
     }

@@ -35,6 +35,7 @@ use crate::filter::{Parents, Set};
 use crate::limits::Limits;
 use crate::pool::Pool;
 use crate::replication::LogSource;
+use crate::turns::Turns;
 use memo::{Memo, ROW_BYTES};
 use std::sync::Arc;
 
@@ -46,6 +47,8 @@ pub struct Queries {
     /// For scans of any size, and for lookups by key, which must not wait behind those.
     snapshots: Pool,
     lookups: Pool,
+    /// One change can send everyone to a slow scan, which must leave room for loads.
+    amendments: Turns,
     row_caches: row_cache::RowCaches,
     parents: Memo<Arc<Parents>>,
     sets: Memo<Option<Set>>,
@@ -62,6 +65,7 @@ impl Queries {
         [snapshots, lookups]: [Pool; 2],
     ) -> Arc<Queries> {
         let queries = Arc::new(Queries {
+            amendments: Turns::new(limits.max_snapshots.div_ceil(2)),
             source,
             watcher,
             limits,

@@ -6,7 +6,7 @@ use super::scan::{Scan, ScanRequest, with_limit};
 use super::{Asker, Queries, QueryError};
 use crate::digest::identity_of;
 use crate::filter::{
-    ChangedKeys, Delta, Fault, Filter, Interest, Level, ParentsAt, Program, Set, Transition,
+    ChangedKeys, Delta, Fault, Filter, Interest, Level, ParentsAt, Set, Transition,
 };
 use crate::log::{Cut, Row};
 use crate::protocol::{Code, Lsn, MAX_SET_BYTES, MAX_SET_ROWS};
@@ -55,14 +55,14 @@ pub fn interest_in(filter: &Filter, level: usize) -> Result<Interest, Fault> {
 }
 
 impl Queries {
+    /// `filter` has no sets yet.
     pub async fn filter_in(
         &self,
         snapshot: &mut Snapshot,
-        program: &Arc<Program>,
+        mut filter: Filter,
     ) -> Result<Filter, QueryError> {
-        let mut filter = Filter::without_sets(program.clone());
-        for plan in &program.sets {
-            let set = match self.query_for_next_set(&filter)? {
+        for plan in &filter.program.clone().sets {
+            let set = match query_for_next_set(&filter)? {
                 SetQuery::Sql { condition, limit } => {
                     let (reader, condition) =
                         (plan.source.reader.as_deref(), with_limit(&condition, limit));
@@ -76,14 +76,14 @@ impl Queries {
         Ok(filter)
     }
 
+    /// `filter` has no sets yet.
     pub async fn filter_at(
         &self,
         asker: &Asker,
-        program: &Arc<Program>,
+        mut filter: Filter,
         at: Lsn,
     ) -> Result<Filter, QueryError> {
-        let mut filter = Filter::without_sets(program.clone());
-        while filter.sets.len() < program.sets.len() {
+        while filter.sets.len() < filter.program.sets.len() {
             let set = self.next_set_at(asker, &filter, at).await?;
             push_set(&mut filter, set)?;
         }
@@ -109,7 +109,7 @@ impl Queries {
                     identity_of(&(
                         question,
                         held.is_some(),
-                        before.program.sets[level].join.is_some(),
+                        before.program.sets[level].join.as_ref().map(|_| before.max_parents),
                     ))
                 });
                 self.set_changes
@@ -174,8 +174,7 @@ impl Queries {
         let set = held.with(&delta);
         let changed = Some(held.changes_to(&set, changed.keys.iter()).into());
         let is_held = plan.join.is_none()
-            || (set.size().entries <= self.limits.max_held_parents
-                && after.paths(level).is_empty());
+            || (set.size().entries <= before.max_parents && after.paths(level).is_empty());
         Ok(SetChange { set: is_held.then_some(set), changed })
     }
 
@@ -202,7 +201,7 @@ impl Queries {
         filter: &Filter,
         at: Lsn,
     ) -> Result<Option<Set>, QueryError> {
-        let (condition, limit) = match self.query_for_next_set(filter)? {
+        let (condition, limit) = match query_for_next_set(filter)? {
             SetQuery::Sql { condition, limit } => (condition, limit),
             SetQuery::Needless(set) => return Ok(set),
         };
@@ -220,21 +219,21 @@ impl Queries {
         let question = identity_of(&(state_of(filter, level), limit, at));
         self.sets.answer(Some(question), asker, read).await
     }
+}
 
-    fn query_for_next_set(&self, filter: &Filter) -> Result<SetQuery, QueryError> {
-        let level = filter.sets.len();
-        let plan = &filter.program.sets[level];
-        let keys = filter.index_keys(level).map_err(|Fault| fails(plan))?;
-        Ok(if !filter.paths(level).is_empty() {
-            SetQuery::Needless(None)
-        } else if keys.is_nothing() {
-            SetQuery::Needless(Some(Set::default()))
-        } else {
-            let tests = plan.comparisons().chain([format!("({})", keys.sql())]);
-            let limit = plan.join.as_ref().map(|_| self.limits.max_held_parents);
-            SetQuery::Sql { condition: Vec::from_iter(tests).join(" and "), limit }
-        })
-    }
+fn query_for_next_set(filter: &Filter) -> Result<SetQuery, QueryError> {
+    let level = filter.sets.len();
+    let plan = &filter.program.sets[level];
+    let keys = filter.index_keys(level).map_err(|Fault| fails(plan))?;
+    Ok(if !filter.paths(level).is_empty() {
+        SetQuery::Needless(None)
+    } else if keys.is_nothing() {
+        SetQuery::Needless(Some(Set::default()))
+    } else {
+        let tests = plan.comparisons().chain([format!("({})", keys.sql())]);
+        let limit = plan.join.as_ref().map(|_| filter.max_parents);
+        SetQuery::Sql { condition: Vec::from_iter(tests).join(" and "), limit }
+    })
 }
 
 /// `None` if the scan passes its limit.

@@ -96,6 +96,27 @@ async fn a_locked_parent_table_holds_up_no_other_subset() {
     assert!(!ann.heard("s3cret") && ann.resets() == ["new", "new"]);
 }
 
+#[tokio::test]
+async fn changes_only_wait_for_no_lock_until_their_parents_are_very_many() {
+    let (db, wake) = holding("1").await;
+    let request = merged(&comments(), json!({"snapshot": false}));
+    let (mut ann, migration) =
+        (wake.member("ann").await.subscribed(request).await, db.session().await);
+    migration.run("begin; lock table issue").await.unwrap();
+    db.run("insert into comment values (30, 0, 'during')").await;
+    ann.until_heard("during").await;
+    migration
+        .run("insert into issue select g, 0 from generate_series(100, 100200) g; commit")
+        .await
+        .unwrap();
+
+    db.run("insert into comment values (31, 1, 's3cret'), (32, 100200, 'fetched')").await;
+    db.run("update issue set project = 1 where id = 0; update comment set body = 's3cret' where id = 30").await;
+    db.run("insert into comment values (33, 2, 'last')").await;
+    ann.until_heard("last").await;
+    assert!(ann.heard("fetched") && !ann.heard("s3cret"));
+}
+
 fn random_change(rng: &mut fastrand::Rng, step: usize) -> String {
     let (project, issue, comment, org) = (rng.u8(..8), rng.u8(..16), rng.u8(..32), rng.u8(1..4));
     let person = rng.choice(["ann", "bob"]).unwrap();

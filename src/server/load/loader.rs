@@ -257,10 +257,12 @@ impl Loading<'_> {
         let (Task { ticket, id, selection, view }, mut filter_state) =
             (self.task, FilterState::Everything);
         if let Some(program) = program {
-            let filter = match &mut snapshot {
-                Some(snapshot) => self.context.queries.filter_in(snapshot, &program).await?,
-                None => Filter::without_sets(program),
-            };
+            let max_parents =
+                kind::of(selection).max_parents(self.context.shared.limits.max_held_parents);
+            let mut filter = Filter::without_sets(program, max_parents);
+            if let Some(snapshot) = &mut snapshot {
+                filter = self.context.queries.filter_in(snapshot, filter).await?;
+            }
             filter_state.set(filter, self.quota).map_err(QueryError::Refused)?;
         }
         pipe.report(Report::Started(ticket.clone(), Box::new(view.clone())));

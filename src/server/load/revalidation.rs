@@ -119,7 +119,9 @@ async fn find_filter(
     if interruption.is_some() && (subscription.kind.holds_rows() || !subscription.is_live()) {
         return Ok(Ok(Revalidated { filter: None, interruption }));
     }
-    match context.queries.filter_at(&Asker::patient(context.identity), &program, at).await {
+    let max_parents = subscription.kind.max_parents(context.shared.limits.max_held_parents);
+    let filter = Filter::without_sets(program, max_parents);
+    match context.queries.filter_at(&Asker::patient(context.identity), filter, at).await {
         Ok(filter) => Ok(Ok(Revalidated { filter: Some(filter), interruption })),
         Err(error) => refusal_for(error).map(Err),
     }
@@ -134,7 +136,7 @@ fn unknown(refusal: ProtocolError) -> Revalidated {
 
 fn overtaken(filter: &Filter) -> ProtocolError {
     Code::LsnUnavailable.because(format!(
-        "since this position, rows of {} have changed so that the user may see less; subscribe again",
+        "since this position, rows of {} that decide what the user sees have changed, and not only by inserts; subscribe again",
         filter.followed()
     ))
 }

@@ -1,13 +1,18 @@
 //! A subset of changes only. It goes on where it misses none, and otherwise ends.
 
 use super::{Interruption, Kind, Recovery, Resumption, Start};
-use crate::protocol::{Code, ProtocolError, ResetReason};
+use crate::protocol::{Code, MAX_SET_ROWS, ProtocolError, ResetReason};
 
 pub struct Changes;
 
 impl Kind for Changes {
     fn holds_rows(&self) -> bool {
         false
+    }
+
+    /// It cannot fall behind, so its connection would wait whenever a parent could not be fetched.
+    fn max_parents(&self, configured: usize) -> usize {
+        configured.max(MAX_SET_ROWS * 9 / 10)
     }
 
     fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {

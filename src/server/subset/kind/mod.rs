@@ -12,6 +12,9 @@ pub trait Kind: Sync {
     /// Whether the client keeps the rows, and so is sent those that no transaction writes.
     fn holds_rows(&self) -> bool;
 
+    /// Of one subquery, given `--max-held-parents`.
+    fn max_parents(&self, configured: usize) -> usize;
+
     fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError>;
 
     /// For a subset that is live.

@@ -11,6 +11,10 @@ impl Kind for Rows {
         true
     }
 
+    fn max_parents(&self, configured: usize) -> usize {
+        configured
+    }
+
     fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {
         let Resumption { lsn, receipt, today, view_at, .. } = resumption;
         let receipt = match receipt {

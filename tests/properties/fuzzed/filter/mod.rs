@@ -166,7 +166,7 @@ fn is_within(keys: &IndexKeys, row: Row<'_>) -> bool {
 
 /// With the first so many rows of each table. `None` after a fault.
 fn load(program: &Arc<Program>, cell: &str, count: fn(TableOid) -> usize) -> Option<Filter> {
-    let mut filter = Filter::without_sets(program.clone());
+    let mut filter = Filter::without_sets(program.clone(), usize::MAX);
     for (level, plan) in program.sets.iter().enumerate() {
         let (table, keys) = (&plan.source.table, filter.index_keys(level).ok()?);
         let mut delta = Delta::default();

@@ -283,7 +283,7 @@ impl Rig {
         let filter = task.view.rule.as_ref().map(|rule| {
             let compiled = Program::compile(rule, &self.catalog.library, &Answers::default());
             let Ok(Compiled::Done(program)) = compiled else { panic!("it has a constant") };
-            Filter { program, sets: vec![Some(Set::default())] }
+            Filter { program, sets: vec![Some(Set::default())], max_parents: 1 }
         });
         let outcome = match &job.work {
             Work::Amend(..) => Outcome::Amended(filter.unwrap(), reached),
