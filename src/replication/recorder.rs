@@ -47,9 +47,8 @@ impl Recorder {
     pub async fn record(&mut self, transaction: &mut Transaction) -> Result<()> {
         let commit = transaction.commit;
         while let Some(part) = transaction.take_part()? {
-            if self.pending.size() > 0 {
-                self.append_and_announce();
-            }
+            // A crash takes an unfinished transaction's parts away, so they must bring no new position.
+            self.checkpoint();
             self.pending.push(&commit, true, &transaction.gaps, &part);
             self.append();
             self.logged = commit.lsn;

@@ -155,6 +155,10 @@ impl EmbeddedLog {
         let new_catalog = (!Arc::ptr_eq(&last.catalog, catalog)).then_some(&**catalog);
         let block = Block::decode(parts.seal(span, new_catalog), last.next(), catalog.clone());
         let block = Arc::new(block.expect("a block that was just sealed is whole"));
+        debug_assert!(
+            !block.ends_inside_a_transaction() || span.end == last.span.end,
+            "the slot would be confirmed beyond what a crash leaves"
+        );
         self.in_use.note(&block);
         self.state.index.lock().add(block.clone(), None);
         self.rotate();

@@ -204,7 +204,9 @@ impl Rig {
             let (head, identity) = (self.head(), self.state.identity.clone().unwrap());
             let subscriber = self.state.subscriber.as_mut().unwrap();
             let action = subscriber.advance((&head, &self.directory), &identity, &mut self.out);
-            let is_idle = matches!(action, Action::Park { .. } | Action::Hold);
+            let has_parked =
+                matches!(action, Action::Park { .. }) && subscriber.target.offset == head.offset;
+            let is_idle = has_parked || matches!(action, Action::Hold);
             match action {
                 Action::Read(range) => {
                     subscriber.accept(
