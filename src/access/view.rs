@@ -151,6 +151,11 @@ impl View {
         }
     }
 
+    pub fn holds_under(&self, catalog: &Arc<Catalog>, selection: &Selection, role: &str) -> bool {
+        self.is_under(catalog, role)
+            || View::new(catalog, selection, role).is_ok_and(|now| now.is_equivalent_to(self))
+    }
+
     pub fn is_under(&self, catalog: &Arc<Catalog>, role: &str) -> bool {
         Arc::ptr_eq(&self.catalog, catalog) && self.role == role
     }

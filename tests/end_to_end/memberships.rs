@@ -143,6 +143,18 @@ async fn resuming_sends_the_difference_and_replays_nothing_that_was_lost() {
 }
 
 #[tokio::test]
+async fn a_membership_brings_no_row_that_a_policy_hid_just_before() {
+    let (db, wake) =
+        read_only(&format!("{}; update task set body = 's3cret' where id = 2", schema())).await;
+    let (mut ann, session) =
+        (wake.member("ann").await.subscribed(tasks()).await, db.session().await);
+    session.run("create policy plain on task as restrictive using (body = '')").await.unwrap();
+    session.run("insert into seat values ('ann', 2)").await.unwrap();
+    ann.subscribe(tasks()).await;
+    assert!(!ann.heard("s3cret") && ann.rows("task").len() == 1);
+}
+
+#[tokio::test]
 async fn changes_alone_follow_a_membership() {
     let (db, wake) = read_only(&schema()).await;
     let mut ann =

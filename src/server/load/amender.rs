@@ -60,9 +60,11 @@ async fn amend_one(
     pipe: &mut Pipe,
 ) -> Result<Result<Filter, QueryError>, CloseReason> {
     let (queries, asker) = (context.queries, Asker::patient(context.identity));
-    let today =
-        view.under(&context.shared.watcher.latest().catalog, selection, &context.identity.role);
-    if !today.is_ok_and(|today| today.is_equivalent_to(view)) {
+    if !view.holds_under(
+        &context.shared.watcher.latest().catalog,
+        selection,
+        &context.identity.role,
+    ) {
         return Ok(Err(QueryError::Altered));
     }
     let holds_rows = kind::of(selection).holds_rows();

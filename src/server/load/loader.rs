@@ -229,8 +229,7 @@ impl Loader<'_> {
             }
         };
         for Task { view, selection, .. } in tasks() {
-            let today = view.under(&reading.catalog, selection, &identity.role);
-            if !today.is_ok_and(|today| today.is_equivalent_to(view)) {
+            if !view.holds_under(&reading.catalog, selection, &identity.role) {
                 return Err(anyhow!("table \"{}\" keeps changing", selection.table).into());
             }
         }

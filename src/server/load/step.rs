@@ -64,7 +64,7 @@ pub async fn steps(
 }
 
 async fn step(
-    LoadContext { queries, .. }: LoadContext<'_>,
+    context: LoadContext<'_>,
     asker: &Asker,
     subscription: &Subscription,
     before: &Filter,
@@ -73,6 +73,7 @@ async fn step(
     if asker.lag > MAX_LAG {
         return Err(QueryError::Late);
     }
+    let queries = context.queries;
     let (cuts, holds_rows) =
         ([commit.just_before(), commit.lsn].map(Cut::at), subscription.kind.holds_rows());
     let transition = queries.transition(asker, before, cuts.each_ref(), holds_rows).await?;
@@ -82,10 +83,29 @@ async fn step(
             queries.memberships(asker, subscription.view(), &transition, cuts.each_ref()).await?;
         memberships = (!found.is_empty() || transition.changes_a_membership()).then_some(found);
     }
-    if memberships.is_some() && asker.lag > MAX_LAG_TO_AMEND {
-        return Err(QueryError::Late);
+    if memberships.is_some() {
+        if asker.lag > MAX_LAG_TO_AMEND {
+            return Err(QueryError::Late);
+        }
+        require_its_view(context, subscription, commit).await?;
     }
     Ok(Step { transition, memberships })
+}
+
+/// The stream tells of DDL on a table only with that table's next change, so the log's catalog is not
+/// enough for rows that the transaction does not write.
+async fn require_its_view(
+    LoadContext { shared, queries, identity }: LoadContext<'_>,
+    subscription: &Subscription,
+    commit: &Commit,
+) -> Result<(), QueryError> {
+    let mut latest = shared.watcher.latest();
+    if !latest.visibility.sees(commit.xid) {
+        latest = queries.fresh_catalog().await?;
+    }
+    let holds =
+        subscription.view().holds_under(&latest.catalog, &subscription.selection, &identity.role);
+    if holds { Ok(()) } else { Err(QueryError::Altered) }
 }
 
 struct Askers {
