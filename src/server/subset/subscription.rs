@@ -68,6 +68,8 @@ pub struct Subscription {
     pub fingerprint: Fingerprint,
     /// The transaction whose change to its sets has ended its being live.
     pub amended_at: Option<Lsn>,
+    /// The client has rows of it, which are being replaced.
+    pub is_reloading: bool,
     /// How often it has fallen behind since it was live.
     pub setbacks: u8,
     /// When it was lately loaded again for a row that its filter could not judge.
@@ -119,6 +121,7 @@ impl Subscription {
             shape: Shape::new(&id, &view),
             fingerprint: view.fingerprint,
             amended_at: None,
+            is_reloading: matches!(&phase, Phase::Waiting(waiting) if waiting.is_trusted),
             setbacks: 0,
             faults: Vec::new(),
             filter_state: FilterState::of(&view, constants),
@@ -328,6 +331,7 @@ impl Subscription {
     }
 
     pub fn reload(&mut self, reason: ResetReason) {
+        self.is_reloading |= self.is_live();
         self.phase = Phase::waiting_for(Need::Rows(reason), self.waiting().is_none());
         self.filter_state = FilterState::of(&self.view, None);
     }

@@ -86,13 +86,16 @@ impl Subscriber {
         self.feed.goal.as_ref().is_none_or(|goal| goal.references.len() < MAX_UNANSWERED)
     }
 
-    /// Whether all that a write at `lsn` did to live subsets has been sent.
+    /// Whether all that a write at `lsn` did to the subsets has been sent, or would take too long.
     pub fn has_shown(&self, lsn: Lsn) -> bool {
         let is_amended_by_it = |subscription: &Subscription| {
             subscription.amended_at == Some(lsn)
                 && !subscription.waiting().is_some_and(Waiting::is_locked)
         };
-        lsn <= self.position() && !self.feed.subscriptions.iter().any(is_amended_by_it)
+        let subscriptions = &self.feed.subscriptions;
+        let is_reload_near = subscriptions.iter().any(|subscription| subscription.is_reloading)
+            && !subscriptions.waiting().any(|waiting| waiting.is_locked() || is_slow(waiting));
+        lsn <= self.position() && !is_reload_near && !subscriptions.iter().any(is_amended_by_it)
     }
 
     /// Before its first `READY`, only if it resumed something, and in the same epoch.

@@ -86,6 +86,18 @@ fn no_later_position_is_sent_before_the_reset_of_a_subset_that_was_live() {
 }
 
 #[test]
+fn an_answer_waits_for_a_reload_until_that_turns_out_slow() {
+    let mut rig = Rig::with_live(&["a"]);
+    rig.rewrite("a");
+    let lsn = rig.commit(&[("a", 1)]);
+    rig.accept_write(lsn);
+    rig.tick();
+    assert_eq!(rig.heard(), ["RESET a"]);
+    rig.tick();
+    assert_eq!(rig.heard(), ["TXN_ACCEPTED"]);
+}
+
+#[test]
 fn a_job_is_void_once_its_subset_is_dropped_or_the_user_is_another() {
     let drop_it = |rig: &mut Rig| rig.subscribe(&["a"], true);
     let sign_in =

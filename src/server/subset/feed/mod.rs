@@ -209,6 +209,7 @@ impl Feed {
             for subscription in all.iter_mut().filter(|subscription| subscription.is_loading()) {
                 subscription.phase = Phase::Live { loaded_at: self.position };
                 (subscription.amended_at, subscription.setbacks) = (None, 0);
+                subscription.is_reloading = false;
             }
         });
         out.push(&self.subscriptions.ready(&self.signer, self.position, reference));
