@@ -4,6 +4,7 @@ use super::LoadContext;
 use super::pipe::Pipe;
 use crate::filter::Filter;
 use crate::log::Cut;
+use crate::protocol::ResetReason;
 use crate::query::{Asker, QueryError};
 use crate::server::close::{CloseReason, log_ended, refusal_for};
 use crate::server::subset::filter_state::SetBudget;
@@ -44,11 +45,22 @@ pub async fn amend(
                 Err(refusal) => Outcome::Refused(refusal),
             },
             Err(QueryError::Locked) => Outcome::Locked,
-            Err(error) => refusal_for(error).map(|_| Outcome::NeedsLoad)?,
+            Err(error) => {
+                refusal_for(error).map(|_| Outcome::NeedsLoad(reason_to_reload(context, &task)))?
+            }
         };
         pipe.done(&task.ticket, outcome);
     }
     Ok(())
+}
+
+fn reason_to_reload(context: LoadContext<'_>, Task { view, selection, .. }: &Task) -> ResetReason {
+    let today =
+        view.under(&context.shared.watcher.latest().catalog, selection, &context.identity.role);
+    today
+        .ok()
+        .and_then(|today| view.fingerprint.difference(today.fingerprint))
+        .unwrap_or(ResetReason::Access)
 }
 
 /// Returns the filter at the second cut.

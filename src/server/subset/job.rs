@@ -7,7 +7,7 @@ use crate::access::{Identity, Selection, View};
 use crate::catalog::CatalogSnapshot;
 use crate::filter::{Filter, Transition};
 use crate::log::{Cut, Offset};
-use crate::protocol::{Lsn, ProtocolError, SubsetId};
+use crate::protocol::{Lsn, ProtocolError, ResetReason, SubsetId};
 use crate::query::Membership;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -66,7 +66,7 @@ pub enum Outcome {
     Refused(ProtocolError),
     Locked,
     /// The difference cannot be told.
-    NeedsLoad,
+    NeedsLoad(ResetReason),
 }
 
 /// Where a job has left a subset's rows.

@@ -14,8 +14,6 @@ pub struct Commit {
     pub xid: u64,
     /// The table and key of each change.
     pub changed: Vec<(&'static str, i64)>,
-    /// Whose seats it gave or took.
-    reseated: Vec<String>,
     /// As text, which is longer than the same rows as JSON.
     bytes: usize,
 }
@@ -118,10 +116,6 @@ impl Oracle {
         self.between(after, until).iter().flat_map(|it| &it.changed).any(|(name, _)| *name == table)
     }
 
-    pub fn was_reseated(&self, person: &str, after: Lsn, until: Lsn) -> bool {
-        self.between(after, until).iter().flat_map(|it| &it.reseated).any(|name| name == person)
-    }
-
     pub fn bytes_written(&self, after: Lsn, until: Lsn) -> usize {
         self.between(after, until).iter().map(|commit| commit.bytes).sum()
     }
@@ -157,9 +151,6 @@ impl Oracle {
             }
         };
         commit.changed.extend(post.iter().chain(&priors).next().map(|row| (table, row.id)));
-        if table == "seat" {
-            commit.reseated.extend(priors.iter().chain(&post).map(|seat| seat.owner.clone()));
-        }
         priors.iter().for_each(|row| self.put(table, row.id, None, commit.lsn));
         if let Some(row) = post {
             let places = self.stamped.entry(row.version.unwrap()).or_default();

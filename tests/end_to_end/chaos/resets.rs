@@ -69,7 +69,7 @@ impl Spent {
         losses: &[Loss],
     ) -> Option<&'static str> {
         let table = ready.user.subsets.iter().find(|it| it.id == reset.subset)?.table;
-        let person = ready.user.person.unwrap_or_default();
+
         match (reset.reason.as_str(), reset.stage) {
             ("new", Stage::WithoutHandle) => return Some("no handle"),
             // One load that has to wait for a lock is announced twice.
@@ -83,20 +83,8 @@ impl Spent {
         }
         let unspent = self.migrations_up_to + 1..=ready.lsn;
         let mut migrations = oracle.migrations.iter().filter(|it| unspent.contains(&it.lsn));
-        if let Some(migration) = migrations.clone().find(|it| calls_for(it, table, reset)) {
-            self.migrations_up_to = migration.lsn;
-            return Some("DDL");
-        }
-        let since = if let Stage::Resuming { from } = reset.stage { from } else { reset.position };
-        let is_reseated = table == "task" && oracle.was_reseated(person, since, ready.lsn);
-        match (reset.reason.as_str(), reset.stage) {
-            // The membership came first, but the table that it would have amended is gone.
-            ("access", _) if is_reseated => {
-                self.migrations_up_to = migrations.find(|it| it.table == table)?.lsn;
-                Some("DDL just after a membership change")
-            }
-            _ => None,
-        }
+        self.migrations_up_to = migrations.find(|it| calls_for(it, table, reset))?.lsn;
+        Some("DDL")
     }
 
     fn cause_of_expiry(

@@ -182,8 +182,8 @@ fn take_in(
             reached
         }
         Outcome::Refused(refusal) => return Err(refusal),
-        Outcome::NeedsLoad => {
-            subscription.reload(ResetReason::Access);
+        Outcome::NeedsLoad(reason) => {
+            subscription.reload(reason);
             return Ok(None);
         }
         Outcome::Locked => {
