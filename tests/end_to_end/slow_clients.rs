@@ -55,16 +55,16 @@ async fn a_client_that_reads_nothing_for_too_long_gives_up_its_seat() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn a_million_rows_and_a_stalled_client_take_little_memory_and_others_go_on() {
+async fn a_huge_transaction_and_a_stalled_client_take_little_memory_and_others_go_on() {
     let (db, wake) = read_only(&format!("{NOTE}; create table other (id int primary key)")).await;
     let (_stalled, mut reader) = (wake.subscriber().await, wake.subscriber().await);
     let mut other = wake.visitor().await.subscribed(json!({"subsets": [{"table": "other"}]})).await;
     // 220 MB as JSON.
-    db.run("insert into note select g, repeat('x', 170) from generate_series(1, 1000000) g").await;
+    db.run("insert into note select g, repeat('x', 830) from generate_series(1, 250000) g").await;
     db.run("insert into other values (1)").await;
     other.converge(&db, "other").await;
     let mut rows = 0;
-    while rows < 1_000_000 {
+    while rows < 250_000 {
         let frame = reader.client.receive_frame().await.unwrap();
         rows += memchr::memmem::find_iter(frame.as_bytes(), r#""table":"note""#).count();
     }
