@@ -134,7 +134,8 @@ impl Difference {
 
 impl Interests {
     pub fn of(filter: &Filter) -> Result<Interests, Fault> {
-        let levels = (0..=filter.sets.len()).map(|level| Ok((interest(filter, level)?, None)));
+        let levels =
+            (0..=filter.sets.len()).map(|level| Ok((Arc::new(filter.interest(level)?), None)));
         levels.collect::<Result<_, _>>().map(Interests)
     }
 
@@ -153,7 +154,7 @@ impl Interests {
             {
                 return Ok((base.clone(), Some(Arc::new(more))));
             }
-            Ok((interest(&transition.after, level)?, None))
+            Ok((Arc::new(transition.after.interest(level)?), None))
         });
         levels.collect::<Result<_, _>>().map(Interests)
     }
@@ -163,7 +164,9 @@ impl Interests {
     }
 }
 
-fn interest(filter: &Filter, level: usize) -> Result<Arc<Interest>, Fault> {
-    let table = filter.program.level(level).source.table.oid;
-    Ok(Arc::new(Interest::new(table, filter.index_keys(level)?)))
+impl Filter {
+    /// So that a large transaction is not read whole for each who has a few rows in it.
+    pub fn interest(&self, level: usize) -> Result<Interest, Fault> {
+        Ok(Interest::new(self.program.level(level).source.table.oid, self.index_keys(level)?))
+    }
 }

@@ -34,6 +34,11 @@ impl Cut {
         self.snapshot.as_ref().map_or(self.start, |(_, end)| self.start.max(*end))
     }
 
+    /// The stretch of the log in which both cuts lie.
+    pub fn span_to(&self, later: &Cut) -> [Lsn; 2] {
+        [self.start, later.end().max(self.end())]
+    }
+
     /// `None` for a snapshot.
     pub fn position(&self) -> Option<Lsn> {
         (self.end() == self.start).then_some(self.start)

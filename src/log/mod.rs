@@ -17,7 +17,7 @@ pub mod shared;
 
 pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
 pub use change::{Change, Row, RowBuf};
-pub use cursor::Commits;
+pub use cursor::{Blocks, Commits};
 pub use cut::Cut;
 pub use projection::Projection;
 pub use scratch::{Overflow, Scratch, is_disk_full};

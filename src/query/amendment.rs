@@ -4,7 +4,7 @@
 use super::changes::{NetChange, Selector};
 use super::row_cache::{Lookup, MAX_KEYS};
 use super::scan::{Scan, ScanRequest};
-use super::sets::{interest_in, question_of};
+use super::sets::question_of;
 use super::{Asker, Queries, QueryError};
 use crate::access::View;
 use crate::digest::identity_of;
@@ -18,8 +18,6 @@ use std::sync::Arc;
 /// Of rows that are gained or lost within the stream. More are sent beside it.
 const MAX_STEP_BYTES: usize = 1 << 20;
 const BATCH_BYTES: usize = 256 << 10;
-/// How much of the log is searched for parents that are inserted next.
-const MAX_AHEAD_BYTES: usize = 1 << 20;
 
 pub struct Membership {
     pub is_gained: bool,
@@ -81,7 +79,7 @@ impl Queries {
     ) -> Result<Amendment<'a>, QueryError> {
         let (Transition { before, after, .. }, level) = (transition, transition.changes.len());
         let (main, projection) = (&before.program.main, projection(view, transition));
-        let interests = [interest_in(before, level)?, interest_in(after, level)?];
+        let interests = [before.interest(level)?, after.interest(level)?];
         let wants = |row: Row<'_>| before.may_pass(level, row) || after.may_pass(level, row);
         let selector = Selector { projection: &projection, interests: &interests, wants: &wants };
         let mut written = NetChange::default();
@@ -100,7 +98,7 @@ impl Queries {
             // Under the user's own role, the rows that they have lost cannot be found.
             if reader.is_some() && (!transition.only_widens() || main.unreadable_column().is_some())
             {
-                return Err(QueryError::TooMuch);
+                return Err(QueryError::Overtaken);
             }
             let request = ScanRequest { selector, condition, limit, reader, at: cuts[1].end() };
             let turn = self.amendments.take(asker.user()).await;
@@ -152,7 +150,7 @@ impl Queries {
         difference: &Difference,
         [from, to]: [&Cut; 2],
     ) -> Result<Vec<Histories>, QueryError> {
-        let (mut found, span) = (Vec::new(), [from.start(), to.end().max(from.end())]);
+        let (mut found, span) = (Vec::new(), from.span_to(to));
         for (probes, keys) in &difference.0 {
             if keys.len() > MAX_KEYS {
                 return Err(QueryError::TooMuch);
@@ -175,17 +173,12 @@ impl Queries {
         (transition, level): (&Transition, usize),
         children: &KeyedRows,
     ) -> anyhow::Result<HashSet<Key>> {
-        let (program, log, mut keys) =
-            (&transition.before.program, &self.source.log, HashSet::new());
+        let (program, mut keys) = (&transition.before.program, HashSet::new());
         let mut joins =
             program.level(level).inner.iter().filter_map(|set| program.sets[*set].join.as_ref());
         let Some(join) = joins.find(|join| join.sought == children.key) else { return Ok(keys) };
-        let mut blocks = log.blocks(log.seek(cut.start()).await?, self.source.fanout.head().offset);
-        let mut bytes = 0;
-        while bytes < MAX_AHEAD_BYTES
-            && let Some(block) = blocks.next().await?
-        {
-            bytes += block.stored_bytes();
+        let mut ahead = self.read_ahead(self.source.log.seek(cut.start()).await?);
+        while let Some(block) = ahead.next().await? {
             let later = block.parts.iter().filter(|part| !cut.includes(&part.commit));
             let inserts = later.flat_map(|part| block.each_change(part)).filter(|change| {
                 (change.kind, change.table)

@@ -20,6 +20,7 @@ mod changes;
 mod error;
 mod memo;
 mod parents;
+mod read_ahead;
 mod router;
 mod row_cache;
 mod scan;

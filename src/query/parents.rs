@@ -11,8 +11,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 const MAX_PARENT_BYTES: usize = 16 << 20;
-/// One query serves the blocks after the one that is asked for too, up to so much.
-const MAX_AHEAD_BYTES: usize = 1 << 20;
 
 /// A row whose key cannot be read needs no parent: the filter fails on it by itself.
 fn sought<'r>(join: &Join, rows: impl Iterator<Item = Row<'r>>) -> impl Iterator<Item = Key> {
@@ -39,14 +37,12 @@ impl Queries {
                 return Ok(Arc::default());
             };
             let mut keys = HashSet::from_iter(sought(&path[0], rows_of(block, *table)));
-            let (mut until, mut served, mut bytes) = (last.commit.lsn, Vec::new(), 0);
-            let mut ahead = self.source.log.blocks(block.next(), self.source.fanout.head().offset);
+            let (mut until, mut served) = (last.commit.lsn, Vec::new());
+            let mut ahead = self.read_ahead(block.next());
             while keys.len() < MAX_KEYS / 2
-                && bytes < MAX_AHEAD_BYTES
                 && let Some(next) = ahead.next().await?
                 && Arc::ptr_eq(&next.catalog, &block.catalog)
             {
-                bytes += next.stored_bytes();
                 if let Some(last) = next.parts.last().filter(|_| next.tables.contains(table)) {
                     keys.extend(sought(&path[0], rows_of(&next, *table)));
                     until = last.commit.lsn;
@@ -71,7 +67,7 @@ impl Queries {
     ) -> Result<Parents, QueryError> {
         let filters = [&transition.before, &transition.after];
         let paths: HashSet<Path> = filters.iter().flat_map(|filter| filter.paths(level)).collect();
-        let (mut parents, span) = (Parents::default(), [from.start(), to.end().max(from.end())]);
+        let (mut parents, span) = (Parents::default(), from.span_to(to));
         for path in paths {
             let keys = sought(&path[0], rows.iter().map(|row| row.row())).collect();
             parents.extend(&Box::pin(self.follow(asker, &path, keys, span)).await?);

@@ -5,9 +5,7 @@ use super::row_cache::MAX_KEYS;
 use super::scan::{Scan, ScanRequest, with_limit};
 use super::{Asker, Queries, QueryError};
 use crate::digest::identity_of;
-use crate::filter::{
-    ChangedKeys, Delta, Fault, Filter, Interest, Level, ParentsAt, Set, Transition,
-};
+use crate::filter::{ChangedKeys, Delta, Fault, Filter, Level, ParentsAt, Set, Transition};
 use crate::log::{Cut, Row};
 use crate::protocol::{Code, Lsn, MAX_SET_BYTES, MAX_SET_ROWS};
 use crate::snapshot::Snapshot;
@@ -47,11 +45,6 @@ fn state_of(filter: &Filter, level: usize) -> u128 {
 pub fn question_of(transition: &Transition, level: usize, [from, to]: [&Cut; 2]) -> Option<u128> {
     let states = [&transition.before, &transition.after].map(|filter| state_of(filter, level));
     Some(identity_of(&(states, from.position()?, to.position()?)))
-}
-
-/// So that a large transaction is not read whole for each who has a few rows in it.
-pub fn interest_in(filter: &Filter, level: usize) -> Result<Interest, Fault> {
-    Ok(Interest::new(filter.program.level(level).source.table.oid, filter.index_keys(level)?))
 }
 
 impl Queries {
@@ -138,7 +131,7 @@ impl Queries {
             return Box::pin(self.read_again(asker, held, after, to.end())).await;
         };
 
-        let (mut written, interests) = (NetChange::default(), [interest_in(before, level)?]);
+        let (mut written, interests) = (NetChange::default(), [before.interest(level)?]);
         let wants = |row: Row<'_>| before.may_pass(level, row);
         let selector =
             Selector { projection: &plan.projection, interests: &interests, wants: &wants };
@@ -207,7 +200,7 @@ impl Queries {
         };
         let level = filter.sets.len();
         let read = async {
-            let (plan, interests) = (&filter.program.sets[level], [interest_in(filter, level)?]);
+            let (plan, interests) = (&filter.program.sets[level], [filter.interest(level)?]);
             let wants = |row: Row<'_>| filter.may_pass(level, row);
             let selector =
                 Selector { projection: &plan.projection, interests: &interests, wants: &wants };
