@@ -21,6 +21,11 @@ pub struct Identity {
 }
 
 impl Identity {
+    /// `None` if it never expires.
+    pub fn time_left(&self) -> Option<std::time::Duration> {
+        Some(self.expires?.duration_since(SystemTime::now()).unwrap_or_default())
+    }
+
     pub fn user(&self) -> User {
         User(crate::digest::short_digest_of(&(&self.role, &self.subject)))
     }

@@ -1,6 +1,8 @@
 //! What one role gets of one table.
 
-use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, SchemaObjects, Table};
+use crate::catalog::{
+    CURRENT_VERSION, Catalog, Column, DefaultValue, PREVIOUS_VERSION, SchemaObjects, Table,
+};
 use crate::digest::short_digest_of;
 use crate::filter::{Condition, MAX_NESTING, Rule, Texts};
 use crate::limits::Limits;
@@ -231,15 +233,44 @@ impl View {
     /// Whether a client that has the rows of one has those of the other. The fingerprints may still
     /// differ, after DDL that changed nothing for this subset.
     pub fn is_equivalent_to(&self, other: &View) -> bool {
-        let described = |column: &Column| Column { revision: String::new(), ..column.clone() };
+        let described =
+            |column: &Column| Column { revision: String::new(), missing: None, ..column.clone() };
+        self.fingerprint == other.fingerprint
+            || (self.columns().map(described).eq(other.columns().map(described))
+                && self.keeps_its_rows_in(other))
+    }
+
+    /// The columns that `later` shows besides these, each with the JSON that every row has in it.
+    /// `None` unless that is all that a client needs to go on with its rows.
+    pub fn fill_for<'a>(&self, later: &'a View) -> Option<Vec<(&'a Column, &'a str)>> {
+        let added = self.table.columns_added_in(&later.table)?;
+        let is_shown_in =
+            |view: &View, name: &str| view.columns().any(|column| column.name == name);
+        if !self.columns().all(|own| is_shown_in(later, &own.name))
+            || !self.keeps_its_rows_in(later)
+        {
+            return None;
+        }
+        let fill =
+            later.columns().filter(|column| !is_shown_in(self, &column.name)).map(|column| {
+                let is_new = !column.generated && added.iter().any(|new| new.name == column.name);
+                match &column.missing {
+                    None if is_new => Some((column, "null")),
+                    Some(DefaultValue::Constant(json)) if is_new => Some((column, json.as_str())),
+                    _ => None,
+                }
+            });
+        fill.collect()
+    }
+
+    /// Whether the other has the same rows, with the same values in this one's columns.
+    fn keeps_its_rows_in(&self, other: &View) -> bool {
         let tested = self.rule.iter().flat_map(|rule| rule.own_columns());
         let names = self.columns().map(|column| column.name.as_str()).chain(tested);
-        self.fingerprint == other.fingerprint
-            || (self.fingerprint.access ^ self.policy == other.fingerprint.access ^ other.policy
-                && self.table.key == other.table.key
-                && self.columns().map(described).eq(other.columns().map(described))
-                && self.table.has_the_values_of(&other.table, names)
-                && self.has_the_rule_of(other))
+        self.fingerprint.access ^ self.policy == other.fingerprint.access ^ other.policy
+            && self.table.key == other.table.key
+            && self.table.has_the_values_of(&other.table, names)
+            && self.has_the_rule_of(other)
     }
 
     pub fn has_the_rule_of(&self, other: &View) -> bool {

@@ -190,6 +190,14 @@ fn with_modifier(text: String, oid: u32, modifier: i32) -> Option<String> {
     }
 }
 
+/// From Postgres's text to the protocol's JSON. The column must have its encoding.
+pub fn encode_missing(column: &mut Column) {
+    if let Some(DefaultValue::Constant(text)) = &column.missing {
+        let json = json_of(&column.encoding, text);
+        column.missing = Some(json.map_or(DefaultValue::Other, DefaultValue::Constant));
+    }
+}
+
 fn json_of(encoding: &Encoding, text: &str) -> Option<String> {
     let mut json = Vec::new();
     to_json(encoding, Some(text.as_bytes()), &mut json).ok()?;

@@ -81,6 +81,9 @@ pub struct Table {
     /// Its file, which any rewrite replaces. That of each partition is part of `revision`.
     #[serde(default)]
     pub storage: Option<u32>,
+    /// The highest number that any of its columns has had.
+    #[serde(default)]
+    pub last_column: Option<u16>,
     pub rules: Rules,
     /// For each of the library's roles.
     pub grants: BTreeMap<String, Grant>,
@@ -133,6 +136,9 @@ pub struct Column {
     /// A foreign key passes updates of this column on to other rows.
     pub cascades: bool,
     pub default: Option<DefaultValue>,
+    /// What the rows that are older than the column have in it, unless that is null.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing: Option<DefaultValue>,
     /// Changes whenever DDL may have changed its values or its description.
     #[serde(default)]
     pub revision: String,
@@ -279,6 +285,16 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// The columns that `later` has gained. `None` if some have come and gone, or a rewrite
+    /// may have given the rows other values in them than their `missing` ones.
+    pub fn columns_added_in<'a>(&self, later: &'a Table) -> Option<&'a [Arc<Column>]> {
+        let (last, count) = (self.last_column?, later.last_column?.checked_sub(self.last_column?)?);
+        let added = later.columns.get(later.columns.len().checked_sub(count.into())?..)?;
+        let numbers = added.iter().map(|column| column.number()?.parse::<u16>().ok());
+        let is_same_file = count == 0 || self.storage == later.storage;
+        (is_same_file && numbers.eq((last + 1..=last + count).map(Some))).then_some(added)
+    }
+
     /// Whether the DDL between the two definitions has left the rows, and these columns of them, alone.
     pub fn has_the_values_of<'a>(
         &self,
@@ -308,6 +324,11 @@ impl Column {
     /// Its `attnum`, which a rename leaves alone.
     pub fn number(&self) -> Option<&str> {
         Some(self.revision.split_once(':')?.0)
+    }
+
+    /// Whether DDL on its type, such as renaming an enum's label, can change its values.
+    pub fn follows_its_type(&self) -> bool {
+        self.type_revision().is_none_or(|revision| !["", " default"].contains(&revision))
     }
 
     /// What its revision has after the version of its own catalog row.

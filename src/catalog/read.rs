@@ -1,6 +1,6 @@
 //! Reads the catalog from Postgres.
 
-use super::defaults::Defaults;
+use super::defaults::{Defaults, encode_missing};
 use super::repairs::Repair;
 use super::rule_rows::RuleRows;
 use super::sources::Sources;
@@ -171,6 +171,7 @@ impl Reader {
                 column.encoding = types.encoding(column.type_oid);
                 column.base_type = types.base_type(column.type_oid);
                 column.is_composite = types.is_composite(column.type_oid);
+                encode_missing(column);
                 types.push_revision(column.type_oid, &mut column.revision);
             }
             defaults.fill_in(&mut table, &library);
@@ -226,6 +227,7 @@ pub async fn describe_columns(
             generated: false,
             cascades: false,
             default: None,
+            missing: None,
             revision: String::new(),
         });
     Ok(described.collect())

@@ -63,6 +63,7 @@ from (
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
         case c.relkind when 'p' then pgwake.partitions_revision(c.oid) else '' end as revision,
         c.relfilenode::bigint as storage,
+        c.relnatts as last_column,
         json_build_object(
             'version', hashtextextended(concat_ws(' ', c.xmin, n.xmin, attributes.grant_versions, memberships.versions,
                 policies.versions), 0),
@@ -147,6 +148,16 @@ from (
     ) followed on followed.confrelid = c.oid
     cross join lateral (
         select
+            array_agg(part.oid order by part.oid) as oids,
+            array_agg(part.oid) filter (where part.relkind = 'r') as leaves,
+            coalesce(bool_and(part.relreplident = 'f'), true) as whole_priors,
+            json_agg(json_build_object('oid', part.oid::bigint, 'joined_by', link.xmin::text::bigint)
+                     order by part.oid) as partitions
+        from pg_class part join pg_inherits link on inhrelid = part.oid and not inhdetachpending
+        where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid)))
+    ) parts
+    cross join lateral (
+        select
             coalesce(json_agg(json_build_object(
                 'name', attname,
                 'type_oid', atttypid::bigint,
@@ -157,6 +168,8 @@ from (
                 'collation', attcollation::bigint,
                 -- Its xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
                 'revision', concat(attnum, ':', a.xmin),
+                'missing', case when not missing.is_everywhere then '"other"'
+                                when missing.value is not null then json_build_object('constant', missing.value) end,
                 'nullable', not attnotnull,
                 'generated', attgenerated <> '' or attidentity = 'a',
                 'cascades', coalesce(attnum = any (followed.attnums), false)) order by attnum), '[]') as columns,
@@ -166,16 +179,28 @@ from (
                        ' ' order by attnum) filter (where attacl is not null) as grants,
             count(*) filter (where attname in ('curTxnId', 'prvTxnId')) as versions
         from pg_attribute a
+        -- What ADD COLUMN gave the rows that were there. Each partition keeps its own record of that.
+        cross join lateral (
+            select min(value) as value, count(value) = count(*) filter (where atthasmissing)
+                       and count(value) in (0, count(*)) and count(distinct value) <= 1 as is_everywhere
+            from pg_attribute stored
+            cross join lateral (
+                -- A value of a table's row type would lock that table, and a reg* value depends on names.
+                select case when atthasmissing then (
+                    select array_to_string(attmissingval, '') from pg_type own
+                    join pg_type base on base.oid = coalesce(nullif(own.typbasetype, 0), own.oid)
+                    join pg_type leaf on leaf.oid = coalesce(nullif(base.typelem, 0), base.oid)
+                    where own.oid = atttypid and leaf.typtype in ('b', 'e') and leaf.typname !~ '^(reg|aclitem)'
+                      and (leaf.oid < 16384 or leaf.typelem = 0)) end
+            ) printed (text)
+            cross join lateral (
+                select case when octet_length(text) <= 1000
+                             and (getdatabaseencoding() = 'UTF8' or text collate "C" !~ '[^ -~]')
+                            then text end collate "C") bounded (value)
+            where stored.attname = a.attname
+              and stored.attrelid = any (case c.relkind when 'p' then parts.leaves else array[c.oid] end)
+        ) missing
         where attrelid = c.oid and attnum > 0 and not attisdropped
           and (attgenerated = '' or current_setting('server_version_num')::integer >= 180000)
     ) attributes
-    cross join lateral (
-        select
-            array_agg(part.oid order by part.oid) as oids,
-            coalesce(bool_and(part.relreplident = 'f'), true) as whole_priors,
-            json_agg(json_build_object('oid', part.oid::bigint, 'joined_by', link.xmin::text::bigint)
-                     order by part.oid) as partitions
-        from pg_class part join pg_inherits link on inhrelid = part.oid and not inhdetachpending
-        where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid)))
-    ) parts
 ) entry

@@ -120,7 +120,7 @@ impl Expr {
         scope: Scope<'_>,
     ) -> Result<Cow<'_, Value>, Fault> {
         let entries: usize = scope.sets.iter().flatten().map(|set| set.size().entries).sum();
-        let fuel = Fuel::for_input(entries + frame.map_or(0, |frame| frame.row.json.len()));
+        let fuel = Fuel::for_input(entries + frame.map_or(0, |frame| frame.row.json_bytes()));
         self.value_in(frame, &Run { scope, fuel, large_reads: Fuel::new(MAX_LARGE_READS) })
     }
 

@@ -10,6 +10,7 @@
 //! [`Fault`], and the caller leaves the question to Postgres.
 
 mod bind;
+mod describe;
 mod dialect;
 mod difference;
 mod directory;

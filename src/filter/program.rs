@@ -1,6 +1,7 @@
 //! A [`Rule`] compiled for one user's claims.
 
 use super::bind::Rule;
+use super::describe::describe;
 use super::evaluate::MAX_LARGE_READS;
 use super::expr::{Expr, Op};
 use super::index::MAX_INDEXED_VALUES;
@@ -12,6 +13,7 @@ use super::typing::{Answers, Question, Stop, Typer};
 use super::value::Value;
 use crate::catalog::SchemaObjects;
 use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, ProtocolError};
+use serde_json::value::{RawValue, to_raw_value};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -36,6 +38,8 @@ pub struct Program {
     pub reads_of_parts: usize,
     /// Roughly, and only for the client's `where`.
     pub memory_bytes: usize,
+    /// Of the client's `where`, as JSON.
+    pub description: Option<Box<RawValue>>,
     pub(super) literals: HashSet<Value>,
 }
 
@@ -68,6 +72,8 @@ impl Program {
         drop(trees);
         let policys_bytes: usize =
             rule.policy.iter().flat_map(|_| tests[0].all()).map(memory_bytes).sum();
+        let description = rule.condition.as_ref().and(tests.last()).map(describe);
+        let description = description.and_then(|condition| to_raw_value(&condition).ok());
         let mut planner = Planner::new(spare_steps(tests.iter().map(Expr::size).sum()));
         let test = planner.plan_main(Op::And.of(tests))?;
         planner.sets.iter().try_for_each(Level::require_readable)?;
@@ -82,6 +88,7 @@ impl Program {
         let size = parts().map(|part| part.value().map_or(1, |value| value.elements().len())).sum();
         let bytes = parts().map(memory_bytes).sum::<usize>().saturating_sub(policys_bytes)
             + literals.iter().map(|text| size_of::<Value>() + heap_bytes(text)).sum::<usize>()
+            + description.as_ref().map_or(0, |json| json.get().len())
             + rule.memory_bytes();
         let reads = || test.fields(RangeId::MAIN);
         let reads_of_parts = reads().filter(|field| field.has_parts()).count();
@@ -97,6 +104,7 @@ impl Program {
             memory_bytes: if rule.condition.is_some() { bytes } else { 0 },
             sets: planner.sets,
             digest: crate::digest::short_digest_of(&typer.constants),
+            description,
             literals,
         })))
     }

@@ -60,7 +60,7 @@ impl Size {
     }
 
     fn add(&mut self, key: &Key, kept: &RowBuf, sign: isize) {
-        let bytes = kept.row().json.len() + key.iter().map(Value::text_len).sum::<usize>();
+        let bytes = kept.row().json_bytes() + key.iter().map(Value::text_len).sum::<usize>();
         self.entries = self.entries.saturating_add_signed(sign);
         self.bytes = self.bytes.saturating_add_signed(sign * bytes as isize);
     }

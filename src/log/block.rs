@@ -75,9 +75,19 @@ pub enum GapKind {
     Reshaped,
     /// Some changes are to rows that have left with their partition, so they make no replica.
     Departed,
+    /// Some changes lack columns that the block's catalog has, so rows cannot be filled in before them.
+    Widened,
 }
 
-const GAP_KINDS: [GapKind; 3] = [GapKind::Missing, GapKind::Reshaped, GapKind::Departed];
+const GAP_KINDS: [GapKind; 4] =
+    [GapKind::Missing, GapKind::Reshaped, GapKind::Departed, GapKind::Widened];
+
+impl Gap {
+    /// Whether some changes cannot be read by the columns that their table had all along.
+    pub fn hides_changes(&self) -> bool {
+        self.kind != GapKind::Widened
+    }
+}
 
 /// A transaction, or a piece of a large one.
 pub struct Part {

@@ -16,7 +16,7 @@ mod scratch;
 pub mod shared;
 
 pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
-pub use change::{Change, Row, RowBuf};
+pub use change::{Change, Row, RowBuf, name_of, visit_object};
 pub use cursor::{Blocks, Commits};
 pub use cut::Cut;
 pub use projection::Projection;
@@ -29,6 +29,7 @@ use embedded::EmbeddedLog;
 use in_use::InUse;
 use serde::{Deserialize, Serialize};
 use shared::SharedLog;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -145,6 +146,15 @@ impl Log {
         }
     }
 
+    /// Each that was in force at this position, the latest first. Migrations that write no rows can follow
+    /// one another at one position.
+    pub fn catalogs_at(&self, lsn: Lsn) -> Vec<Arc<Catalog>> {
+        match self {
+            Log::Embedded(log) => log.catalogs_at(lsn),
+            Log::Shared(log) => log.catalogs_at(lsn),
+        }
+    }
+
     /// A place from which every transaction after `lsn` follows, perhaps after some earlier ones.
     pub async fn seek(&self, lsn: Lsn) -> Result<Offset> {
         match self {
@@ -160,6 +170,17 @@ impl Log {
             Log::Shared(log) => log.read(from, until).await,
         }
     }
+}
+
+/// `starts` are in the log's order, and `start` gives the position after which one's catalog is in force.
+fn catalogs_at<T>(
+    starts: &VecDeque<T>,
+    lsn: Lsn,
+    start: impl Fn(&T) -> (Lsn, &Arc<Catalog>),
+) -> Vec<Arc<Catalog>> {
+    let first = starts.partition_point(|it| start(it).0 < lsn).saturating_sub(1);
+    let end = starts.partition_point(|it| start(it).0 <= lsn);
+    starts.range(first.min(end)..end).rev().map(|it| start(it).1.clone()).collect()
 }
 
 /// As many of these as one read returns.

@@ -81,7 +81,9 @@ impl Queries {
             }
             let is_checked = checked.as_ref().is_some_and(|last| Arc::ptr_eq(last, &block.catalog));
             if !(is_checked || projection.holds_under(&block.catalog))
-                || between.any(|part| part.gaps.iter().any(|gap| gap.table == table))
+                || between.any(|part| {
+                    part.gaps.iter().any(|gap| gap.hides_changes() && gap.table == table)
+                })
             {
                 return Err(QueryError::Altered);
             }
@@ -126,7 +128,7 @@ impl Queries {
                     continue;
                 }
                 let touches = |part: &Part| {
-                    part.gaps.iter().any(|gap| filter.reads(gap.table))
+                    part.gaps.iter().any(|gap| gap.hides_changes() && filter.reads(gap.table))
                         || (block.each_change(part)).any(|change| {
                             counts(&change) && filter.is_touched_by(&change, ParentsAt::none())
                         })

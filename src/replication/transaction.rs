@@ -56,6 +56,8 @@ impl Transaction {
         };
         if has_changes && !before.columns.iter().all(is_kept) {
             self.note_gap(after.oid, GapKind::Reshaped);
+        } else if has_changes && after.columns.len() > before.columns.len() {
+            self.note_gap(after.oid, GapKind::Widened);
         }
     }
 
@@ -181,6 +183,7 @@ fn encode(
     max_row_bytes: usize,
     out: &mut Vec<u8>,
 ) -> Result<(), RowError> {
+    let start = out.len();
     Change::write(kind, layout.table.oid, out);
     if let Some(prior) = prior {
         Row::write_within(max_row_bytes, &layout.encoder, prior.map(text), out)?;
@@ -192,6 +195,9 @@ fn encode(
             _ => text(datum),
         });
         Row::write_within(max_row_bytes, &layout.encoder, values, out)?;
+    }
+    if kind == ChangeKind::Update {
+        Change::share_long_values(out, start);
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ mod costly_requests;
 mod costly_writes;
 mod defaults;
 mod dev;
+mod differences;
 mod differential;
 mod doctor;
 mod failover;

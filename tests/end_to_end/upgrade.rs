@@ -135,6 +135,8 @@ async fn a_released_log_opens_and_its_clients_handles_hold_under_its_catalog() {
     let forever = Retention { age: Duration::from_secs(u32::MAX.into()), bytes: 1 << 30 };
     let log = EmbeddedLog::open(Folder::lock(&folder.path().join("log")).unwrap(), forever);
     let log = Arc::new(log.unwrap().expect("the log was not opened"));
+    let label = std::fs::read(folder.path().join("log/label.json")).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&label).unwrap()["format"], 2);
     let (history, log) = (log.label.history, Log::Embedded(log));
 
     let position = Lsn(recorded["lsn"].as_u64().unwrap());

@@ -189,7 +189,7 @@ fn reading_a_subscribe_takes_a_few_times_its_size() {
         let frame = format!(r#"{{"type":"SUBSCRIBE","payload":{{{payload}}}}}"#);
         let read = || {
             if let Ok(Request::Subscribe(mut request)) = Request::parse(&frame, 1000) {
-                request.take_subsets(1000).into_iter().flatten().flatten().for_each(drop);
+                request.take_subsets(1000, |_| 0).into_iter().flatten().flatten().for_each(drop);
             }
         };
         let peak = allocation_counter::measure(read).bytes_max;

@@ -26,7 +26,7 @@ export type Request =
 
 export type Auth = { token: string };
 
-export type Subscribe = { subsets?: Subset[], from?: Resume, snapshot?: boolean, numbered?: boolean, ref?: unknown };
+export type Subscribe = { subsets?: Subset[], add?: Subset[], remove?: Array<SubsetId>, from?: Resume, snapshot?: boolean, numbered?: boolean, patches?: boolean, alter?: boolean, conditions?: boolean, ref?: unknown };
 
 export type Resume = { lsn: Lsn, handles?: Record<SubsetId, Handle>, history?: HistoryId, last?: LastTxn, orLater?: boolean };
 
@@ -43,9 +43,10 @@ export type ChangeRequest = { type: ChangeKind, table: TableName, prior?: Row, p
 export type Check = "columns";
 
 export type Response =
-  | { "type": "AUTH_OK", "payload": { role: string } }
+  | { "type": "AUTH_OK", "payload": AuthOk }
   | { "type": "TXN", "payload": Txn }
   | { "type": "RESET", "payload": Reset }
+  | { "type": "ALTER", "payload": Alter }
   | { "type": "SNAPSHOT", "payload": Snapshot }
   | { "type": "READY", "payload": Ready }
   | { "type": "PROGRESS", "payload": { lsn: Lsn } }
@@ -58,7 +59,7 @@ export type Response =
 
 export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<Change>, more?: boolean };
 
-export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row };
+export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row, key?: Row, set?: Row };
 
 export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey> };
 
@@ -68,13 +69,21 @@ export type ColumnDefault = { "kind": "uuid" } | { "kind": "now" } | { "kind": "
 
 export type ResetReason = "new" | "expired" | "schema" | "access" | "history";
 
+export type AuthOk = { role: string, expiresIn?: number };
+
+export type Alter = { subset: SubsetId, key: Array<string>, columns: Array<ColumnInfo>, writable: boolean, foreignKeys: Array<ForeignKey>, fill: Row };
+
 export type ForeignKey = { columns: Array<string>, table: TableName, references: Array<string>, onUpdate: Action, onDelete: Action };
 
 export type Action = "no_action" | "restrict" | "cascade" | "set_null" | "set_default";
 
+export type Condition = { "op": "and", of: Array<Condition> } | { "op": "or", of: Array<Condition> } | { "op": "not", of: Condition } | { "op": "null", column: string } | { "op": "in", column: string, kind: ValueKind, values: Array<string> } | { "op": "less", column: string, kind: ValueKind, value: string } | { "op": "greater", column: string, kind: ValueKind, value: string } | { "op": "unknown" };
+
+export type ValueKind = "boolean" | "number" | "text" | "uuid" | "date" | "timestamp" | "timestamptz";
+
 export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[] };
 
-export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, time?: string, ref?: unknown };
+export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, conditions?: Record<SubsetId, Condition>, time?: string, ref?: unknown };
 
 export type Accepted = { id: TxnId, xid: Xid, lsn: Lsn, keys: Row[] };
 

@@ -3,6 +3,7 @@
 //! Row values stay raw JSON text, so that no digit is
 //! lost on the way.
 
+mod condition;
 mod count;
 mod ids;
 mod request;
@@ -10,6 +11,7 @@ mod response;
 #[cfg(test)]
 mod typescript;
 
+pub use condition::{Condition, ValueKind};
 pub use ids::{Handle, HistoryId, Lsn, SubsetId, TableName, TxnId, Xid};
 pub use request::parse_strictly;
 pub use request::{
@@ -17,8 +19,8 @@ pub use request::{
     Write,
 };
 pub use response::{
-    Accepted, Action, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, ForeignKey,
-    ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
+    Accepted, Action, Alter, AuthOk, Change, Code, ColumnDefault, ColumnInfo, ErrorReport,
+    ForeignKey, ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
 };
 
 use serde::{Deserialize, Serialize};

@@ -41,10 +41,22 @@ pub struct Subscribe {
     /// Each is a [`Subset`]; see [`Subscribe::take_subsets`].
     #[cfg_attr(test, ts(optional, type = "Subset[]"))]
     pub subsets: Option<Vec<Box<RawValue>>>,
+    /// In place of `subsets`: these join the connection's, and those in `remove` stop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Subset[]"))]
+    pub add: Option<Vec<Box<RawValue>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remove: Option<Vec<SubsetId>>,
     pub from: Option<Resume>,
     pub snapshot: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub numbered: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub patches: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alter: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conditions: Option<bool>,
     #[serde(rename = "ref")]
     #[cfg_attr(test, ts(optional, type = "unknown"))]
     pub reference: Option<Box<RawValue>>,
@@ -185,6 +197,8 @@ impl Subscribe {
         #[serde(default)]
         struct Counts {
             subsets: Count,
+            add: Count,
+            remove: Count,
             from: Option<Handles>,
         }
         /// serde also fills a [`Resume`] from an array, so the fields are in the same order.
@@ -196,26 +210,38 @@ impl Subscribe {
             handles: Count,
         }
 
-        let (Counts { subsets, from }, _) = parse_object(json, "SUBSCRIBE", &[])?;
+        let (Counts { subsets, add, remove, from }, _) = parse_object(json, "SUBSCRIBE", &[])?;
         let handles = from.map_or(0, |from| from.handles.0);
-        if subsets.0.max(handles) > most + MAX_SINGLY_REFUSED {
+        if subsets.0.max(add.0).max(remove.0).max(handles) > most + MAX_SINGLY_REFUSED {
             return Err(too_many_subsets(most));
         }
-        parse_strictly(json, "SUBSCRIBE")
+        let request: Subscribe = parse_strictly(json, "SUBSCRIBE")?;
+        if request.subsets.is_some() && request.is_incremental() {
+            return Err(Code::Invalid.because("give either `subsets`, or `add` and `remove`"));
+        }
+        Ok(request)
+    }
+
+    /// Whether the subsets that it does not name go on.
+    pub fn is_incremental(&self) -> bool {
+        self.add.is_some() || self.remove.is_some()
     }
 
     /// Reads each only when it is wanted. `None` asks for every table that the role may read.
+    /// Given their ids, `staying` counts the connection's subsets that go on beside them.
     pub fn take_subsets(
         &mut self,
         most: usize,
-    ) -> Result<Option<impl Iterator<Item = SubsetRequest> + use<>>, ProtocolError> {
+        staying: impl FnOnce(&HashSet<SubsetId>) -> usize,
+    ) -> Result<Option<impl Iterator<Item = SubsetRequest>>, ProtocolError> {
         #[derive(Deserialize)]
         struct Named {
             id: Option<String>,
             table: String,
         }
 
-        let Some(subsets) = self.subsets.take() else { return Ok(None) };
+        let added = self.is_incremental().then(|| self.add.take().unwrap_or_default());
+        let Some(subsets) = self.subsets.take().or(added) else { return Ok(None) };
         let (mut ids, mut seen) = (Vec::new(), HashSet::new());
         for json in &subsets {
             let (named, _) = parse_object::<Named>(json.get(), "subset", &[])?;
@@ -227,8 +253,9 @@ impl Subscribe {
             }
             ids.push(id);
         }
+        let room = most.saturating_sub(staying(&seen));
         Ok(Some(ids.into_iter().zip(subsets).enumerate().map(move |(index, (id, json))| {
-            let subset = if index >= most {
+            let subset = if index >= room {
                 Err(too_many_subsets(most))
             } else if id.0.len() > MAX_SUBSET_ID_BYTES {
                 Err(Code::TooLarge

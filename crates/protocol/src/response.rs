@@ -12,9 +12,10 @@ use std::collections::BTreeMap;
 #[cfg_attr(test, derive(ts_rs::TS))]
 #[serde(tag = "type", content = "payload", rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Response {
-    AuthOk { role: String },
+    AuthOk(AuthOk),
     Txn(Txn),
     Reset(Reset),
+    Alter(Alter),
     Snapshot(Snapshot),
     Ready(Ready),
     Progress { lsn: Lsn },
@@ -24,6 +25,16 @@ pub enum Response {
     Error(ErrorReport),
     Pong {},
     Unsupported { request: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
+#[serde(rename_all = "camelCase")]
+pub struct AuthOk {
+    pub role: String,
+    /// In milliseconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_in: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +66,13 @@ pub struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional, type = "Row"))]
     pub post: Option<Box<RawValue>>,
+    /// In a patch, in place of `prior`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Row"))]
+    pub key: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Row"))]
+    pub set: Option<Box<RawValue>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,6 +86,21 @@ pub struct Reset {
     pub reason: ResetReason,
     pub writable: bool,
     pub foreign_keys: Vec<ForeignKey>,
+}
+
+/// A new description for rows that stay.
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
+#[serde(rename_all = "camelCase")]
+pub struct Alter {
+    pub subset: SubsetId,
+    pub key: Vec<String>,
+    pub columns: Vec<ColumnInfo>,
+    pub writable: bool,
+    pub foreign_keys: Vec<ForeignKey>,
+    /// What every row has in each new column.
+    #[cfg_attr(test, ts(type = "Row"))]
+    pub fill: BTreeMap<String, Box<RawValue>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -148,6 +181,10 @@ pub struct Ready {
     pub history: HistoryId,
     #[cfg_attr(test, ts(type = "Record<SubsetId, Handle>"))]
     pub handles: BTreeMap<SubsetId, Handle>,
+    /// Each is a [`Condition`](crate::Condition).
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "Record<SubsetId, Condition>"))]
+    pub conditions: BTreeMap<SubsetId, Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional))]
     pub time: Option<String>,
@@ -265,10 +302,6 @@ impl Response {
     /// `None` for a type of message that this version does not know.
     pub fn parse(frame: &str) -> serde_json::Result<Option<Response>> {
         #[derive(Deserialize)]
-        struct Role {
-            role: String,
-        }
-        #[derive(Deserialize)]
         struct Position {
             lsn: Lsn,
         }
@@ -286,9 +319,10 @@ impl Response {
         let envelope: Envelope<'_> = parse(frame)?;
         let payload = envelope.payload();
         Ok(Some(match envelope.kind.as_str() {
-            "AUTH_OK" => Response::AuthOk { role: parse::<Role>(payload)?.role },
+            "AUTH_OK" => Response::AuthOk(parse(payload)?),
             "TXN" => Response::Txn(parse(payload)?),
             "RESET" => Response::Reset(parse(payload)?),
+            "ALTER" => Response::Alter(parse(payload)?),
             "SNAPSHOT" => Response::Snapshot(parse(payload)?),
             "READY" => Response::Ready(parse(payload)?),
             "PROGRESS" => Response::Progress { lsn: parse::<Position>(payload)?.lsn },

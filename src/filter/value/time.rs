@@ -23,6 +23,13 @@ pub struct Moment {
 }
 
 impl Moment {
+    /// In UTC. `None` outside the years that ISO 8601 writes with four digits.
+    pub fn iso(self) -> Option<String> {
+        let year = i16::try_from(self.year).ok().filter(|year| *year > 0)?;
+        let midnight = Date::new(year, self.month, self.day).ok()?.at(0, 0, 0, 0);
+        Some(format!("{}Z", midnight.checked_add(SignedDuration::from_micros(self.micros)).ok()?))
+    }
+
     /// Takes ISO 8601, which is what Postgres prints, and no other of the forms that it reads.
     pub fn parse(text: &str, kind: &Kind) -> Result<Moment, Fault> {
         let infinite = |year| Ok(Moment { year, month: 0, day: 0, micros: 0 });

@@ -14,7 +14,8 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-const FORMAT: u32 = 1;
+/// Format 1 had no update that stores a value once for both its rows, and no gap of the kind `Widened`.
+const FORMAT: u32 = 2;
 const LABEL_FILE: &str = "label.json";
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +55,11 @@ fn lock(path: &Path) -> Result<File> {
     }
 }
 
+fn write_label(mut file: File, content: &Label) -> Result<()> {
+    file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, content })?)?;
+    Ok(file.sync_all()?)
+}
+
 impl Folder {
     pub fn lock(path: &Path) -> Result<Arc<Folder>> {
         Ok(Arc::new(Folder { path: path.to_owned(), handle: Mutex::new(lock(path)?) }))
@@ -67,7 +73,8 @@ impl Folder {
         Scratch { path: self.path.clone() }
     }
 
-    /// `None` if it is missing or damaged.
+    /// `None` if it is missing or damaged. One of an older format is replaced, so that an older pgwake
+    /// does not take what is now written for damage.
     pub(super) fn label(&self) -> Result<Option<Label>> {
         let json = match fs::read(self.path.join(LABEL_FILE)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -76,7 +83,17 @@ impl Folder {
         if serde_json::from_slice::<Versioned<()>>(&json).is_ok_and(|label| label.format > FORMAT) {
             bail!("the log in {} is from a newer pgwake; upgrade this one", self.path.display());
         }
-        Ok(serde_json::from_slice::<Versioned<Label>>(&json).ok().map(|label| label.content))
+        let Ok(Versioned { format, content }) = serde_json::from_slice::<Versioned<Label>>(&json)
+        else {
+            return Ok(None);
+        };
+        if format < FORMAT {
+            let next = self.path.join(LABEL_FILE).with_extension("next");
+            write_label(File::create(&next)?, &content)?;
+            fs::rename(next, self.path.join(LABEL_FILE))?;
+            self.handle.lock().sync_all()?;
+        }
+        Ok(Some(content))
     }
 
     pub(super) fn start_anew(&self, label: Label) -> Result<()> {
@@ -87,10 +104,9 @@ impl Folder {
             self.remove_segment(start)?;
         }
         self.handle.lock().sync_all()?;
-        let mut file = File::create(self.path.join(LABEL_FILE))?;
+        let file = File::create(self.path.join(LABEL_FILE))?;
         failpoint::visit("log-emptied");
-        file.write_all(&serde_json::to_vec(&Versioned { format: FORMAT, content: label })?)?;
-        Ok(file.sync_all()?)
+        write_label(file, &label)
     }
 
     pub(super) fn segment_path(&self, start: Offset) -> PathBuf {

@@ -100,6 +100,10 @@ impl Index {
         Some(Mark { offset: self.recent.seek(lsn).unwrap_or(mark.offset), ..mark.clone() })
     }
 
+    pub fn catalogs_at(&self, lsn: Lsn) -> Vec<Arc<Catalog>> {
+        crate::log::catalogs_at(&self.marks, lsn, |mark| (mark.after, &mark.catalog))
+    }
+
     /// The segment, catalog and end of the stored stretch that `offset` lies in.
     pub fn stretch(&self, offset: Offset) -> Option<(Offset, Arc<Catalog>, Offset)> {
         let next_mark = self.marks.partition_point(|mark| mark.offset <= offset);

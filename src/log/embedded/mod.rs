@@ -208,6 +208,10 @@ impl EmbeddedLog {
         self.state.index.lock().seek(lsn).ok_or(Expired)
     }
 
+    pub fn catalogs_at(&self, lsn: Lsn) -> Vec<Arc<Catalog>> {
+        self.state.index.lock().catalogs_at(lsn)
+    }
+
     pub async fn read(&self, from: Offset, until: Offset) -> Result<Vec<Arc<Block>>> {
         let (segment, catalog, end) = {
             let index = self.state.index.lock();

@@ -1,6 +1,7 @@
 //! What an instance knows of the stream: its segments, and the newest blocks. No I/O.
 
 use super::message::SegmentName;
+use crate::catalog::Catalog;
 use crate::log::recent::Recent;
 use crate::log::{Block, Expired, Offset};
 use crate::protocol::Lsn;
@@ -70,6 +71,12 @@ impl Index {
     pub fn stretch_at(&self, lsn: Lsn) -> Result<Stretch, Expired> {
         let following = self.segments.partition_point(|segment| segment.opening.span.after <= lsn);
         (lsn >= self.start_lsn()).then(|| self.stretch_before(following)).ok_or(Expired)
+    }
+
+    pub fn catalogs_at(&self, lsn: Lsn) -> Vec<Arc<Catalog>> {
+        crate::log::catalogs_at(&self.segments, lsn, |Segment { opening, .. }| {
+            (opening.span.after, &opening.catalog)
+        })
     }
 
     pub fn stretch_of(&self, offset: Offset) -> Result<Stretch, Expired> {

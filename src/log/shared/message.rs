@@ -18,7 +18,8 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
 const MAGIC: &[u8] = b"pgwake";
-const FORMAT: u8 = 1;
+/// Format 1 had no update that stores a value once for both its rows, and no gap of the kind `Widened`.
+const FORMAT: u8 = 2;
 const CHECKED_FROM: usize = MAGIC.len() + 1 + 4;
 
 #[derive(Debug, thiserror::Error)]
@@ -102,7 +103,7 @@ impl Message {
     pub fn decode(mut bytes: Bytes) -> Result<Option<Message>, Newer> {
         match bytes.strip_prefix(MAGIC) {
             Some([format, ..]) if *format > FORMAT => Err(Newer),
-            Some([FORMAT, ..]) => {
+            Some([1..=FORMAT, ..]) => {
                 bytes.advance(MAGIC.len() + 1);
                 Ok(Message::decode_checked(bytes).ok())
             }

@@ -133,6 +133,10 @@ impl SharedLog {
         Ok(self.index.lock().stretch_at(lsn)?.segment.opening.catalog.clone())
     }
 
+    pub fn catalogs_at(&self, lsn: Lsn) -> Vec<Arc<Catalog>> {
+        self.index.lock().catalogs_at(lsn)
+    }
+
     /// JetStream finds messages only by sequence, so this is a binary search.
     pub async fn seek(&self, lsn: Lsn) -> Result<Offset> {
         let Stretch { segment, start, end } = {

@@ -260,7 +260,7 @@ impl<'a> Driver<'a> {
             Action::Start(job) => {
                 let new = || Box::new((RunningJobs::default(), every(TICK)));
                 let (jobs, _) = &mut **following.background.get_or_insert_with(new);
-                jobs.start(context, *job, self.socket.open_spool(), self.failures.clone());
+                jobs.start(context, *job, self.socket, self.failures.clone());
             }
             _ => tokio::task::yield_now().await,
         }

@@ -13,7 +13,7 @@ use futures::SinkExt;
 use futures::channel::mpsc;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, watch};
 
 const RATE_PERIOD: Duration = Duration::from_secs(60);
@@ -54,10 +54,9 @@ impl Inbound<'_> {
         let (opened, allowed) = (Instant::now(), self.shared.limits.auth_timeout);
         let (mut rate, mut place) = (Rate { since: opened, count: 0 }, None);
         loop {
-            let expiry = self.identity.borrow().as_ref().map(|identity| identity.expires);
+            let expiry = self.identity.borrow().as_ref().map(|identity| identity.time_left());
             let lifetime = match expiry {
-                Some(Some(time)) => time.duration_since(SystemTime::now()).unwrap_or_default(),
-                Some(None) => Duration::MAX,
+                Some(left) => left.unwrap_or(Duration::MAX),
                 None => allowed.saturating_sub(opened.elapsed()),
             };
             let lapsed = || match expiry {

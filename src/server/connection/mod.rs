@@ -34,11 +34,20 @@ const QUEUED_ANSWERS: usize = 64;
 /// How long a connection has to finish its writes once it is its turn to leave.
 pub const FINISHING_TIME: Duration = Duration::from_secs(3);
 
-pub async fn serve(shared: &Arc<Shared>, stream: TcpStream, already_read: Vec<u8>) {
+pub async fn serve(
+    shared: &Arc<Shared>,
+    stream: TcpStream,
+    already_read: Vec<u8>,
+    may_compress: bool,
+) {
     let (outgoing, mut incoming) =
-        wire::split(stream, already_read, shared.limits.readable_bytes());
-    let mut socket =
-        Socket::new(outgoing, Outbox::new(shared.metrics.clone()), shared.spools.clone());
+        wire::split(stream, already_read, shared.limits.readable_bytes(), may_compress);
+    let mut socket = Socket::new(
+        outgoing,
+        Outbox::new(shared.metrics.clone()),
+        shared.spools.clone(),
+        may_compress,
+    );
     let _permit = match shared.connection_limit.take() {
         Ok(permit) => permit,
         Err(refusal) => return Box::pin(socket.close(incoming, refusal.into())).await,

@@ -2,11 +2,12 @@
 
 use super::state::{Admitted, Subscriber};
 use crate::offload::{JSON_BYTES_PER_BYTE, offload};
-use crate::protocol::{Code, ProtocolError, Response, Resume, Subscribe};
+use crate::protocol::{Code, ProtocolError, Response, Resume, Subscribe, SubsetId};
 use crate::server::close::{CloseReason, log_ended};
 use crate::server::load::{LoadContext, replay_start, restore};
 use crate::server::subset::admission::{Admission, Asked, take_memory};
 use crate::server::subset::subscription::Subscription;
+use crate::server::subset::subscriptions::Options;
 use crate::server::transport::outbox::Outbox;
 use std::collections::{HashMap, HashSet};
 
@@ -24,9 +25,21 @@ pub async fn subscribe(
     let is_replay = request.from.as_ref().is_some_and(|from| from.handles.is_none());
     let with_rows = !is_replay && request.snapshot != Some(false);
     let read = |subset| Asked::new(subset, with_rows, limits);
-    let bytes: usize = request.subsets.iter().flatten().map(|json| json.get().len()).sum();
+    let options = Options {
+        patches: request.patches == Some(true),
+        alter: request.alter == Some(true),
+        conditions: request.conditions == Some(true),
+        is_incremental: request.is_incremental(),
+    };
+    let removed = HashSet::<_>::from_iter(request.remove.iter().flatten().cloned());
+    let stays = |id: &SubsetId| options.is_incremental && !removed.contains(id);
+    let bytes: usize =
+        request.subsets.iter().chain(&request.add).flatten().map(|json| json.get().len()).sum();
     let asked = offload(user, bytes / JSON_BYTES_PER_BYTE, || {
-        let subsets = request.take_subsets(limits.max_subsets)?;
+        let subsets = request.take_subsets(limits.max_subsets, |named| {
+            let held = subscriber.feed.subscriptions.iter();
+            held.filter(|held| stays(&held.id) && !named.contains(&held.id)).count()
+        })?;
         Ok::<_, ProtocolError>(subsets.map(|subsets| Vec::from_iter(subsets.map(read))))
     });
     let (asked, from) = (asked.await?, request.from.as_ref());
@@ -46,13 +59,21 @@ pub async fn subscribe(
         let reach = async { Ok(source.fanout.reach(from.lsn).await.ok_or_else(log_ended)?) };
         shared.unless_outage(reach).await?;
     }
-    let admission = Admission { source, identity, reading: &reading, from, is_undone };
+    let admission = Admission {
+        source,
+        identity,
+        reading: &reading,
+        from,
+        is_undone,
+        may_alter: options.alter,
+    };
     let bare = from.filter(|from| from.handles.is_none());
     let asked =
         asked.unwrap_or_else(|| admission.every_readable_table().into_iter().map(read).collect());
     if request.numbered == Some(true) {
         admission.require_replay_role("number changes")?;
     }
+    subscriber.feed.subscriptions.options = options;
     subscriber.feed.subscriptions.numbered_at =
         (request.numbered == Some(true)).then_some(reading.time);
     let replay = match bare {
@@ -69,16 +90,18 @@ pub async fn subscribe(
 
     // Those that the request drops are freed before any new one is bound.
     let wanted: HashMap<_, _> = asked.iter().map(|asked| (&asked.id, &asked.selection)).collect();
-    let is_wanted = |held: &Subscription| {
-        wanted.get(&held.id).is_some_and(|asked| asked.as_ref() == Ok(&*held.selection))
+    let is_wanted = |held: &Subscription| match wanted.get(&held.id) {
+        Some(asked) => asked.as_ref() == Ok(&*held.selection),
+        None => stays(&held.id),
     };
     let earlier_ids =
         HashSet::<_>::from_iter(subscriber.feed.subscriptions.iter().map(|held| held.id.clone()));
-    let mut kept: HashMap<_, _> = subscriber
-        .feed
-        .subscriptions
-        .edit(|all| all.drain(..).filter(is_wanted).map(|held| (held.id.clone(), held)).collect());
-    let rules = kept.values().filter_map(|held| held.view().rule.as_ref());
+    let held =
+        subscriber.feed.subscriptions.edit(|all| Vec::from_iter(all.drain(..).filter(is_wanted)));
+    let (kept, mut subscriptions): (Vec<_>, Vec<_>) =
+        held.into_iter().partition(|held| wanted.contains_key(&held.id));
+    let mut kept = HashMap::<_, _>::from_iter(kept.into_iter().map(|held| (held.id.clone(), held)));
+    let rules = kept.values().chain(&subscriptions).filter_map(|held| held.view().rule.as_ref());
     let mut memory_bytes = rules.map(|rule| rule.memory_bytes()).sum();
     let mut admit = |Asked { id, selection, cached }| {
         if let Some(held) = kept.remove(&id) {
@@ -97,8 +120,7 @@ pub async fn subscribe(
             .for_each(|waiting| waiting.is_trusted |= is_replacement);
         take_memory(admitted.0.view(), &mut memory_bytes).map(|()| admitted)
     };
-    let (mut subscriptions, mut starts) =
-        (Vec::new(), Vec::from_iter(replay.as_ref().map(|start| start.0)));
+    let mut starts = Vec::from_iter(replay.as_ref().map(|start| start.0));
     let mut asked = asked.into_iter().peekable();
     while asked.peek().is_some() {
         let (mut batch, mut bytes) = (Vec::new(), 0);

@@ -5,6 +5,7 @@ pub mod origin;
 pub mod site;
 
 use crate::limits::Limits;
+use crate::server::transport::deflate;
 use crate::server::{Shared, connection};
 use futures::FutureExt;
 use http_body_util::Full;
@@ -116,7 +117,7 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
     if shared.drain.has_begun() {
         return text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
     }
-    let response = match create_response_with_body(&request, Full::default) {
+    let mut response = match create_response_with_body(&request, Full::default) {
         Ok(response) => response,
         Err(Error::Protocol(ProtocolError::MissingSecWebSocketVersionHeader)) => {
             return other_version();
@@ -125,6 +126,12 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
             return text(StatusCode::BAD_REQUEST, "/sync is a WebSocket; try `pgwake tail`\n");
         }
     };
+    let mut offers = request.headers().get_all(header::SEC_WEBSOCKET_EXTENSIONS).iter();
+    let may_compress = offers.any(|offer| offer.to_str().is_ok_and(deflate::is_offered));
+    if may_compress {
+        let agreement = header::HeaderValue::from_static(deflate::AGREEMENT);
+        response.headers_mut().insert(header::SEC_WEBSOCKET_EXTENSIONS, agreement);
+    }
     let for_connection = shared.clone();
     let upgrading = hyper::upgrade::on(request);
     shared.connections.spawn(async move {
@@ -135,7 +142,7 @@ fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Resp
         if let Some((stream, already_read)) =
             upgraded.map(|parts| (parts.io.into_inner(), parts.read_buf.to_vec()))
         {
-            connection::serve(&for_connection, stream, already_read).await;
+            connection::serve(&for_connection, stream, already_read, may_compress).await;
         }
         drop(permit);
     });

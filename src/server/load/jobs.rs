@@ -5,7 +5,7 @@ use super::{LoadContext, amender, loader};
 use crate::server::close::CloseReason;
 use crate::server::subset::job::{Job, Report, Ticket, Work};
 use crate::server::transport::outbox::Outbox;
-use crate::server::transport::spool::Spool;
+use crate::server::transport::socket::Socket;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::stream::SelectAll;
@@ -24,16 +24,18 @@ impl RunningJobs {
         &mut self,
         context: LoadContext<'_>,
         Job { id, identity, work }: Job,
-        spool: Spool,
+        socket: &Socket,
         failures: UnboundedSender<CloseReason>,
     ) {
         let (shared, queries) = (context.shared.clone(), context.queries.clone());
         let (items, receiver) = mpsc::unbounded();
+        let out = Outbox::compressing_if(socket.may_compress, shared.metrics.clone());
+        let mut pipe = Pipe::new(out, items, socket.open_spool());
         self.pipes.push(receiver);
         while self.tasks.try_join_next().is_some() {}
         self.tasks.spawn(async move {
             let context = LoadContext { shared: &shared, queries: &queries, identity: &identity };
-            let mut pipe = Pipe::new(Outbox::new(shared.metrics.clone()), items, spool);
+
             let tickets = work.tickets();
             let run = async {
                 match work {

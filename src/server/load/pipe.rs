@@ -55,7 +55,12 @@ impl Pipe {
     }
 
     pub async fn pass_on_if_full(&mut self, ticket: &Ticket) -> Result<(), CloseReason> {
-        if self.out.is_full() { self.pass_on(ticket).await } else { Ok(()) }
+        if self.out.is_full() {
+            self.pass_on(ticket).await?;
+            // Others get the thread between two frames, which can take milliseconds each to compress.
+            tokio::task::yield_now().await;
+        }
+        Ok(())
     }
 
     pub async fn pass_on(&mut self, ticket: &Ticket) -> Result<(), CloseReason> {

@@ -22,6 +22,7 @@ pub struct Admission<'a> {
     pub from: Option<&'a Resume>,
     /// The client saw transactions that a restore has undone.
     pub is_undone: bool,
+    pub may_alter: bool,
 }
 
 /// A subset of the request, in the form in which it is kept.
@@ -58,6 +59,9 @@ pub fn take_memory(view: &View, taken: &mut usize) -> Result<(), ProtocolError> 
     *taken = total;
     Ok(())
 }
+
+/// For the view of a handle. Each costs binding the subset again.
+const MAX_CATALOGS_TRIED: usize = 8;
 
 /// A subscription, and the position from which it needs the log.
 pub type Admitted = (Subscription, Option<Lsn>);
@@ -138,7 +142,24 @@ impl Admission<'_> {
             self.redeem(&selection, lsn, handle)
         };
         let view_at = |lsn| self.view_then(&selection, &self.catalog_at(lsn)?);
-        let resumption = Resumption { lsn, is_cached, receipt, today, view_at: &view_at };
+        let view_for = |receipt: Receipt| {
+            let catalogs = [lsn, receipt.loaded_at]
+                .into_iter()
+                .flat_map(|lsn| self.source.log.catalogs_at(lsn));
+            let mut views = catalogs
+                .take(MAX_CATALOGS_TRIED)
+                .filter_map(|catalog| self.view_then(&selection, &catalog).ok());
+            views.find(|then| then.fingerprint == receipt.fingerprint)
+        };
+        let resumption = Resumption {
+            lsn,
+            is_cached,
+            receipt,
+            today,
+            may_alter: self.may_alter,
+            view_at: &view_at,
+            view_for: &view_for,
+        };
         Ok(match kind::of(&selection).resume(resumption)? {
             Start::Load(view, reason) => {
                 let phase = Phase::waiting_for(Need::Rows(reason), true);

@@ -22,7 +22,7 @@ pub enum Finding {
 
 impl Prescan {
     pub fn note_gaps(&mut self, subscriptions: &Subscriptions, part: &Part, position: Lsn) {
-        for gap in &part.gaps {
+        for gap in part.gaps.iter().filter(|gap| gap.hides_changes()) {
             for (place, subscription) in subscriptions.iter().enumerate() {
                 let filter = subscription.filter_state.yet_to_step(&part.commit);
                 if filter.is_some_and(|filter| filter.reads(gap.table))

@@ -9,13 +9,15 @@
 use super::filter_state::{FilterState, faulted};
 use super::job::{Horizon, Stub, Task, Ticket};
 use super::kind::{self, Interruption, Kind, Recovery};
-use crate::access::{Fingerprint, Receipt, Selection, Signer, View};
+use crate::access::{Fingerprint, Receipt, Selection, View};
 use crate::catalog::Catalog;
 use crate::filter::Interest;
 use crate::log::{Commit, Cut, Gap};
-use crate::protocol::{Code, Handle, Lsn, ProtocolError, ResetReason, Response, SubsetId};
-use crate::server::transport::frames::{Shape, SnapshotFrames, reset};
+use crate::protocol::{Code, Lsn, ProtocolError, ResetReason, Response, SubsetId};
+use crate::server::transport::descriptions::{alter, reset};
+use crate::server::transport::frames::{Shape, SnapshotFrames};
 use crate::server::transport::outbox::Outbox;
+use serde_json::value::RawValue;
 use std::sync::Arc;
 
 const MAX_FAULTS_A_MINUTE: usize = 10;
@@ -58,6 +60,19 @@ pub enum Owed {
     Now,
 }
 
+/// Those of a review.
+#[derive(Clone, Copy)]
+pub struct Circumstances {
+    /// The catalog and the role apply to it already.
+    pub is_due: bool,
+    /// The stream misses some of its changes.
+    pub has_gap: bool,
+    /// The client takes an `ALTER`, and the changes that follow have the catalog's columns.
+    pub may_alter: bool,
+    /// The catalog may have been read some time after those changes.
+    pub is_before_changes: bool,
+}
+
 pub struct Subscription {
     pub id: SubsetId,
     pub selection: Arc<Selection>,
@@ -72,6 +87,10 @@ pub struct Subscription {
     pub is_reloading: bool,
     /// How often it has fallen behind since it was live.
     pub setbacks: u8,
+    /// What the last `READY` said of it, unless it has been loading since.
+    pub told: Option<Receipt>,
+    /// The client has the description of its `where`.
+    is_described: bool,
     /// When it was lately loaded again for a row that its filter could not judge.
     faults: Vec<jiff::Timestamp>,
     view: View,
@@ -123,6 +142,8 @@ impl Subscription {
             amended_at: None,
             is_reloading: matches!(&phase, Phase::Waiting(waiting) if waiting.is_trusted),
             setbacks: 0,
+            told: None,
+            is_described: false,
             faults: Vec::new(),
             filter_state: FilterState::of(&view, constants),
             whole_table: Arc::new(Interest::in_all_of(view.table.oid)),
@@ -241,22 +262,28 @@ impl Subscription {
         kind::falls_into(self.kind, &self.view, gap)
     }
 
-    pub fn handle(&self, signer: &Signer, role: &str) -> Option<Handle> {
+    /// `None` unless it is live.
+    pub fn receipt(&self, role: &str) -> Option<Receipt> {
         let Phase::Live { loaded_at } = self.phase else { return None };
-        let receipt = Receipt::new(loaded_at, self.fingerprint, self.filter_state.digest(), role);
-        Some(signer.sign(&self.selection, receipt))
+        Some(Receipt::new(loaded_at, self.fingerprint, self.filter_state.digest(), role))
+    }
+
+    /// That of its `where`, once after each `RESET`.
+    pub fn take_description(&mut self) -> Option<Box<RawValue>> {
+        let filter = self.filter_state.filter().filter(|_| !self.is_described)?;
+        self.is_described = true;
+        filter.program.description.clone()
     }
 
     pub fn reset(&self, reason: ResetReason) -> Response {
         reset(&self.id, &self.view, reason)
     }
 
-    /// Takes it up under another catalog or role. `is_due` if that applies to it already, and `has_gap`
-    /// if the stream misses some of its changes. `None` if it is left for later.
+    /// Takes it up under another catalog or role. `None` if it is left for later.
     pub fn review(
         &mut self,
         (catalog, role): (&Arc<Catalog>, &str),
-        (is_due, has_gap): (bool, bool),
+        circumstances @ Circumstances { is_due, has_gap, .. }: Circumstances,
         position: Lsn,
         out: &mut Outbox,
     ) -> Result<Option<Owed>, ProtocolError> {
@@ -282,6 +309,14 @@ impl Subscription {
                 _ => None,
             });
         };
+        if let Some(message) = now.as_ref().ok().and_then(|now| self.alter_to(now, circumstances)) {
+            out.push(&message);
+            self.set_view(now?);
+            if self.is_live() {
+                self.phase = Phase::Loading(Cut::at(position));
+            }
+            return Ok(Some(Owed::Soon));
+        }
         let obstacle =
             match now {
                 Ok(view) => {
@@ -295,6 +330,21 @@ impl Subscription {
                 Err(refusal) => Some(refusal),
             };
         self.interrupt(Interruption::Migration(reason, obstacle), position, out).map(Some)
+    }
+
+    /// The message by which its client can go on with its rows under this view.
+    fn alter_to(&self, now: &View, circumstances: Circumstances) -> Option<Response> {
+        let is_possible = circumstances.may_alter
+            && self.kind.holds_rows()
+            && self.fingerprint == self.view.fingerprint;
+        let fill = self.view.fill_for(now).filter(|_| is_possible)?;
+        // Changes could have a label that was renamed before the catalog was read.
+        if circumstances.is_before_changes
+            && fill.iter().any(|(column, _)| column.follows_its_type())
+        {
+            return None;
+        }
+        alter(&self.id, now, &fill)
     }
 
     /// Its rows include all up to `position`. An error ends the subset.
@@ -323,6 +373,7 @@ impl Subscription {
                     self.phase = Phase::Live { loaded_at: position };
                 }
                 out.push(&self.reset(reason));
+                (self.told, self.is_described) = (None, false);
                 return Ok(Owed::Now);
             }
             Recovery::End(refusal) => return Err(refusal),
@@ -332,6 +383,7 @@ impl Subscription {
 
     pub fn reload(&mut self, reason: ResetReason) {
         self.is_reloading |= self.is_live();
+        self.is_described = false;
         self.phase = Phase::waiting_for(Need::Rows(reason), self.waiting().is_none());
         self.filter_state = FilterState::of(&self.view, None);
     }

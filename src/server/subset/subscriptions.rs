@@ -4,7 +4,7 @@ use super::filter_state::{Quota, cost_bytes};
 use super::interests::InterestIndex;
 use super::job::Ticket;
 use super::kind::Interruption;
-use super::subscription::{Owed, Phase, Subscription, Waiting};
+use super::subscription::{Circumstances, Owed, Phase, Subscription, Waiting};
 use crate::access::{Identity, Signer};
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::Path;
@@ -14,7 +14,7 @@ use crate::protocol::{Code, Lsn, ProtocolError, Ready, Response, SubsetId};
 use crate::server::transport::outbox::Outbox;
 use jiff::tz::Offset;
 use serde_json::value::RawValue;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 pub struct Subscriptions {
@@ -23,6 +23,7 @@ pub struct Subscriptions {
     pub quota: Quota,
     /// Postgres's time at the last `SUBSCRIBE`, if that asked for numbers.
     pub numbered_at: Option<jiff::Timestamp>,
+    pub options: Options,
     role: String,
     all: Vec<Subscription>,
     pub interests: InterestIndex,
@@ -41,6 +42,16 @@ pub struct Subscriptions {
     text_bytes: usize,
     /// [`cost_bytes`] of the costliest filter.
     filter_bytes: usize,
+}
+
+/// What the last `SUBSCRIBE` asked for.
+#[derive(Default, Clone, Copy)]
+pub struct Options {
+    pub patches: bool,
+    pub alter: bool,
+    pub conditions: bool,
+    /// A `READY` leaves out the subsets of which it has nothing new to say.
+    pub is_incremental: bool,
 }
 
 /// What must happen before the feed can go on.
@@ -73,6 +84,7 @@ impl Subscriptions {
             edits: 0,
             quota,
             numbered_at: None,
+            options: Options::default(),
             role,
             all: Vec::new(),
             interests: InterestIndex::default(),
@@ -302,14 +314,35 @@ impl Subscriptions {
         });
     }
 
-    pub fn ready(&self, signer: &Signer, lsn: Lsn, reference: Option<Box<RawValue>>) -> Response {
-        let handles = self.iter().filter_map(|subscription| {
-            Some((subscription.id.clone(), subscription.handle(signer, &self.role)?))
+    pub fn ready(
+        &mut self,
+        signer: &Signer,
+        lsn: Lsn,
+        reference: Option<Box<RawValue>>,
+    ) -> Response {
+        let (mut handles, mut conditions) = (BTreeMap::new(), BTreeMap::new());
+        aside(self.upkeep_bytes(), || {
+            for subscription in &mut self.all {
+                let Some(receipt) = subscription.receipt(&self.role) else { continue };
+                if subscription.told.replace(receipt) != Some(receipt)
+                    || !self.options.is_incremental
+                {
+                    handles.insert(
+                        subscription.id.clone(),
+                        signer.sign(&subscription.selection, receipt),
+                    );
+                    let condition =
+                        self.options.conditions.then(|| subscription.take_description());
+                    conditions
+                        .extend(condition.flatten().map(|json| (subscription.id.clone(), json)));
+                }
+            }
         });
         Response::Ready(Ready {
             lsn,
             history: signer.history,
-            handles: aside(self.upkeep_bytes(), || handles.collect()),
+            handles,
+            conditions,
             time: self.numbered_at.map(|time| time.display_with_offset(Offset::UTC).to_string()),
             reference,
         })
@@ -339,16 +372,21 @@ impl Subscriptions {
         position: Lsn,
         out: &mut Outbox,
     ) -> Owed {
-        let (mut owed, mut all_valid) = (Owed::Nothing, true);
+        let (mut owed, mut all_valid, may_alter) = (Owed::Nothing, true, self.options.alter);
         self.retain(out, |subscription, role, out| {
-            let circumstances = match occasion {
-                _ if subscription.waiting().is_some() => return Ok(()),
-                Occasion::Before(part) => (
-                    subscription.lacks(&part.commit, position),
-                    part.gaps.iter().any(|gap| subscription.falls_into(gap)),
-                ),
-                Occasion::Head => (subscription.is_live(), false),
-                Occasion::Ready => (true, false),
+            let part = if let Occasion::Before(part) = occasion { Some(part) } else { None };
+            let gaps = || part.iter().flat_map(|part| &part.gaps);
+            let circumstances = Circumstances {
+                is_due: match occasion {
+                    _ if subscription.waiting().is_some() => return Ok(()),
+                    Occasion::Before(part) => subscription.lacks(&part.commit, position),
+                    Occasion::Head => subscription.is_live(),
+                    Occasion::Ready => true,
+                },
+                has_gap: gaps().any(|gap| subscription.falls_into(gap)),
+                may_alter: may_alter
+                    && gaps().all(|gap| gap.table != subscription.view().table.oid),
+                is_before_changes: part.is_some(),
             };
             match subscription.review((catalog, role), circumstances, position, out)? {
                 Some(its_own) => owed = owed.max(its_own),

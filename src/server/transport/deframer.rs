@@ -3,6 +3,7 @@
 //! tungstenite's own reader takes the memory that a header announces before any of it has come, and
 //! keeps it for as long as the connection lasts. Here memory follows what has arrived.
 
+use super::deflate::Inflater;
 use bytes::{Buf, BytesMut};
 use std::io::Cursor;
 use tokio_tungstenite::tungstenite::protocol::frame::FrameHeader;
@@ -30,6 +31,9 @@ pub struct Deframer {
     /// Of the message under way, if there is one.
     text: Option<Vec<u8>>,
     frame: Option<DataFrame>,
+    may_be_compressed: bool,
+    /// If the message under way is compressed.
+    inflater: Option<Box<Inflater>>,
 }
 
 /// One whose header has been read.
@@ -52,8 +56,13 @@ impl Violation {
 }
 
 impl Deframer {
-    pub fn new(max_bytes: usize) -> Deframer {
-        Deframer { max_bytes, text: None, frame: None }
+    pub fn new(max_bytes: usize, may_be_compressed: bool) -> Deframer {
+        Deframer { max_bytes, text: None, frame: None, may_be_compressed, inflater: None }
+    }
+
+    /// Whether [`Deframer::next`] can go on without more input. It inflates a step at a time.
+    pub fn is_inflating(&self) -> bool {
+        self.inflater.as_ref().is_some_and(|inflater| inflater.is_busy())
     }
 
     /// What the frame under way still lacks.
@@ -69,31 +78,53 @@ impl Deframer {
     /// Takes what it can from the front of `input`. `None` if it needs more.
     pub fn next(&mut self, input: &mut BytesMut) -> Result<Option<Message>, Violation> {
         loop {
+            if let (Some(inflater), Some(text)) = (&mut self.inflater, &mut self.text) {
+                if inflater.is_busy() {
+                    inflater.step(text)?;
+                }
+                if text.len() > self.max_bytes {
+                    return Err(Violation::TooLarge);
+                } else if inflater.is_busy() {
+                    return Ok(None);
+                } else if inflater.has_all_input {
+                    return self.take_text();
+                }
+            }
             if let (Some(frame), Some(text)) = (&mut self.frame, &mut self.text) {
                 let count = frame.remaining.min(input.len());
-                unmask(&input[..count], frame.mask, text);
+                let target = self.inflater.as_mut().map_or(text, |inflater| &mut inflater.input);
+                unmask(&input[..count], frame.mask, target);
                 input.advance(count);
                 frame.mask.rotate_left(count % 4);
                 frame.remaining -= count;
                 let Some(frame) = self.frame.take_if(|frame| frame.remaining == 0) else {
                     return Ok(None);
                 };
-                if let Some(text) = self.text.take_if(|_| frame.is_final) {
-                    let text = String::from_utf8(text).map_err(|_| Violation::NotUtf8)?;
-                    return Ok(Some(Message::Text(text)));
+                match &mut self.inflater {
+                    Some(inflater) if frame.is_final => inflater.end_input(),
+                    None if frame.is_final => return self.take_text(),
+                    _ => {}
                 }
+                continue;
             }
 
             let mut cursor = Cursor::new(&input[..]);
             let parsed = FrameHeader::parse(&mut cursor).map_err(|_| Violation::Protocol)?;
             let Some((header, length)) = parsed else { return Ok(None) };
             let (start, mask) = (cursor.position() as usize, header.mask);
-            let (Some(mask), false) = (mask, header.rsv1 || header.rsv2 || header.rsv3) else {
+            let is_compressed =
+                header.rsv1 && self.may_be_compressed && header.opcode == OpCode::Data(Data::Text);
+            let (Some(mask), false) =
+                (mask, header.rsv1 != is_compressed || header.rsv2 || header.rsv3)
+            else {
                 return Err(Violation::Protocol);
             };
             match header.opcode {
                 OpCode::Data(kind) => {
                     self.begin_frame(kind, header.is_final, length, mask)?;
+                    if is_compressed {
+                        self.inflater = Some(Box::new(Inflater::new()));
+                    }
                     input.advance(start);
                 }
                 OpCode::Control(kind) if header.is_final && length <= MAX_CONTROL_BYTES => {
@@ -109,6 +140,12 @@ impl Deframer {
                 OpCode::Control(_) => return Err(Violation::Protocol),
             }
         }
+    }
+
+    fn take_text(&mut self) -> Result<Option<Message>, Violation> {
+        self.inflater = None;
+        let text = String::from_utf8(self.text.take().unwrap_or_default());
+        Ok(Some(Message::Text(text.map_err(|_| Violation::NotUtf8)?)))
     }
 
     fn begin_frame(
@@ -179,7 +216,8 @@ mod tests {
     }
 
     fn read(bytes: &[u8], at_once: usize) -> Result<Vec<Message>, Violation> {
-        let (mut deframer, mut input, mut messages) = (Deframer::new(200), BytesMut::new(), vec![]);
+        let (mut deframer, mut input, mut messages) =
+            (Deframer::new(200, false), BytesMut::new(), vec![]);
         for piece in bytes.chunks(at_once) {
             input.extend_from_slice(piece);
             while let Some(message) = deframer.next(&mut input)? {

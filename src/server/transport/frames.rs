@@ -1,16 +1,11 @@
-//! Assembles a subset's frames: its `RESET`, and `TXN`s and `SNAPSHOT`s from rows that are already JSON.
+//! Assembles a subset's `TXN`s and `SNAPSHOT`s from rows that are already JSON.
 
 use super::batch::Batch;
 use super::outbox::{BATCH_BYTES, Outbox};
 use crate::access::View;
-use crate::catalog::DefaultValue;
-use crate::log::{Block, Change, Part, Row};
+use crate::log::{Block, Change, Part, Row, name_of, visit_object};
 use crate::postgres::value::push_json_string;
-use crate::protocol::{
-    ChangeKind, ColumnDefault, ColumnInfo, MAX_FRAME_BYTES, Reset, ResetReason, Response, SubsetId,
-};
-use serde_json::value::RawValue;
-use std::collections::HashSet;
+use crate::protocol::{ChangeKind, MAX_FRAME_BYTES, SubsetId};
 use std::io::Write;
 use std::sync::Arc;
 
@@ -20,33 +15,24 @@ const TXN_PART_END: &[u8] = br#"],"more":true}}"#;
 const CHANGE_OVERHEAD: usize = 64;
 
 /// Some of a row's columns, each by its `"name"` in JSON.
-pub struct Columns(HashSet<Vec<u8>>);
+pub struct Columns(Vec<Vec<u8>>);
 
 impl Columns {
     fn new<'a>(names: impl IntoIterator<Item = &'a String>) -> Columns {
-        Columns(names.into_iter().map(|name| json_string(name)).collect())
+        let mut names = Vec::from_iter(names.into_iter().map(|name| json_string(name)));
+        names.sort_unstable();
+        Columns(names)
+    }
+
+    fn has(&self, field: &[u8]) -> bool {
+        let name = name_of(field);
+        self.0.binary_search_by(|own| own.as_slice().cmp(name)).is_ok()
     }
 
     /// Visits the pieces of the JSON object that has these.
-    fn pick<'r>(&self, row: Row<'r>, mut visit: impl FnMut(&'r [u8])) {
-        visit(b"{");
-        let fields = row.fields().filter(|field| self.0.contains(name_of(field)));
-        for (index, field) in fields.enumerate() {
-            if index > 0 {
-                visit(b",");
-            }
-            visit(field);
-        }
-        visit(b"}");
+    fn pick<'r>(&self, row: Row<'r>, visit: impl FnMut(&'r [u8])) {
+        visit_object(row.fields().filter(|field| self.has(field)), visit);
     }
-}
-
-fn name_of(field: &[u8]) -> &[u8] {
-    let mut end = 1;
-    while let Some(byte) = field.get(end).filter(|byte| **byte != b'"') {
-        end += if *byte == b'\\' { 2 } else { 1 };
-    }
-    field.get(..=end).unwrap_or_default()
 }
 
 fn json_string(text: &str) -> Vec<u8> {
@@ -88,10 +74,10 @@ impl Shape {
     }
 
     #[inline]
-    fn pick<'r>(&self, row: Row<'r>, mut visit: impl FnMut(&'r [u8])) {
+    fn pick<'r>(&self, row: Row<'r>, visit: impl FnMut(&'r [u8])) {
         match &self.shown {
             Some(columns) => columns.pick(row, visit),
-            None => visit(row.json),
+            None => row.visit_json(visit),
         }
     }
 
@@ -99,7 +85,7 @@ impl Shape {
     fn fits(&self, change: &Change<'_>, room: usize) -> bool {
         let rows = [change.prior, change.post].into_iter().flatten();
         let mut bytes = self.address.len() + CHANGE_OVERHEAD;
-        if bytes + rows.clone().map(|row| row.json.len()).sum::<usize>() <= room {
+        if bytes + rows.clone().map(Row::json_bytes).sum::<usize>() <= room {
             return true;
         }
         rows.for_each(|row| self.pick(row, |piece| bytes += piece.len()));
@@ -110,7 +96,7 @@ impl Shape {
         &self,
         block: &Arc<Block>,
         change: &Change<'_>,
-        number: Option<u32>,
+        Style { number, is_patch }: Style,
         out: &mut Batch,
     ) {
         out.own.extend_from_slice(match change.kind {
@@ -123,6 +109,9 @@ impl Shape {
         if let Some(number) = number {
             let _ = write!(out.own, r#","number":{number}"#);
         }
+        if let Some(prior) = change.prior.filter(|_| is_patch) {
+            return self.end_as_patch(block, prior, change.post, out);
+        }
         for (label, row) in [(&br#","prior":"#[..], change.prior), (br#","post":"#, change.post)] {
             if let Some(row) = row {
                 out.own.extend_from_slice(label);
@@ -131,37 +120,37 @@ impl Shape {
         }
         out.own.push(b'}');
     }
-}
 
-pub fn reset(id: &SubsetId, view: &View, reason: ResetReason) -> Response {
-    let columns = view.columns().map(|column| ColumnInfo {
-        name: column.name.clone(),
-        type_name: column.type_name.clone(),
-        base_type: column.base_type.clone(),
-        nullable: column.nullable,
-        generated: column.generated,
-        default: column.default.as_ref().map(described),
-    });
-    let table = &view.table;
-    Response::Reset(Reset {
-        subset: id.clone(),
-        table: table.name(),
-        key: table.key.clone(),
-        columns: columns.collect(),
-        reason,
-        writable: view.is_writable(),
-        foreign_keys: view.foreign_keys().collect(),
-    })
-}
-
-fn described(default: &DefaultValue) -> ColumnDefault {
-    match default {
-        DefaultValue::Uuid => ColumnDefault::Uuid,
-        DefaultValue::Now => ColumnDefault::Now,
-        DefaultValue::Constant(json) => RawValue::from_string(json.clone())
-            .map_or(ColumnDefault::Other, ColumnDefault::Constant),
-        DefaultValue::Other => ColumnDefault::Other,
+    fn end_as_patch(
+        &self,
+        block: &Arc<Block>,
+        prior: Row<'_>,
+        post: Option<Row<'_>>,
+        out: &mut Batch,
+    ) {
+        out.own.extend_from_slice(br#","key":"#);
+        self.key.pick(prior, |piece| out.push_from(block, piece));
+        if let Some(post) = post {
+            // The two rows of a change have the same columns.
+            let changed = post
+                .fields()
+                .zip(prior.fields())
+                .filter(|(new, old)| !std::ptr::eq(*new, *old) && new != old);
+            let is_shown = |field: &&[u8]| self.shown.as_ref().is_none_or(|shown| shown.has(field));
+            out.own.extend_from_slice(br#","set":"#);
+            visit_object(changed.map(|(new, _)| new).filter(is_shown), |piece| {
+                out.push_from(block, piece)
+            });
+        }
+        out.own.push(b'}');
     }
+}
+
+/// How a connection wants a change written.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub number: Option<u32>,
+    pub is_patch: bool,
 }
 
 /// The `TXN` being written.
@@ -179,7 +168,7 @@ impl TxnFrame {
         (block, part): (&Arc<Block>, &Part),
         shape: &Shape,
         change: &Change<'_>,
-        number: Option<u32>,
+        style: Style,
         out: &mut Outbox,
     ) {
         let frame = &mut self.frame;
@@ -191,7 +180,7 @@ impl TxnFrame {
         // Room for most transactions, in one allocation.
         frame.own.reserve(512);
         frame.own.extend_from_slice(if frame.is_empty() { block.opening(part) } else { b"," });
-        shape.push_change(block, change, number, frame);
+        shape.push_change(block, change, style, frame);
     }
 
     pub fn has_shared_rows(&self) -> bool {

@@ -1,7 +1,9 @@
 //! A WebSocket's bytes, in and out.
 
 mod batch;
+pub mod deflate;
 mod deframer;
+pub mod descriptions;
 pub mod frames;
 pub mod intake;
 pub mod outbox;

@@ -1,6 +1,8 @@
 //! Frames that are ready to be sent, in one buffer and as they go on the wire.
 
 use super::batch::Batch;
+use super::deflate::Deflater;
+use crate::offload::aside;
 use crate::protocol::Response;
 use crate::server::metrics::Metrics;
 use std::cell::Cell;
@@ -11,6 +13,9 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::{CloseCode, Control
 /// What is gathered for one write to the socket, and the size of a `SNAPSHOT`.
 pub const BATCH_BYTES: usize = 256 << 10;
 const MAX_SPARE_BYTES: usize = 4 << 20;
+const MIN_COMPRESSED_BYTES: usize = 1 << 10;
+/// Compressing this much takes about as long as binding one byte of SQL.
+const COMPRESSED_BYTES_PER_BYTE: usize = 256;
 
 thread_local! {
     /// Connections take turns with one buffer, which stays in the cache, and idle ones hold none.
@@ -28,11 +33,20 @@ pub fn recycle(batch: Batch) {
 pub struct Outbox {
     metrics: Arc<Metrics>,
     bytes: Batch,
+    /// Only a job's outbox has one, so that fanning a change out costs no compressing.
+    deflater: Option<Box<Deflater>>,
+    /// The client can work on that frame while the next is compressed.
+    has_compressed: bool,
 }
 
 impl Outbox {
     pub fn new(metrics: Arc<Metrics>) -> Outbox {
-        Outbox { metrics, bytes: Batch::default() }
+        Outbox { metrics, bytes: Batch::default(), deflater: None, has_compressed: false }
+    }
+
+    /// Its longer frames of text are compressed, if the client has agreed to that.
+    pub fn compressing_if(is_agreed: bool, metrics: Arc<Metrics>) -> Outbox {
+        Outbox { deflater: is_agreed.then(Box::default), ..Outbox::new(metrics) }
     }
 
     pub fn push(&mut self, response: &Response) {
@@ -43,13 +57,22 @@ impl Outbox {
     /// One frame. Together, the pieces must be UTF-8.
     #[inline]
     pub fn push_text(&mut self, pieces: &[&[u8]]) {
-        self.push_frame(OpCode::Data(Data::Text), pieces);
+        let length = || pieces.iter().map(|piece| piece.len()).sum::<usize>();
+        match &mut self.deflater {
+            Some(deflater) if length() >= MIN_COMPRESSED_BYTES => {
+                let payload =
+                    aside(length() / COMPRESSED_BYTES_PER_BYTE, || deflater.deflate(pieces));
+                self.has_compressed = true;
+                self.push_frame(FrameHeader { rsv1: true, ..text() }, &[&payload]);
+            }
+            _ => self.push_frame(text(), pieces),
+        }
     }
 
     /// One frame of text.
     #[inline]
     pub fn push_batch(&mut self, start: &Batch, end: &[u8]) {
-        self.push_header(OpCode::Data(Data::Text), start.len() + end.len());
+        self.push_header(text(), start.len() + end.len());
         self.bytes.append(start);
         self.bytes.own.extend_from_slice(end);
     }
@@ -61,7 +84,8 @@ impl Outbox {
     }
 
     pub fn push_close(&mut self, code: CloseCode) {
-        self.push_frame(OpCode::Control(Control::Close), &[&u16::from(code).to_be_bytes()]);
+        let opcode = OpCode::Control(Control::Close);
+        self.push_frame(FrameHeader { opcode, ..text() }, &[&u16::from(code).to_be_bytes()]);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,17 +97,18 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes.len() >= BATCH_BYTES
+        self.has_compressed || self.bytes.len() >= BATCH_BYTES
     }
 
     pub fn take(&mut self) -> Batch {
+        self.has_compressed = false;
         std::mem::take(&mut self.bytes)
     }
 
     #[inline]
-    fn push_frame(&mut self, opcode: OpCode, pieces: &[&[u8]]) {
+    fn push_frame(&mut self, header: FrameHeader, pieces: &[&[u8]]) {
         let length = pieces.iter().map(|piece| piece.len()).sum();
-        self.push_header(opcode, length);
+        self.push_header(header, length);
         // Or the piece after a large row would double the buffer.
         self.bytes.own.reserve(length);
         pieces.iter().for_each(|piece| self.bytes.own.extend_from_slice(piece));
@@ -97,9 +122,12 @@ impl Outbox {
     }
 
     #[inline]
-    fn push_header(&mut self, opcode: OpCode, length: usize) {
+    fn push_header(&mut self, header: FrameHeader, length: usize) {
         self.take_spare();
-        let header = FrameHeader { opcode, ..FrameHeader::default() };
         header.format(length as u64, &mut self.bytes.own).expect("it is written to memory");
     }
+}
+
+fn text() -> FrameHeader {
+    FrameHeader { opcode: OpCode::Data(Data::Text), ..FrameHeader::default() }
 }

@@ -22,6 +22,8 @@ pub const MAX_HELD_BYTES: usize = 2 << 20;
 /// Frames leave from `outgoing`, then from `spool`, then from `out`.
 pub struct Socket {
     pub out: Outbox,
+    /// The client has agreed to `permessage-deflate`.
+    pub may_compress: bool,
     outgoing: Outgoing,
     spool: Option<Box<Spool>>,
     spools: Arc<Spools>,
@@ -30,8 +32,8 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(outgoing: Outgoing, out: Outbox, spools: Arc<Spools>) -> Socket {
-        Socket { out, outgoing, spool: None, spools, spooled: Arc::default() }
+    pub fn new(outgoing: Outgoing, out: Outbox, spools: Arc<Spools>, may_compress: bool) -> Socket {
+        Socket { out, may_compress, outgoing, spool: None, spools, spooled: Arc::default() }
     }
 
     /// Frames that are ready together leave in one write.

@@ -55,8 +55,14 @@ pub struct Outgoing {
     is_continued: bool,
 }
 
-pub fn split(stream: TcpStream, already_read: Vec<u8>, max_message: usize) -> (Outgoing, Incoming) {
-    let (unread, deframer) = (BytesMut::from(&already_read[..]), Deframer::new(max_message));
+pub fn split(
+    stream: TcpStream,
+    already_read: Vec<u8>,
+    max_message: usize,
+    may_compress: bool,
+) -> (Outgoing, Incoming) {
+    let (unread, deframer) =
+        (BytesMut::from(&already_read[..]), Deframer::new(max_message, may_compress));
     let wire = Arc::new(Wire { stream, turn: Mutex::default() });
     let outgoing =
         Outgoing { wire: wire.clone(), batch: Batch::default(), sent: 0, is_continued: false };
@@ -100,6 +106,7 @@ impl Incoming {
                     return Ok(Arrival::Gone);
                 }
                 None if self.received_bytes() > allowed_bytes => return Ok(Arrival::Outgrown),
+                None if self.deframer.is_inflating() => {}
                 None if self.fill().await.is_ok_and(|count| count > 0) => {}
                 None => return Ok(Arrival::Gone),
             }

@@ -183,9 +183,8 @@ impl User {
                 Some(error) => {
                     faults.push((index, format!("it was refused: {}", error["message"])))
                 }
-                None if about("RESET").len() > 1 && !may_reload && !reads_odd_dates => {
-                    faults.push((index, "it was reloaded".into()))
-                }
+                None if about("RESET").len() > 1 && !may_reload && !reads_odd_dates => faults
+                    .push((index, format!("it was reloaded as {}", about("RESET")[1]["reason"]))),
                 None => assert_eq!(case.checked_at, commits.len(), "it fell silent"),
             }
             tally.cases += 1;

@@ -134,7 +134,8 @@ async fn agrees_with_postgres(locale: &str) {
     let rounds =
         setting("PGWAKE_TEST_CASES").map_or(every_shape, |cases| cases as usize / CASES_PER_ROUND);
     let mut faults = Vec::new();
-    for turn in 0..rounds {
+    let first = setting("PGWAKE_TEST_FIRST_ROUND").unwrap_or(0) as usize;
+    for turn in first..first + rounds {
         let found = bench.generated_round(seed, turn).await;
         faults.extend(found.into_iter().map(|fault| format!("round {turn}: {fault}")));
     }

@@ -51,7 +51,7 @@ end $$;
 create function is_admin() returns bool language plpgsql security definer as $$
 begin
     -- A look-up that is the same for every row.
-    return coalesce((select is_admin from profile where person = auth.uid()), false);
+    return coalesce((select is_admin from public.profile where person = auth.uid()), false);
 end;
 $$;
 create function my_org() returns int language sql stable security definer

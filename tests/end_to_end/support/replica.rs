@@ -285,18 +285,24 @@ impl Replica {
                 self.loading.insert(subset, Rows::new());
                 self.lsn = if message["reason"] == "history" { 0 } else { self.lsn };
             }
-            "SNAPSHOT" => {
+            "SNAPSHOT" | "ALTER" => {
                 self.handles.remove(&subset);
                 let columns = &self.keys[&subset];
                 let rows = self
                     .loading
                     .entry(subset.clone())
                     .or_insert_with(|| self.live[&subset].clone());
+                if let Some(fill) = message.get("fill") {
+                    rows.values_mut().for_each(|row| *row = merged(row, fill.clone()));
+                }
                 list("gone").iter().for_each(|row| drop(rows.remove(&key(columns, row))));
                 rows.extend(list("rows").into_iter().map(|row| (key(columns, &row), row)));
             }
             "READY" => {
-                self.handles = message["handles"].as_object().unwrap().clone();
+                if self.request["add"].is_null() {
+                    self.handles.clear();
+                }
+                self.handles.extend(message["handles"].as_object().unwrap().clone());
                 self.live
                     .extend(self.loading.extract_if(|subset, _| self.handles.contains_key(subset)));
                 self.live.retain(|subset, _| self.handles.contains_key(subset));
@@ -348,6 +354,11 @@ impl Replica {
         }
         if change["type"] == "TRUNCATE" {
             rows.clear();
+        }
+        if let Some(patched) = change.get("key") {
+            let prior = rows.remove(&key(columns, patched)).expect("a patch names a row not held");
+            let post = change.get("set").map(|set| merged(&prior, set.clone()));
+            rows.extend(post.map(|post| (key(columns, &post), post)));
         }
         if let Some(prior) = change.get("prior") {
             assert_eq!(

@@ -22,7 +22,7 @@ fn check_frame(frame: &str) {
     match request {
         Request::Subscribe(mut subscribe) => {
             let count = subscribe.subsets.as_ref().map(Vec::len);
-            let subsets = match subscribe.take_subsets(MOST) {
+            let subsets = match subscribe.take_subsets(MOST, |_| 0) {
                 Ok(subsets) => subsets.map(Vec::from_iter),
                 Err(refusal) => return assert_is_short(&refusal),
             };

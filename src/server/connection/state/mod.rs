@@ -11,7 +11,7 @@ pub use subscriber::{Admitted, Subscriber};
 
 use crate::access::Identity;
 use crate::log::{Commit, Offset};
-use crate::protocol::{Lsn, ProtocolError, Response, Subscribe};
+use crate::protocol::{AuthOk, Lsn, ProtocolError, Response, Subscribe};
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::job::Job;
 use crate::server::transport::outbox::Outbox;
@@ -152,7 +152,8 @@ impl Connection {
         match self.command.take_if(can_obey)? {
             Command::Reply(response) => out.push(&response),
             Command::Authenticated(identity) => {
-                out.push(&Response::AuthOk { role: identity.role.clone() });
+                let expires_in = identity.time_left().map(|left| left.as_millis() as u64);
+                out.push(&Response::AuthOk(AuthOk { role: identity.role.clone(), expires_in }));
                 self.act_as(identity);
             }
             Command::Subscribe(request, place) => return Some(Action::Subscribe(request, place)),

@@ -6,7 +6,7 @@ use crate::log::{Block, Change, Cut, Part, Row};
 use crate::protocol::{ChangeKind, ResetReason};
 use crate::server::subset::prescan::Finding;
 use crate::server::subset::subscription::Subscription;
-use crate::server::transport::frames::SnapshotFrames;
+use crate::server::transport::frames::{SnapshotFrames, Style};
 use crate::server::transport::outbox::Outbox;
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -34,7 +34,8 @@ impl Feed {
         if !is_due || change.table != subscription.view().table.oid {
             return;
         }
-        let name = |row: Row<'_>| self.written.hasher().hash_one((place, row.json));
+        let name =
+            |row: Row<'_>| self.written.hasher().hash_one((place, Vec::from_iter(row.fields())));
         let was_written = |row| self.written.contains(&name(row));
         let seen = subscription.filter_state.pass(
             change,
@@ -52,7 +53,8 @@ impl Feed {
             }
             (Ok(Some(seen)), Pass::Delivering) => {
                 let number = self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
-                self.txn.push((block, part), subscription.shape(), &seen, number, out)
+                let style = Style { number, is_patch: self.subscriptions.options.patches };
+                self.txn.push((block, part), subscription.shape(), &seen, style, out)
             }
         }
     }

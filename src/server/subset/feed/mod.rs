@@ -208,6 +208,7 @@ impl Feed {
         self.subscriptions.edit(|all| {
             for subscription in all.iter_mut().filter(|subscription| subscription.is_loading()) {
                 subscription.phase = Phase::Live { loaded_at: self.position };
+                subscription.told = None;
                 (subscription.amended_at, subscription.setbacks) = (None, 0);
                 subscription.is_reloading = false;
             }

@@ -29,8 +29,12 @@ pub struct Resumption<'a> {
     /// Or why the handle does not hold.
     pub receipt: Result<Receipt, ResetReason>,
     pub today: View,
+    /// The client takes an `ALTER`.
+    pub may_alter: bool,
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
     pub view_at: &'a dyn Fn(Lsn) -> Result<View, ProtocolError>,
+    /// Likewise, the one that this receipt was given for, if the log still has its catalog.
+    pub view_for: &'a dyn Fn(Receipt) -> Option<View>,
 }
 
 pub enum Start {
@@ -77,5 +81,6 @@ pub fn falls_into(kind: &dyn Kind, view: &View, gap: &Gap) -> bool {
             GapKind::Missing => true,
             GapKind::Reshaped => !view.has_whole_rows() || view.rule.is_some(),
             GapKind::Departed => kind.holds_rows(),
+            GapKind::Widened => false,
         }
 }

@@ -16,23 +16,24 @@ impl Kind for Rows {
     }
 
     fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {
-        let Resumption { lsn, receipt, today, view_at, .. } = resumption;
+        let Resumption { receipt, today, may_alter, view_for, .. } = resumption;
         let receipt = match receipt {
             Ok(receipt) => receipt,
             Err(reason) => return Ok(Start::Load(today, reason)),
         };
-        let is_unchanged_since = |lsn| {
-            let then = view_at(lsn);
-            then.is_ok_and(|then| {
-                then.fingerprint == receipt.fingerprint && then.is_equivalent_to(&today)
-            })
+        let Some(reason) = receipt.fingerprint.difference(today.fingerprint) else {
+            return Ok(Start::Resume(today, receipt));
         };
-        let fingerprint = today.fingerprint;
-        Ok(match receipt.fingerprint.difference(fingerprint) {
-            Some(reason) if ![lsn, receipt.loaded_at].into_iter().any(is_unchanged_since) => {
-                Start::Load(today, reason)
+        Ok(match view_for(receipt) {
+            Some(then) if then.is_equivalent_to(&today) => {
+                let fingerprint = today.fingerprint;
+                Start::Resume(today, Receipt { fingerprint, ..receipt })
             }
-            _ => Start::Resume(today, Receipt { fingerprint, ..receipt }),
+            // It meets the migration in the log.
+            Some(then) if may_alter && then.fill_for(&today).is_some() => {
+                Start::Resume(then, receipt)
+            }
+            _ => Start::Load(today, reason),
         })
     }
 

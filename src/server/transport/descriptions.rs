@@ -1,0 +1,55 @@
+//! The messages that describe a subset's columns.
+
+use crate::access::View;
+use crate::catalog::{Column, DefaultValue};
+use crate::protocol::{Alter, ColumnDefault, ColumnInfo, Reset, ResetReason, Response, SubsetId};
+use serde_json::value::RawValue;
+
+pub fn reset(id: &SubsetId, view: &View, reason: ResetReason) -> Response {
+    Response::Reset(Reset {
+        subset: id.clone(),
+        table: view.table.name(),
+        key: view.table.key.clone(),
+        columns: columns_of(view),
+        reason,
+        writable: view.is_writable(),
+        foreign_keys: view.foreign_keys().collect(),
+    })
+}
+
+/// `fill` is from [`View::fill_for`].
+pub fn alter(id: &SubsetId, view: &View, fill: &[(&Column, &str)]) -> Option<Response> {
+    let fill = fill.iter().map(|(column, json)| {
+        Some((column.name.clone(), RawValue::from_string((*json).to_owned()).ok()?))
+    });
+    Some(Response::Alter(Alter {
+        subset: id.clone(),
+        key: view.table.key.clone(),
+        columns: columns_of(view),
+        writable: view.is_writable(),
+        foreign_keys: view.foreign_keys().collect(),
+        fill: fill.collect::<Option<_>>()?,
+    }))
+}
+
+fn columns_of(view: &View) -> Vec<ColumnInfo> {
+    let columns = view.columns().map(|column| ColumnInfo {
+        name: column.name.clone(),
+        type_name: column.type_name.clone(),
+        base_type: column.base_type.clone(),
+        nullable: column.nullable,
+        generated: column.generated,
+        default: column.default.as_ref().map(described),
+    });
+    columns.collect()
+}
+
+fn described(default: &DefaultValue) -> ColumnDefault {
+    match default {
+        DefaultValue::Uuid => ColumnDefault::Uuid,
+        DefaultValue::Now => ColumnDefault::Now,
+        DefaultValue::Constant(json) => RawValue::from_string(json.clone())
+            .map_or(ColumnDefault::Other, ColumnDefault::Constant),
+        DefaultValue::Other => ColumnDefault::Other,
+    }
+}
