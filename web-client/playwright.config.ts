@@ -1,5 +1,5 @@
 import { defineConfig } from "@playwright/test";
-import { chromiumOptions } from "./tests/support/programs.ts";
+import { chromiumOptions, firefoxOptions } from "./tests/support/programs.ts";
 
 export default defineConfig({
   testDir: "tests/browser",
@@ -9,5 +9,12 @@ export default defineConfig({
   reporter: "list",
   timeout: 120_000,
   expect: { timeout: 40_000 },
-  use: { launchOptions: chromiumOptions() },
+  projects: [
+    { name: "chromium", use: { launchOptions: chromiumOptions() }, grepInvert: /@firefox/ },
+    {
+      name: "firefox",
+      use: { browserName: "firefox", channel: "moz-firefox", launchOptions: firefoxOptions() },
+      grepInvert: /@chromium/,
+    },
+  ],
 });

@@ -1,6 +1,7 @@
 // What bundlers load in development: the same client, which also names the usual mistakes.
 
 import { createClient as createPlainClient } from "./client.js";
+import { hasIndexedDb } from "./engine.js";
 import type { Client, ClientOptions } from "./types.js";
 
 /** The open clients of each store. It outlasts a hot reload of the app. */
@@ -35,7 +36,7 @@ export function createClient(options: ClientOptions): Client {
   client.on("message", ({ type, payload }) => {
     if (type === "ERROR" && !payload.retryAfter) {
       warnOnce(
-        `a subset of "${tables.get(payload.subset)}" failed: ${payload.message}. Mend that, then reload.`,
+        `a subset of "${tables.get(payload.subset)}" failed: ${payload.message}. It is tried again now and then.`,
       );
     }
   });
@@ -47,8 +48,11 @@ export function createClient(options: ClientOptions): Client {
     }
     return outcome;
   };
+  client.on("failures", ({ length }) => {
+    if (length >= 100) warnOnce("100 failed writes are stored; resolve or dismiss client.failures");
+  });
   client.on("change", (changes) => changes.forEach(({ post }) => freezeDeeply(post)));
-  if (globalThis.indexedDB) countOpen(options, client);
+  if (hasIndexedDb()) countOpen(options, client);
   return client;
 }
 

@@ -1,343 +1,305 @@
-// Joins the parts: the server's messages and other tabs' notes go to the rows and the queue, and
-// those to the store and to the app.
+// Joins the parts: the server's messages and other tabs' notes go to the rows and the writes, and
+// those to the store and, a step at a time, to the app.
 
-import { isEqual } from "./json.js";
-import type { Response } from "./protocol.js";
-import type { Copy } from "./rows/copy.js";
-import { createReplica, type Replica } from "./rows/replica.js";
-import { createView, type View } from "./rows/view.js";
-import { createLink } from "./sync/link.js";
-import { createSession, isAnswer, type Session } from "./sync/session.js";
-import { tokenSource } from "./sync/token.js";
-import { joinTabs, type Note, type Tabs } from "./tabs.js";
-import type { Answer, ClientEvents, ClientOptions, SyncState } from "./types.js";
-import { coalesced, randomUuid, withPatience } from "./util.js";
-import type { Write } from "./writes/edits.js";
-import { createQueue, type Queue } from "./writes/queue.js";
-import { createWriter, type Writer } from "./writes/writer.js";
+import { Announcer } from "./announcer.js";
+import type { ErrorReport, Response } from "./protocol.js";
+import { Replica } from "./rows/replica.js";
+import type { LocalSubset } from "./rows/subset.js";
+import { View } from "./rows/view.js";
+import { Store } from "./store/store.js";
+import { type Note, Tabs } from "./store/tabs.js";
+import { Link } from "./sync/link.js";
+import { isAnswer, Session } from "./sync/session.js";
+import { TokenSource } from "./sync/token.js";
+import type { ClientOptions, Problem, SyncState } from "./types.js";
+import { backOff, coalesced, ifAllowed, withTimeout } from "./util.js";
+import { Outbox } from "./writes/outbox.js";
 
-export type Emit = <E extends keyof ClientEvents>(
-  event: E,
-  value: ClientEvents[E],
-  isHeard?: boolean,
-) => void;
+/** How long the store may give no sign before the client goes on without what it has. */
+const READ_TIMEOUT = 15_000;
+const FLUSH_TIMEOUT = 3_000;
 
-export interface Engine {
-  view: View;
-  replica: Replica;
-  queue: Queue;
-  writer: Writer;
-  getState: () => SyncState;
-  /** Listeners hear of all that `work` does as one step, after it. */
-  step: <T>(work: () => T) => T;
-  start: () => void;
-  /** Call when a subset has come, or without one when one has gone. */
-  resubscribe: (added?: Copy) => void;
+export const hasIndexedDb = (): boolean => !!ifAllowed(() => globalThis.indexedDB);
+
+export class Engine {
+  readonly view = new View();
+  readonly replica: Replica;
+  readonly outbox: Outbox;
+  readonly announcer: Announcer;
+  readonly #options: ClientOptions;
+  readonly #url: string;
+  readonly #link: Link;
+  readonly #lifetime = new AbortController();
+  readonly #status: Omit<SyncState, "pending"> = { connection: "connecting", storage: "memory" };
+  readonly #sendSoon = coalesced(() => this.#send());
+  #session: Session | undefined;
+  /** The number of things that the store is to do before anything more is sent. */
+  #waits = 0;
+  #hasStarted = false;
+
+  constructor(options: ClientOptions) {
+    this.#options = options;
+    // In server rendering a relative URL has no base, and is never used.
+    this.#url = new URL(options.url, globalThis.location?.href ?? "ws://server").href.replace(
+      /^http/,
+      "ws",
+    );
+    this.replica = new Replica(this.view, () => this.outbox.queue.reindex());
+    this.outbox = new Outbox(this.view, {
+      step: (work) => this.step(work),
+      answered: (answer) => this.announcer.message(answer),
+      failed: (failure, isHeard) => this.announcer.failure(failure, isHeard),
+    });
+    this.outbox.position = () => this.#session?.position;
+    this.announcer = new Announcer(this.view, this.outbox.failures, () => {
+      this.outbox.queue.retire();
+      this.#sendSoon();
+      return { ...this.#status, pending: this.outbox.queue.pending.size };
+    });
+    this.#link = new Link(
+      this.#url,
+      this.#Socket,
+      new TokenSource(options, (user) => this.#openStore(user)),
+      {
+        state: (connection, error) => this.step(() => this.#changeConnection(connection, error)),
+        message: (message) => this.#session!.receive(message),
+        tick: () => this.#tick(),
+      },
+    );
+  }
+
+  get #Socket(): typeof WebSocket {
+    return (this.#options.WebSocket ?? globalThis.WebSocket) as typeof WebSocket;
+  }
+
+  get isClosed(): boolean {
+    return this.#lifetime.signal.aborted;
+  }
+
+  step<T>(work: () => T): T {
+    return this.announcer.step(work);
+  }
+
+  start(): void {
+    if (this.#hasStarted || this.isClosed) return;
+    if (!this.#Socket) throw new TypeError(`pass the "WebSocket" of the package ws`);
+    this.#hasStarted = true;
+    for (const type of ["online", "offline", "visibilitychange"]) {
+      globalThis.addEventListener?.(type, () => this.#link.wake(), {
+        signal: this.#lifetime.signal,
+      });
+    }
+    const { user, token } = this.#options;
+    if (user !== undefined || token === undefined) this.#openStore(user ?? null);
+    this.#link.start();
+  }
+
+  addSubset(definition: string): LocalSubset {
+    const subset = this.replica.add(definition);
+    this.view.workOut();
+    this.replica.retryFailed();
+    if (this.outbox.store) void this.#restore(subset, this.outbox.store);
+    else this.#subscribeAgain();
+    return subset;
+  }
+
+  removeSubset(subset: LocalSubset): void {
+    clearTimeout(subset.retry);
+    this.step(() => {
+      this.replica.remove(subset);
+      this.outbox.queue.retire(true);
+      this.#subscribeAgain();
+    });
+  }
+
   /** For all tabs. */
-  command: (command: Note["command"]) => void;
-  close: () => void;
-  wipe: () => Promise<void>;
-}
+  command(command: "connect" | "disconnect"): void {
+    this.start();
+    this.outbox.tabs?.post({ command });
+    this.#hear({ command });
+  }
 
-const codeOf = ({ payload }: Answer): unknown => (payload as { code?: string }).code;
-
-export function createEngine(
-  options: ClientOptions,
-  url: string,
-  emit: Emit,
-  notify: (copy: Copy) => void,
-): Engine {
-  const self = randomUuid();
-  const isStored = options.storage !== "memory" && globalThis.indexedDB;
-  const Socket = (options.WebSocket ?? globalThis.WebSocket) as typeof WebSocket;
-  const lifetime = new AbortController();
-  const { signal } = lifetime;
-  const status: Omit<SyncState, "pending"> = { connection: "connecting", storage: "memory" };
-  let state: SyncState = { ...status, pending: 0 };
-  let news: Parameters<Emit>[] = [];
-  let session: Session | undefined;
-  let tabs: Tabs | undefined;
-  let opened: Promise<unknown>;
-  /** Set while an answer from another tab is applied. That tab sees to it that the app is told. */
-  let isRelayed = false;
-  let hasReadStore = false;
-  let depth = 0;
-  let waits = 0;
-  let hasNews = false;
-  let hasStarted = false;
-
-  const view = createView();
-  const replica = createReplica(view, () => queue.reindex());
-  const { copies } = replica;
-  const queue = createQueue(
-    view,
-    ({ id }) => tabs?.saveWrite(id),
-    (answer, write) => {
-      if (signal.aborted) return;
-      if (answer.type === "TXN_ACCEPTED") {
-        tabs?.mark(write.id);
-        tabs?.save(write.id);
-      } else if (write.author === self) store(write.id);
-      // Each tab works out for itself which writes fall with a failed one.
-      if (!isRelayed && codeOf(answer) !== "dependency") tabs?.post({ answer });
-      news.push(["message", answer]);
-      writer.settle(answer, write);
-    },
-  );
-  const { pending } = queue;
-  const writer = createWriter(
-    view,
-    queue,
-    self,
-    (write) => {
-      if (signal.aborted) throw new Error("the client is closed");
-      write.since = session?.position;
-      share([write]);
-      queue.add([write]);
-    },
-    (failure, { author }) => {
-      const report = (): void => {
-        // Another tab's write stays stored until now, in case that tab goes without telling the app.
-        store(failure.id);
-        step(() => news.push(["failure", failure, author === self]));
-      };
-      if (author === self) report();
-      else if (!isRelayed) tabs!.unlessOpen(author, report);
-    },
-  );
-  const link = createLink(
-    url,
-    Socket,
-    tokenSource(options, (user) => open(user)),
-    (connection, error) =>
-      step(() => {
-        Object.assign(status, { connection, error });
-        replica.detach();
-        // A listener may end the connection while its session still holds messages.
-        const actIfCurrent = (messages: Response[]): unknown =>
-          session === mine && step(() => act(messages));
-        const mine =
-          connection === "online"
-            ? createSession(replica, queue, link.send, actIfCurrent)
-            : undefined;
-        session = mine;
-      }),
-    (message) => session!.receive(message),
-    () => {
-      // What another tab's write did to our subsets, only a later position can tell.
-      if (queue.committed.size) resubscribe();
-      pump();
-    },
-  );
-
-  const step: Engine["step"] = (work) => {
-    depth++;
-    try {
-      return work();
-    } finally {
-      view.workOut();
-      hasNews = true;
-      // What a listener does in its turn is the next step.
-      while (depth === 1 && hasNews) announce();
-      depth--;
-    }
-  };
-
-  const announce = (): void => {
-    queue.retire();
-    pump();
-    const latest = { ...status, pending: pending.size };
-    const [changes, changedCopies] = view.takeChanges();
-    const told = news;
-    news = [];
-    hasNews = false;
-    if (!isEqual(latest, state)) told.unshift(["state", (state = latest)]);
-    if (changes.length) told.unshift(["change", changes]);
-    changedCopies.forEach(notify);
-    for (const item of told) emit(...item);
-  };
-
-  const act = (messages: Response[]): void => {
-    for (const message of messages) {
-      const { type, payload } = message;
-      if (type === "TXN") queue.noteCommit(payload);
-      replica.receive(message);
-      if (isAnswer(message)) queue.settle(message);
-      else news.push(["message", message]);
-      // Not while a write waits, which may be what ends each connection.
-      if (isAnswer(message) || (type === "READY" && !pending.size)) link.proved();
-      if (type === "READY" || type === "ERROR") queue.retire(true);
-      if (type === "AUTH_OK") resubscribe();
-      if (type === "ERROR" && payload.retryAfter)
-        setTimeout(() => resubscribe(), payload.retryAfter);
-      if (type === "RESET" && payload.reason === "history") {
-        for (const entry of queue.committed) entry.lsn = 0;
-        void tabs?.dropRows();
-      }
-    }
-    tabs?.save();
-  };
-
-  const pump = coalesced(() => {
-    const stamped = waits ? undefined : session?.pump();
-    if (!stamped) return;
-    // If their `since` were lost, a later one could let them apply a second time.
-    share(stamped);
-    waitFor(tabs?.flush());
-  });
-
-  const waitFor = (work: Promise<unknown> | undefined): void => {
-    if (!work) return pump();
-    waits++;
-    void withPatience(work).then(() => {
-      waits--;
-      pump();
-    });
-  };
-
-  /** Without a `write`, removes it. */
-  const store = (id: string, write?: Write): void => {
-    tabs?.mark(id, write);
-    tabs?.saveWrite(id);
-  };
-
-  const share = (writes: Write[]): void => {
-    for (const write of writes) store(write.id, write);
-    tabs?.post({ writes });
-  };
-
-  const pendingWrites = (): Write[] => [...pending.values()].map(({ write }) => write);
-
-  const load = (copy: Copy): void =>
-    waitFor(
-      tabs &&
-        opened.then(() =>
-          tabs!.load(copy, (...cached) => {
-            if (copies.get(copy.definition) === copy) step(() => replica.restore(copy, ...cached));
-          }),
-        ),
-    );
-
-  const resubscribe: Engine["resubscribe"] = (added) => {
-    if (session) session.isOutdated = true;
-    if (added) load(added);
-    else pump();
-  };
-
-  const obey = ({ writes, answer, command }: Note): void =>
-    step(() => {
-      if (signal.aborted) return;
-      if (writes) queue.add(writes, performance.now());
-      // Our own conflict must come on our own socket, where it waits for fresh rows.
-      if (
-        answer &&
-        !(codeOf(answer) === "conflict" && pending.get(answer.payload.id)?.write.author === self)
-      ) {
-        isRelayed = true;
-        queue.settle(answer);
-        isRelayed = false;
-      }
-      if (command === "hello") {
-        const isPaused = status.connection === "paused";
-        tabs!.post({ writes: pendingWrites(), command: isPaused ? "disconnect" : undefined });
-      }
-      if (command === "connect") link.start();
-      if (command === "disconnect") link.stop("paused");
-      if (command === "wipe") forget();
-    });
-
-  const readStore = (): void => {
-    hasReadStore = true;
-    opened = tabs!.open().then((writes) => {
-      if (!writes) hasReadStore = false;
-      else if (!signal.aborted) step(() => queue.add(writes));
-    });
-    waitFor(opened);
-  };
-
-  /** With `null`, the store of anonymous use. */
-  const open = (user: string | null): void => {
-    if (!isStored || signal.aborted) return;
-    tabs = joinTabs(
-      `pgwake ${JSON.stringify([url, user, options.name])}`,
-      self,
-      copies,
-      queue,
-      (isWorking) => {
-        if (isWorking && !hasReadStore) readStore();
-        step(() => (status.storage = isWorking ? "indexeddb" : "memory"));
-      },
-      obey,
-      (id, changes) => {
-        emit("failure", {
-          status: "unknown",
-          id,
-          code: "lost",
-          message: "the store lost the write",
-          changes,
-        });
-      },
-    );
-    tabs.post({ command: "hello" });
-    share(pendingWrites());
-    readStore();
-    copies.forEach(load);
-    tabs.save();
-  };
-
-  const close = (): void =>
-    step(() => {
-      lifetime.abort();
-      tabs?.close();
-      writer.abandon();
-      link.stop("closed");
-      for (const copy of copies.values()) {
-        clearTimeout(copy.expiry);
-        view.outdate(copy);
+  close(): void {
+    this.step(() => {
+      this.#lifetime.abort();
+      this.outbox.close();
+      this.#link.stop("closed");
+      for (const subset of this.replica.subsets.values()) {
+        clearTimeout(subset.retry);
+        clearTimeout(subset.expiry);
+        this.view.outdate(subset);
       }
     });
+  }
+
+  async wipe(): Promise<void> {
+    this.#forget();
+    if (this.#isStored && !this.outbox.store) throw new Error(`wipe needs "user" or a token`);
+    await this.outbox.store?.wipe();
+  }
+
+  get #isStored(): boolean {
+    return this.#options.storage !== "memory" && hasIndexedDb();
+  }
 
   /** Closes, and drops every row and write from memory. */
-  const forget = (): void => {
-    close();
-    for (const { id } of copies.values()) {
-      const payload = { subset: id, code: "unauthorized", message: "wiped" } as const;
-      replica.receive({ type: "ERROR", payload });
-    }
-    for (const id of pending.keys()) queue.settle({ type: "TXN_UNKNOWN", payload: { id } });
-    queue.retire(true);
-  };
+  #forget(): void {
+    this.step(() => {
+      this.close();
+      for (const { id } of this.replica.subsets.values()) {
+        this.replica.receive({
+          type: "ERROR",
+          payload: { subset: id, code: "unauthorized", message: "wiped" },
+        });
+      }
+      this.outbox.forget();
+    });
+  }
 
-  const start = (): void => {
-    if (hasStarted || signal.aborted) return;
-    if (!Socket) throw new TypeError(`pass the "WebSocket" of the package ws`);
-    hasStarted = true;
-    for (const type of ["online", "offline", "visibilitychange"]) {
-      globalThis.addEventListener?.(type, link.wake, { signal });
-    }
-    if (options.user !== undefined || options.token === undefined) open(options.user ?? null);
-    link.start();
-  };
+  #changeConnection(connection: SyncState["connection"], error: Problem | undefined): void {
+    Object.assign(this.#status, { connection, error });
+    this.replica.detach();
+    this.#session = undefined;
+    if (connection !== "online") return;
+    const session = new Session(this.replica, this.outbox.queue, {
+      send: (request) => this.#link.send(request),
+      // A listener may end the connection while its session still holds messages.
+      act: (messages) => {
+        if (this.#session === session) this.step(() => messages.forEach((it) => this.#act(it)));
+      },
+    });
+    this.#session = session;
+  }
 
-  return {
-    view,
-    replica,
-    queue,
-    writer,
-    step,
-    resubscribe,
-    close,
-    getState: () => state,
-    start,
-    command(command) {
-      start();
-      tabs?.post({ command });
-      obey({ command });
-    },
-    async wipe() {
-      step(forget);
-      if (isStored && !tabs) throw new Error(`wipe needs "user" or a token`);
-      await tabs?.wipe();
-    },
-  };
+  #act(message: Response): void {
+    const { type, payload } = message;
+    const { queue, store } = this.outbox;
+    if (type === "TXN") queue.noteCommit(payload);
+    this.replica.receive(message);
+    if (isAnswer(message)) queue.settle(message);
+    else this.announcer.message(message);
+    // Not while a write waits, which may be what ends each connection.
+    if (isAnswer(message) || (type === "READY" && !queue.pending.size)) this.#link.resetBackOff();
+    if (type === "READY" || type === "ERROR") queue.retire(true);
+    if (type === "ERROR") this.#retryLater(payload);
+    if (type === "AUTH_OK") {
+      this.replica.retryFailed();
+      this.#subscribeAgain();
+    }
+    if (type === "RESET" && payload.reason === "history") {
+      for (const entry of queue.committed.values()) entry.lsn = 0;
+      void store?.rows.clear();
+    }
+    store?.rows.saveSoon();
+  }
+
+  /** The table, the grant or the column may be yet to come. */
+  #retryLater({ subset: id, code, retryAfter }: ErrorReport): void {
+    const subset = this.replica.withId(id);
+    if (!subset || (code === "too_large" && !retryAfter)) return;
+    clearTimeout(subset.retry);
+    const retry = (): void => {
+      if (!subset.error) return;
+      subset.isAsked = false;
+      this.#subscribeAgain();
+    };
+    subset.retry = setTimeout(retry, retryAfter ?? backOff(subset.refusals + 1));
+  }
+
+  #tick(): void {
+    // What another tab's write did to our subsets, only a later position can tell.
+    const committed = [...this.outbox.queue.committed.values()];
+    if (committed.some(({ isParked }) => !isParked)) this.#session?.subscribeAgain();
+    this.#sendSoon();
+  }
+
+  #subscribeAgain(): void {
+    this.#session?.subscribeAgain();
+    this.#sendSoon();
+  }
+
+  #send(): void {
+    const stamped = this.#waits ? undefined : this.#session?.sendWhatIsDue();
+    if (!stamped?.length) return;
+    // If their `since` were lost, a later one could let them apply a second time.
+    this.outbox.share(stamped);
+    void this.#sendAfter(this.outbox.store?.flushWrites(), FLUSH_TIMEOUT);
+  }
+
+  async #sendAfter(work: Promise<unknown> | undefined, timeout: number): Promise<void> {
+    this.#waits++;
+    if (work) await withTimeout(work, timeout);
+    this.#waits--;
+    this.#sendSoon();
+  }
+
+  #hear(note: Note): void {
+    if (this.isClosed) return;
+    this.step(() => {
+      this.outbox.hear(note);
+      const { command } = note;
+      if (command === "hello") {
+        const { pending: writes, failed } = this.outbox.writes;
+        const isPaused = this.#status.connection === "paused";
+        this.outbox.tabs!.post({ writes, failed, command: isPaused ? "disconnect" : undefined });
+      }
+      if (command === "connect") this.#link.start();
+      if (command === "disconnect") this.#link.stop("paused");
+      if (command === "wipe") this.#forget();
+    });
+  }
+
+  /** With `null`, the store of anonymous use. */
+  #openStore(user: string | null): void {
+    if (!this.#isStored || this.isClosed) return;
+    const { outbox, replica } = this;
+    const name = `pgwake ${JSON.stringify([this.#url, user, this.#options.name])}`;
+    const store = new Store(name, {
+      subsets: replica.subsets,
+      writes: () => outbox.writes,
+      adopt: (stored) => this.step(() => outbox.adopt(stored)),
+      marked: (id, outline) => this.step(() => outbox.reportIfLost(id, outline)),
+      health: (isWorking) =>
+        this.step(() => (this.#status.storage = isWorking ? "indexeddb" : "memory")),
+    });
+    outbox.store = store;
+    outbox.tabs = new Tabs(name, outbox.self, (note) => this.#hear(note));
+    outbox.tabs.post({ command: "hello" });
+    void this.#sendAfter(store.open(), READ_TIMEOUT);
+    const { pending, failed } = outbox.writes;
+    outbox.share(pending);
+    for (const it of failed) store.setWrite(it.write.id, { failed: it });
+    for (const subset of replica.subsets.values()) void this.#restore(subset, store);
+    store.rows.saveSoon();
+  }
+
+  /** The server is asked for a subset once the store has given it, or has long been silent. */
+  async #restore(subset: LocalSubset, store: Store): Promise<void> {
+    const { replica, outbox } = this;
+    const stopWaiting = (): void => {
+      clearTimeout(timer);
+      subset.isRestoring = false;
+      this.#subscribeAgain();
+    };
+    let timer = setTimeout(stopWaiting, READ_TIMEOUT);
+    const isWanted = (): boolean =>
+      !this.isClosed && !subset.isLoaded && !subset.error && replica.withId(subset.id) === subset;
+    subset.isRestoring = true;
+    await store.rows.restore(subset, {
+      isWanted,
+      accepted: (writes) => this.step(() => outbox.queue.addAccepted(writes)),
+      rows: (bookmark, pages, isLast) =>
+        this.step(() => {
+          clearTimeout(timer);
+          timer = setTimeout(stopWaiting, READ_TIMEOUT);
+          const keys = pages.map((rows) => replica.restore(subset, bookmark, rows));
+          if (isLast) replica.finishRestoring(subset, bookmark);
+          outbox.queue.retire(true);
+          return keys;
+        }),
+    });
+    // Half a copy is of no use.
+    if (isWanted() && subset.shape && !subset.load) this.step(() => replica.discard(subset));
+    stopWaiting();
+  }
 }

@@ -27,15 +27,17 @@ const fits = (number: string): boolean =>
   // Postgres prints some large floats with more digits than JavaScript does.
   [15, 16].some((digits) => (+number).toExponential(digits) === number);
 
-export function parseFrame(frame: string): unknown {
+/** `mayHaveDocuments` can spare a large message the search for such numbers. */
+export function parseFrame<T>(frame: string, mayHaveDocuments: (message: T) => boolean): T {
+  const message = JSON.parse(frame) as T;
+  if (!mayHaveDocuments(message) || !LONG_NUMBER.test(frame)) return message;
   let isInString = false;
   const wrapIfInexact = (token: string): string => {
     if (token === '"') isInString = !isInString;
     return isInString || token === '"' || fits(token) ? token : `{"pgwake:number":"${token}"}`;
   };
-  return JSON.parse(
-    LONG_NUMBER.test(frame) ? frame.replace(ESCAPE_QUOTE_OR_NUMBER, wrapIfInexact) : frame,
-  );
+  const exact = frame.replace(ESCAPE_QUOTE_OR_NUMBER, wrapIfInexact);
+  return exact.length === frame.length ? message : (JSON.parse(exact) as T);
 }
 
 export const toFrame = (message: unknown): string =>
@@ -59,7 +61,7 @@ export function toJson<T extends object>(values: T): T {
 
 /** Not recursive, since a document may be nested deeper than the stack. */
 export function isEqual(left: unknown, right: unknown): boolean {
-  if (!left || !right) return left === right;
+  if (!left || !right || left === right) return left === right;
   const pairs = [[left, right]] as Record<string, unknown>[][];
   for (const [a, b] of pairs) {
     if (a === b) continue;

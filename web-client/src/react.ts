@@ -2,14 +2,28 @@
 
 import { createContext, createElement, type ReactElement, type ReactNode } from "react";
 import { useCallback, useContext, useEffect, useMemo, useRef, useSyncExternalStore } from "react";
-import { byColumns, sorterFor } from "./order.js";
-import { define, NOT_LOADED } from "./subset.js";
-import type { Client, Column, Failure, Key, Row, Selected, Subset, SubsetState } from "./types.js";
+import { type Conflict, conflictsOf } from "./conflicts/index.js";
+import type { Row as AnyRow } from "./protocol.js";
+import { define, NOT_LOADED, rowSets } from "./rows/definition.js";
+import { Arrangement, type Filter } from "./rows/arrangement.js";
+import { byColumns, type Compare } from "./rows/order.js";
+import type {
+  Client,
+  Column,
+  Failure,
+  Key,
+  LoadedRow,
+  Selected,
+  Subset,
+  SubsetState,
+} from "./types.js";
 import type { SyncState, TableName } from "./types.js";
 
 const ClientContext = createContext<Client | undefined>(undefined);
 /** What the server renders, and so what hydration must start from. */
 const BEFORE_CONNECTING: SyncState = { connection: "connecting", pending: 0, storage: "memory" };
+
+const NO_FAILURES: readonly Failure[] = [];
 
 export function PgwakeProvider(props: { client: Client; children?: ReactNode }): ReactElement {
   if (!props.client)
@@ -25,7 +39,7 @@ export function useClient(): Client {
 
 type SortTerm<R> = (keyof R & string) | `-${keyof R & string}`;
 
-interface Arrangement<R> {
+interface Arranging<R> {
   /** Applied here, to the rows of the subset. */
   filter?: (row: R) => unknown;
   /** Columns, each with `-` before it to sort downwards, or a function as for `Array.sort`. */
@@ -33,7 +47,7 @@ interface Arrangement<R> {
 }
 
 export type Query<T extends TableName, C extends Column<T> = Column<T>> = Subset<T, C> &
-  Arrangement<Selected<NoInfer<T>, NoInfer<C>>>;
+  Arranging<Selected<NoInfer<T>, NoInfer<C>>>;
 
 /** Subscribes while the component is mounted. With `null`, it stays loading. */
 export function useRows<T extends TableName, C extends Column<T> = Column<T>>(
@@ -56,25 +70,30 @@ export function useRows<T extends TableName, C extends Column<T> = Column<T>>(
 
   // As text, so that a list written in place does not count as a change.
   const order = typeof sort === "function" ? sort : sort && JSON.stringify([sort].flat());
-  const { rows: all, key, columns } = state;
-  const arrange = useMemo(() => {
-    if (typeof order !== "string") return order && sorterFor(order);
-    return sorterFor<Selected<T, C>>(
-      byColumns([...(JSON.parse(order) as string[]), ...key], columns),
-    );
-  }, [order, key, columns]);
-  const rows = useMemo(() => {
-    const kept = filter ? all.filter(filter) : all;
-    return arrange ? arrange(kept) : kept;
-  }, [all, filter, arrange]);
-  return useMemo(() => ({ ...state, rows }), [state, rows]);
+  const { key, columns } = state;
+  const set = rowSets.get(state);
+  const isArranged = !!(filter ?? order);
+  const arrangement = useMemo(() => {
+    if (!set || !isArranged) return undefined;
+    if (typeof order !== "string")
+      return new Arrangement(set, order as Compare<AnyRow> | undefined);
+    return new Arrangement(set, byColumns([...(JSON.parse(order) as string[]), ...key], columns));
+  }, [set, isArranged, order, key, columns]);
+  return useMemo(() => {
+    const { status, loaded, error, key, columns } = state;
+    const rows = arrangement?.rows(filter as Filter | undefined) ?? state.rows;
+    return { status, loaded, error, key, columns, rows: rows as readonly Selected<T, C>[] };
+  }, [state, arrangement, filter]);
 }
 
 /** One row from the subsets that are subscribed elsewhere. It renders only when that row changes. */
-export function useRow<T extends TableName>(table: T, key: Key<T> | null): Row<T> | undefined {
+export function useRow<T extends TableName>(
+  table: T,
+  key: Key<T> | null,
+): LoadedRow<T> | undefined {
   const client = useClient();
   const subscribe = useCallback((notify: () => void) => client.on("change", notify), [client]);
-  const read = (): Row<T> | undefined => (key === null ? undefined : client.row(table, key));
+  const read = (): LoadedRow<T> | undefined => (key === null ? undefined : client.row(table, key));
   return useSyncExternalStore(subscribe, read, () => undefined);
 }
 
@@ -88,12 +107,35 @@ export function useSyncState(): SyncState {
   );
 }
 
-/** Calls `listener` for each write that was not accepted. */
-export function useFailures(listener: (failure: Failure) => void): void {
+/** The writes that were not accepted, until they are dismissed. `listener` is called for each new one. */
+export function useFailures(listener?: (failure: Failure) => void): readonly Failure[] {
   const client = useClient();
   const latest = useRef(listener);
   useEffect(() => {
     latest.current = listener;
   });
-  useEffect(() => client.on("failure", (failure) => latest.current(failure)), [client]);
+  const isListening = !!listener;
+  useEffect(
+    () => (isListening ? client.on("failure", (failure) => latest.current?.(failure)) : undefined),
+    [client, isListening],
+  );
+  const subscribe = useCallback((notify: () => void) => client.on("failures", notify), [client]);
+  return useSyncExternalStore(
+    subscribe,
+    () => client.failures,
+    () => NO_FAILURES,
+  );
+}
+
+/** `conflictsOf` that failure. It renders again when one of the rows changes. */
+export function useConflicts(failure: Failure): readonly Conflict[] {
+  const client = useClient();
+  const subscribe = useCallback(
+    (notify: () => void) => {
+      const removers = [client.on("change", notify), client.on("failures", notify)];
+      return () => removers.forEach((remove) => remove());
+    },
+    [client],
+  );
+  return useSyncExternalStore(subscribe, () => conflictsOf(client, failure));
 }

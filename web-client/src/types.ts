@@ -6,8 +6,15 @@ import type { ChangeRequest, Code, ColumnInfo, Response, Row as AnyRow } from ".
 // eslint-disable-next-line @typescript-eslint/no-empty-object-type
 export interface Tables {}
 
+/**
+ * For a table that you subscribe to with `columns`, name those that all its subsets have, as in
+ * `issue: "title" | "status"`. A row that is found by its key then has only these in its type.
+ */
+// eslint-disable-next-line @typescript-eslint/no-empty-object-type
+export interface LoadedColumns {}
+
 // eslint-disable-next-line @typescript-eslint/no-explicit-any
-type Unchecked = Record<string, any>;
+export type Unchecked = Record<string, any>;
 type Described<T, Part extends string, Otherwise> = T extends keyof Tables
   ? Tables[T] extends Record<Part, infer Type>
     ? Type
@@ -33,11 +40,30 @@ export type Key<T extends TableName> = T extends keyof Tables
   : object | string | number | boolean;
 
 /** A row of a subset with these `columns`. */
-export type Selected<T extends TableName, C extends Column<T>> = T extends keyof Tables
+export type Selected<T extends TableName, C> = T extends keyof Tables
   ? [Column<T>] extends [C]
     ? Row<T>
-    : Pick<Row<T>, C | KeyColumn<T> | (keyof Row<T> & ("curTxnId" | "prvTxnId"))>
+    : Pick<Row<T>, KeyColumn<T> | (keyof Row<T> & (C | "curTxnId" | "prvTxnId"))>
   : Unchecked;
+
+/** A row from any of the client's subsets of the table. */
+export type LoadedRow<T extends TableName> = T extends keyof LoadedColumns
+  ? Selected<T, LoadedColumns[T]>
+  : Row<T>;
+
+/** What is known of a row that is named by `K`. A whole row has the columns of the subset that gave it. */
+type RowFor<T extends TableName, K> = T extends keyof Tables
+  ? K extends { curTxnId: unknown }
+    ? Pick<Row<T>, keyof K & keyof Row<T>>
+    : LoadedRow<T>
+  : Unchecked;
+
+/** Any list, unless it lacks one of the table's `LoadedColumns`. */
+type WithLoaded<T, C> = T extends keyof LoadedColumns
+  ? [LoadedColumns[T]] extends [C]
+    ? unknown
+    : { lacks: Exclude<LoadedColumns[T], C> }
+  : unknown;
 
 export type Token = string | null | undefined;
 
@@ -63,7 +89,7 @@ export interface Subset<T extends TableName = TableName, C extends Column<T> = C
   /** A SQL condition, with `$1`, `$2` and so on for `params`. */
   where?: string;
   params?: readonly unknown[];
-  columns?: readonly C[];
+  columns?: readonly C[] & WithLoaded<T, NoInfer<C>>;
 }
 
 export interface Problem {
@@ -103,15 +129,15 @@ export interface SyncState {
 
 export interface Transaction {
   readonly id: string;
-  /** The row as this transaction has left it so far. */
-  row<T extends TableName>(table: T, key: Key<T>): Row<T> | undefined;
+  /** The row as this transaction has left it so far. Reading a column that is not loaded throws. */
+  row<T extends TableName>(table: T, key: Key<T>): LoadedRow<T> | undefined;
   insert<T extends TableName>(table: T, values: Insert<T>): Row<T>;
   /** Given a whole row, the write is checked against that version; given a key, the latest. */
-  update<T extends TableName>(
+  update<T extends TableName, K extends Key<T> = Key<T>>(
     table: T,
-    key: Key<T>,
-    patch: Patch<T> | ((row: Row<T>) => Patch<T>),
-  ): Row<T>;
+    key: K,
+    patch: Patch<T> | ((row: RowFor<T, NoInfer<K>>) => Patch<T>),
+  ): RowFor<T, K>;
   delete<T extends TableName>(table: [Patch<T>] extends [never] ? never : T, key: Key<T>): void;
 }
 
@@ -134,7 +160,7 @@ export interface Accepted<V = unknown> {
 }
 
 export interface FailedChange extends ChangeRequest {
-  /** For an update, the whole row that it started from. `prior` and `post` have only what was sent. */
+  /** The whole row that an update or delete started from. `prior` and `post` have only what was sent. */
   base?: Unchecked;
 }
 
@@ -150,6 +176,8 @@ export interface Rejected {
   change?: number;
   /** In a conflict, that change's row as it is now, or null if there is none. */
   current?: Unchecked | null;
+  /** For `"dependency"`, the `id` of the first write whose failure led to it. */
+  cause?: string;
   sqlstate?: string;
   constraint?: string;
 }
@@ -188,6 +216,8 @@ export interface ClientEvents {
   state: SyncState;
   /** A write was not accepted: this client's, or one that it sent for a tab that is gone. */
   failure: Failure;
+  /** `client.failures` has changed. */
+  failures: readonly Failure[];
   /** The server's messages, once applied. A `TXN` is always whole. */
   message: ServerMessage;
 }
@@ -195,6 +225,8 @@ export interface ClientEvents {
 export interface Client {
   /** The same object until something in it changes. */
   readonly state: SyncState;
+  /** The user's writes that were not accepted, oldest first. They are stored until they are dismissed. */
+  readonly failures: readonly Failure[];
   /** `listener` runs when the subset's rows or status may have changed. */
   subscribe<T extends TableName, C extends Column<T> = Column<T>>(
     subset: Subset<T, C>,
@@ -205,8 +237,8 @@ export interface Client {
     subset: Subset<T, C>,
   ): SubsetState<Selected<T, C>>;
   /** The rows of all this client's subsets of a table, and its pending inserts. */
-  rows<T extends TableName>(table: T): readonly Row<T>[];
-  row<T extends TableName>(table: T, key: Key<T>): Row<T> | undefined;
+  rows<T extends TableName>(table: T): readonly LoadedRow<T>[];
+  row<T extends TableName>(table: T, key: Key<T>): LoadedRow<T> | undefined;
   /** Whether the row shows a write that has no outcome yet. */
   isPending(row: object): boolean;
   /** The promise fails only if `build` throws or the client is closed. Nothing is written then. */
@@ -214,6 +246,8 @@ export interface Client {
     build: (tx: Transaction) => V extends PromiseLike<unknown> ? never : V,
     options?: TransactOptions,
   ): Promise<Outcome<V>>;
+  /** Takes a failure off the list, in all tabs. */
+  dismiss(failure: Pick<Failure, "id">): void;
   /** Returns a function that removes the listener. */
   on<E extends keyof ClientEvents>(
     event: E,

@@ -1,8 +1,10 @@
 /** `crypto.randomUUID` exists only on secure origins. */
-export const randomUuid = (): string =>
-  "xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace(/x/g, () =>
-    (crypto.getRandomValues(new Uint8Array(1))[0]! & 15).toString(16),
+export function randomUuid(): string {
+  const digits = crypto.getRandomValues(new Uint8Array(36));
+  return "xxxxxxxx-xxxx-4xxx-8xxx-xxxxxxxxxxxx".replace(/x/g, (_, place: number) =>
+    (digits[place]! & 15).toString(16),
   );
+}
 
 export function getOrAdd<K, V>(map: Map<K, V>, key: K, make: () => V): V {
   let value = map.get(key);
@@ -23,13 +25,24 @@ export function coalesced(job: () => unknown): () => void {
   };
 }
 
-/** Storage can hang, and must not take the client with it. */
-export const withPatience = (work: Promise<unknown>): Promise<unknown> =>
-  new Promise((resolve) => {
-    setTimeout(resolve, 3_000);
+/** Ends with `work`, or after so many milliseconds. Storage can hang, and must not take the client with it. */
+export function withTimeout(work: Promise<unknown>, milliseconds: number): Promise<unknown> {
+  let timer: ReturnType<typeof setTimeout>;
+  return new Promise((resolve) => {
+    timer = setTimeout(resolve, milliseconds);
     work.then(resolve, resolve);
-  });
+  }).finally(() => clearTimeout(timer));
+}
 
 /** From a quarter of a second up to 30 s, and spread so that clients do not come back together. */
 export const backOff = (failures: number): number =>
   Math.min(15_000, 125 * 2 ** failures) * (1 + Math.random());
+
+/** Where storage is blocked or full, browsers throw even for a look at some of its globals. */
+export function ifAllowed<T>(action: () => T): T | undefined {
+  try {
+    return action();
+  } catch {
+    return undefined;
+  }
+}

@@ -27,6 +27,10 @@ export function Workspace({ user }: { user: User }): ReactElement {
   // The chosen board goes when the user is removed from it.
   const board = boards.rows.find(({ id }) => id === chosen) ?? boards.rows[0];
 
+  const boardIds = boards.rows.map(({ id }) => id);
+  // So does all that was on it.
+  if (edited && !boardIds.includes(edited.board)) setEdited(undefined);
+
   const choose = (id: number): void => {
     setChosen(id);
     keepInAddress("board", id);
@@ -57,9 +61,9 @@ export function Workspace({ user }: { user: User }): ReactElement {
           <Placeholder error={error} isLoaded={isLoaded} />
         )}
       </main>
-      <Log user={user} />
+      <Log user={user} boardIds={boardIds} />
       {edited && <Editor seen={edited} people={people.rows} onClose={() => setEdited(undefined)} />}
-      <Failures user={user} board={board} />
+      {isLoaded && <Failures boards={boards.rows} tasks={tasks.rows} />}
     </div>
   );
 }

@@ -1,13 +1,21 @@
 // Every write of the demo. Each shows at once, also offline.
 //
 // None waits for its outcome: that may come after a reload, when the promise is long gone.
-// conflicts/Failures.tsx hears of all that fail.
+// conflicts/Failures.tsx shows all that fail.
 
-import type { Client, Insert, Patch, Row } from "pgwake";
+import type { Client, Insert, Patch, Row, Transaction } from "pgwake";
 import type { Status, Task } from "./model.js";
 
-export function addTask(client: Client, task: Insert<"task">): void {
-  void client.transact((tx) => tx.insert("task", task));
+/** Postgres cannot store a NUL or half of a character, and would refuse the whole write for one. */
+export const storable = (text: string): string =>
+  text.replaceAll("\0", "").replace(/\p{Surrogate}/gu, "\ufffd");
+
+/** Puts a new card below the `others` of its column. */
+export function addTask(client: Client, task: Insert<"task">, others: readonly Task[]): void {
+  void client.transact(
+    (tx) => tx.insert("task", { ...task, position: makeRoom(tx, others, others.length) }),
+    { check: "columns", retry: true },
+  );
 }
 
 /** Conflicts only if someone has changed one of the same columns since the user saw the card. */
@@ -28,20 +36,26 @@ export function moveTask(
   others: readonly Task[],
   index: number,
 ): void {
-  const above = others[index - 1]?.position ?? (others[0]?.position ?? 2) - 2;
-  const below = others[index]?.position ?? above + 2;
-  const position = (above + below) / 2;
   void client.transact(
-    (tx) => {
-      if (above < position && position < below) return tx.update("task", id, { status, position });
-      // The neighbours leave no number between them, so renumber the column, all or nothing.
-      others.forEach((task, place) =>
-        tx.update("task", task.id, { position: place < index ? place : place + 1 }),
-      );
-      return tx.update("task", id, { status, position: index });
-    },
+    (tx) => tx.update("task", id, { status, position: makeRoom(tx, others, index) }),
     { check: "columns", retry: true },
   );
+}
+
+/** Returns the position for a card at `index` among the `others`. */
+function makeRoom(tx: Transaction, others: readonly Task[], index: number): number {
+  // NaN and the infinities, which SQL can put there, come as strings.
+  const positions = others.map(({ position }) => Number(position));
+  const above = positions[index - 1] ?? (positions[0] ?? 2) - 2;
+  const below = positions[index] ?? above + 2;
+  const position = (above + below) / 2;
+  if (above < position && position < below) return position;
+  // The neighbours leave no number between them, so renumber the column, all or nothing.
+  others.forEach((task, place) => {
+    if (tx.row("task", task.id))
+      tx.update("task", task.id, { position: place < index ? place : place + 1 });
+  });
+  return index;
 }
 
 export function invite(client: Client, board: number, person: string): void {

@@ -8,3 +8,11 @@ export const textOf = (value: unknown): string =>
 
 export const keyOf = (key: readonly string[], row: Row): string =>
   key.length > 1 ? textOf(key.map((name) => textOf(row[name]))) : textOf(row[key[0]!]);
+
+export const pick = (row: Row, names: readonly string[]): Row =>
+  Object.fromEntries(names.map((name) => [name, row[name]]));
+
+export const omit = (row: Row, names: readonly string[]): Row =>
+  Object.fromEntries(Object.entries(row).filter(([name]) => !names.includes(name)));
+
+export const VERSION_COLUMNS = ["curTxnId", "prvTxnId"];

@@ -1,188 +1,280 @@
 // Keeps this tab's subsets: asks the server for them, and applies what it sends. No I/O.
 
 import { isEqual } from "../json.js";
-import type { Change, LastTxn, Ready, Request, Response, Row, Subset } from "../protocol.js";
-import { getOrAdd } from "../util.js";
-import { type Bookmark, type Copy, LIVE, RESUMING, type Shape, STALE } from "./copy.js";
+import type { Change, ErrorReport, LastTxn, Ready, Request } from "../protocol.js";
+import type { Response, Row, Subset, Txn } from "../protocol.js";
 import { keyOf } from "./keys.js";
+import { type Bookmark, type Load, LocalSubset } from "./subset.js";
+import type { Shape } from "./table.js";
 import type { View } from "./view.js";
 
-export interface Replica {
+export class Replica {
   /** By definition. */
-  copies: Map<string, Copy>;
-  watch: (definition: string) => Copy;
-  unwatch: (copy: Copy) => void;
-  /** Gives a subset its cached rows. */
-  restore: (copy: Copy, bookmark: Bookmark, rows: Row[]) => void;
-  /** The `SUBSCRIBE` for all of them. */
-  request: (ref: number) => Request;
-  /** A `TXN` must be whole. */
-  receive: (message: Response) => void;
-  /** Call when the connection ends or begins. */
-  detach: () => void;
-}
+  readonly subsets = new Map<string, LocalSubset>();
+  readonly #byId = new Map<string | undefined, LocalSubset>();
+  readonly #view: View;
+  readonly #onReshaped: () => void;
+  /** The connection has them, and is yet to hear that they are not wanted. */
+  #dropped: string[] = [];
+  #count = 0;
+  #last: LastTxn | undefined;
 
-export function createReplica({ tableOf, put, outdate }: View, onReshaped: () => void): Replica {
-  const copies = new Map<string, Copy>();
-  const byId = new Map<string | undefined, Copy>();
-  let count = 0;
-  let last: LastTxn | undefined;
+  /** `onReshaped` is called when a table's key or columns have changed. */
+  constructor(view: View, onReshaped: () => void) {
+    this.#view = view;
+    this.#onReshaped = onReshaped;
+  }
 
-  const setPhase = (copy: Copy, phase: Copy["phase"]): void => {
-    if (copy.phase !== phase) outdate(copy);
-    copy.phase = phase;
-  };
+  add(definition: string): LocalSubset {
+    const subset = new LocalSubset(String(++this.#count), definition, this.#view.tableOf);
+    this.subsets.set(definition, subset);
+    this.#byId.set(subset.id, subset);
+    subset.table.subsets.add(subset);
+    this.#view.refreshEdited(subset.table);
+    return subset;
+  }
 
-  const advance = (lsn: number): void => {
-    for (const copy of copies.values()) {
-      if (copy.phase === STALE) continue;
-      copy.lsn = lsn;
-      copy.last = last;
-      copy.covers = Math.max(copy.covers, lsn);
+  remove(subset: LocalSubset): void {
+    this.subsets.delete(subset.definition);
+    this.#byId.delete(subset.id);
+    subset.table.subsets.delete(subset);
+    if (subset.isAsked) this.#dropped.push(subset.id);
+    this.discard(subset);
+  }
+
+  withId(id: string | undefined): LocalSubset | undefined {
+    return this.#byId.get(id);
+  }
+
+  /** Gives a subset some of its cached rows, and returns their keys. */
+  restore(subset: LocalSubset, bookmark: Bookmark, rows: Row[]): string[] {
+    if (subset.shape !== bookmark.shape) {
+      subset.lsn = subset.covers = bookmark.lsn;
+      subset.condition = bookmark.condition;
+      this.#reshape(subset, bookmark.shape);
+      this.#view.refreshEdited(subset.table);
     }
-  };
+    return rows.map((row) => {
+      const key = keyOf(bookmark.shape.key, row);
+      this.#view.put(subset, key, row);
+      return key;
+    });
+  }
 
-  const clear = (copy: Copy): void => copy.rows.forEach((_, key) => put(copy, key));
+  /** Call once `restore` has had all rows. */
+  finishRestoring(subset: LocalSubset, bookmark: Bookmark): void {
+    this.restore(subset, bookmark, []);
+    subset.handle = bookmark.handle;
+    subset.last = bookmark.last;
+    subset.isLoaded = true;
+    this.#view.outdate(subset);
+  }
 
-  /** With a `shape`, rows that are not among the `parts` go. Equal ones keep their identity. */
-  const fill = (copy: Copy, parts: { rows: Row[]; gone?: Row[] }[], shape?: Shape): void => {
-    const { table } = copy;
-    const absent = new Set(shape && copy.rows.keys());
-    const { key } = (copy.shape = shape ?? copy.shape!);
-    for (const { rows, gone } of parts) {
-      for (const row of gone ?? []) put(copy, keyOf(key, row));
-      for (const row of rows) {
-        const name = keyOf(key, row);
-        absent.delete(name);
-        put(copy, name, row);
-      }
-    }
-    absent.forEach((name) => put(copy, name));
-    outdate(copy);
-    if (!shape) return;
-    const others = [...table.copies].flatMap((it) => it.shape?.columns ?? []);
-    const columns = new Map([...others, ...shape.columns].map((it) => [it.name, it]));
-    const earlier = table.shape;
-    table.shape = { key, columns: [...columns.values()] };
-    if (!isEqual(earlier, table.shape)) onReshaped();
-  };
+  /** Leaves it with no rows. */
+  discard(subset: LocalSubset): void {
+    subset.shape = subset.load = subset.handle = undefined;
+    subset.isLoaded = false;
+    this.#clear(subset);
+    this.#view.refreshEdited(subset.table);
+    this.#view.outdate(subset);
+  }
 
-  const change = ({ type, subset, prior, post }: Change): void => {
-    const copy = byId.get(subset);
-    if (!copy) return;
-    const [from, to] = [prior, post].map((row) => row && keyOf(copy.shape!.key, row));
-    if (type === "TRUNCATE") clear(copy);
-    if (prior && from !== to) put(copy, from!);
-    if (post) put(copy, to!, post);
-  };
+  /** Those that the next `SUBSCRIBE` adds. */
+  get unasked(): LocalSubset[] {
+    return [...this.subsets.values()].filter((it) => !it.isAsked && !it.isRestoring);
+  }
 
-  const ready = ({ lsn, handles }: Ready): void => {
-    const named = [...copies.values()].filter((copy) => handles[copy.id]);
-    for (const copy of named) {
-      copy.handle = handles[copy.id];
-      copy.error = undefined;
-      // The position may have gone back.
-      if (copy.load?.shape) copy.covers = 0;
-      setPhase(copy, LIVE);
-    }
-    advance(lsn);
-    for (const copy of named) {
-      if (copy.load) fill(copy, copy.load.parts, copy.load.shape);
-      copy.load = undefined;
-    }
-  };
+  /** Has the next `SUBSCRIBE` try the failed subsets again. */
+  retryFailed(): void {
+    for (const subset of this.subsets.values()) if (subset.error) subset.isAsked = false;
+  }
 
-  return {
-    copies,
-    watch: (definition) =>
-      getOrAdd(copies, definition, () => {
-        const subset = JSON.parse(definition) as Subset;
-        const copy: Copy = {
-          id: String(++count),
-          definition,
-          subset,
-          table: tableOf(subset.table),
-          rows: new Map(),
-          listeners: new Set(),
-          phase: STALE,
-          lsn: 0,
-          covers: 0,
-          changedAt: 0,
-        };
-        copy.table.copies.add(copy);
-        byId.set(copy.id, copy);
-        return copy;
-      }),
+  request(ref: number): Request {
+    const added = this.unasked;
+    // Only a connection's first request can replay. Subsets that are further back are amended.
+    const [newest] = added.filter((it) => ref === 1 && it.handle).sort((a, b) => b.lsn - a.lsn);
+    const handles: Ready["handles"] = {};
+    if (newest) this.#last = newest.last;
+    const add = added.map((subset): Subset => {
+      const { id, lsn, handle, request } = subset;
+      subset.isAsked = true;
+      if (!handle) return { ...request, id };
+      if (lsn !== newest?.lsn) return { ...request, id, from: { lsn, handle } };
+      handles[id] = handle;
+      subset.phase = "resuming";
+      return { ...request, id };
+    });
+    const from = newest && { lsn: newest.lsn, last: newest.last, handles };
+    const remove = this.#dropped.splice(0);
+    const options = { patches: true, alter: true, conditions: true };
+    return { type: "SUBSCRIBE", payload: { add, remove, from, ref, ...options } };
+  }
 
-    unwatch(copy) {
-      copies.delete(copy.definition);
-      byId.delete(copy.id);
-      copy.table.copies.delete(copy);
-      clear(copy);
-    },
-
-    restore(copy, bookmark, rows) {
-      Object.assign(copy, bookmark).covers = bookmark.lsn;
-      fill(copy, [{ rows }], bookmark.shape);
-    },
-
-    request(ref) {
-      const all = [...copies.values()];
-      // Only a connection's first request can replay. Subsets that are further back are amended.
-      const [newest] = all.filter((it) => ref === 1 && it.handle).sort((a, b) => b.lsn - a.lsn);
-      const handles: Ready["handles"] = {};
-      if (newest) last = newest.last;
-      const subsets = all.map((copy): Subset => {
-        const { id, lsn, subset } = copy;
-        const handle = copy.isAsked ? undefined : copy.handle;
-        copy.isAsked = true;
-        if (!handle || lsn !== newest?.lsn)
-          return { ...subset, id, from: handle ? { lsn, handle } : undefined };
-        handles[id] = handle;
-        copy.phase = RESUMING;
-        return { ...subset, id };
-      });
-      const from = newest && { lsn: newest.lsn, last, handles };
-      return { type: "SUBSCRIBE", payload: { subsets, from, ref } };
-    },
-
-    receive({ type, payload }) {
-      if (type === "TXN") {
-        last = { lsn: payload.lsn, time: payload.time };
-        advance(payload.lsn);
-        payload.changes.forEach(change);
-      }
-      if (type === "PROGRESS") advance(payload.lsn);
-      if (type === "READY") ready(payload);
-      if (type === "TXN_ACCEPTED") {
+  /** A `TXN` must be whole. Puts into the message what the server left out as known. */
+  receive({ type, payload }: Response): void {
+    switch (type) {
+      case "TXN":
+        return this.#applyTransaction(payload);
+      case "PROGRESS":
+        return this.#advance(payload.lsn);
+      case "READY":
+        return this.#ready(payload);
+      case "TXN_ACCEPTED":
         // Its `TXN` came first, if it concerned a subset that follows the stream.
-        for (const copy of copies.values()) {
-          if (copy.phase !== STALE) copy.covers = Math.max(copy.covers, payload.lsn);
-        }
+        for (const it of this.#following()) it.covers = Math.max(it.covers, payload.lsn);
+        return;
+      case "RESET": {
+        const shape = { key: payload.key, columns: payload.columns };
+        if (payload.reason === "history") this.#last = undefined;
+        return void Object.assign(this.#loadOf(payload.subset), {
+          shape,
+          isWhole: true,
+          parts: [],
+        });
       }
-      const copy = byId.get((payload as { subset?: string }).subset);
-      if (!copy) return;
-      copy.handle = undefined;
-      setPhase(copy, STALE);
-      if (type === "RESET") {
-        copy.load = { shape: { key: payload.key, columns: payload.columns }, parts: [] };
-        if (payload.reason === "history") last = undefined;
+      case "ALTER": {
+        const load = this.#loadOf(payload.subset);
+        load.shape = { key: payload.key, columns: payload.columns };
+        return void load.parts.push({ fill: payload.fill });
       }
-      if (type === "SNAPSHOT") (copy.load ??= { parts: [] }).parts.push(payload);
-      if (type === "ERROR") {
-        copy.error = { code: payload.code, message: payload.message };
-        copy.shape = copy.load = undefined;
-        clear(copy);
-        outdate(copy);
-      }
-    },
+      case "SNAPSHOT":
+        return void this.#loadOf(payload.subset).parts.push(payload);
+      case "ERROR":
+        return this.#fail(payload);
+    }
+  }
 
-    detach() {
-      last = undefined;
-      for (const copy of copies.values()) {
-        copy.isAsked = copy.load = undefined;
-        setPhase(copy, STALE);
+  /** Call when the connection ends or begins. */
+  detach(): void {
+    this.#last = undefined;
+    this.#dropped = [];
+    for (const subset of this.subsets.values()) {
+      subset.isAsked = false;
+      subset.load = undefined;
+      this.#setPhase(subset, "stale");
+    }
+  }
+
+  #setPhase(subset: LocalSubset, phase: LocalSubset["phase"]): void {
+    if (subset.phase !== phase) this.#view.outdate(subset);
+    subset.phase = phase;
+  }
+
+  #following(): LocalSubset[] {
+    return [...this.subsets.values()].filter(({ phase }) => phase !== "stale");
+  }
+
+  #advance(lsn: number): void {
+    for (const subset of this.#following()) {
+      subset.lsn = lsn;
+      subset.last = this.#last;
+      subset.covers = Math.max(subset.covers, lsn);
+    }
+  }
+
+  #clear(subset: LocalSubset): void {
+    for (const key of subset.rows.keys()) this.#view.put(subset, key, undefined);
+  }
+
+  /** The load of a subset that has been dropped goes nowhere. */
+  #loadOf(id: string): Load {
+    const subset = this.#byId.get(id);
+    if (!subset) return { parts: [] };
+    subset.handle = undefined;
+    this.#setPhase(subset, "stale");
+    return (subset.load ??= { parts: [] });
+  }
+
+  #fail({ subset: id, code, message }: ErrorReport): void {
+    const subset = this.#byId.get(id);
+    if (!subset) return;
+    subset.refusals++;
+    subset.load = undefined;
+    if (isEqual(subset.error, { code, message })) return;
+    subset.error = { code, message };
+    subset.phase = "stale";
+    this.discard(subset);
+  }
+
+  #applyTransaction(txn: Txn): void {
+    this.#last = { lsn: txn.lsn, time: txn.time };
+    this.#advance(txn.lsn);
+    txn.changes = txn.changes.flatMap((change) => {
+      const subset = this.#byId.get(change.subset);
+      return subset ? this.#applyChange(subset, change) : [];
+    });
+  }
+
+  /** Returns the change with whole rows. */
+  #applyChange(subset: LocalSubset, { key, set, ...change }: Change): Change {
+    const names = subset.shape!.key;
+    if (key) change.prior = this.#heldRow(subset, key);
+    if (set) change.post = { ...change.prior, ...set };
+    const from = change.prior && keyOf(names, change.prior);
+    const to = change.post && keyOf(names, change.post);
+    if (change.type === "TRUNCATE") this.#clear(subset);
+    if (from !== undefined && from !== to) this.#view.put(subset, from, undefined);
+    if (to !== undefined) this.#view.put(subset, to, change.post);
+    return change;
+  }
+
+  #heldRow(subset: LocalSubset, key: Row): Row {
+    const row = subset.rows.get(keyOf(subset.shape!.key, key));
+    if (row) return row;
+    // The connection ends. With half a transaction applied, no subset may resume.
+    for (const other of this.subsets.values()) other.handle = undefined;
+    throw new Error(`a change names a row of "${subset.table.name}" that is not held`);
+  }
+
+  #ready(ready: Ready): void {
+    const named = Object.keys(ready.handles).flatMap((id) => this.#byId.get(id) ?? []);
+    for (const subset of named) {
+      subset.handle = ready.handles[subset.id];
+      subset.error = undefined;
+      subset.refusals = 0;
+      if (subset.load?.isWhole) {
+        // The position may have gone back.
+        subset.covers = 0;
+        subset.condition = undefined;
       }
-    },
-  };
+      subset.condition = ready.conditions?.[subset.id] ?? subset.condition;
+      this.#setPhase(subset, "live");
+    }
+    this.#advance(ready.lsn);
+    for (const subset of named) if (subset.load) this.#applyLoad(subset, subset.load);
+    for (const table of new Set(named.map(({ table }) => table))) this.#view.refreshEdited(table);
+    for (const { id, phase, handle } of this.subsets.values()) {
+      if (phase === "live") ready.handles[id] = handle!;
+    }
+  }
+
+  #applyLoad(subset: LocalSubset, { shape, isWhole, parts }: Load): void {
+    const view = this.#view;
+    const absent = isWhole && subset.rows.size ? new Set(subset.rows.keys()) : undefined;
+    const names = (shape ?? subset.shape!).key;
+    for (const { gone = [], rows = [], fill } of parts) {
+      if (fill) subset.rows.forEach((row, key) => view.put(subset, key, { ...row, ...fill }));
+      for (const row of gone) view.put(subset, keyOf(names, row), undefined);
+      for (const row of rows) {
+        const key = keyOf(names, row);
+        absent?.delete(key);
+        view.put(subset, key, row);
+      }
+    }
+    absent?.forEach((key) => view.put(subset, key, undefined));
+    subset.load = undefined;
+    subset.isLoaded = true;
+    if (shape) this.#reshape(subset, shape);
+  }
+
+  #reshape(subset: LocalSubset, shape: Shape): void {
+    const { table } = subset;
+    const earlier = table.shape;
+    subset.shape = shape;
+    this.#view.outdate(subset);
+    const others = [...table.subsets].flatMap((it) => it.shape?.columns ?? []);
+    const columns = new Map([...others, ...shape.columns].map((it) => [it.name, it]));
+    table.shape = { key: shape.key, columns: [...columns.values()] };
+    if (!isEqual(earlier, table.shape)) this.#onReshaped();
+  }
 }

@@ -3,13 +3,17 @@
 
 import { isEqual } from "../json.js";
 import type { Row } from "../protocol.js";
-import type { RowChange, SubsetState } from "../types.js";
+import type { RowChange } from "../types.js";
 import { getOrAdd } from "../util.js";
-import { shownAt } from "../writes/edits.js";
-import { type Copy, LIVE, type Slot, type Table } from "./copy.js";
-import { guess } from "./guess.js";
+import { type Edit, shownAt } from "../writes/edits.js";
+import { meets, type Verdict } from "./condition.js";
+import { omit } from "./keys.js";
+import type { LocalSubset } from "./subset.js";
+import { type Slot, Table } from "./table.js";
 
-/** The rows that apps have been given, as opposed to their copies. */
+const NO_SUBSETS: readonly LocalSubset[] = [];
+
+/** Rows that apps have been given, other than those now shown. An app's copy of a row is neither. */
 export const issued = new WeakSet<Row>();
 
 export function issue(row: Row): Row {
@@ -17,155 +21,166 @@ export function issue(row: Row): Row {
   return Object.freeze(row);
 }
 
-export interface View {
-  tableOf: (name: string) => Table;
-  /** Sets or removes a confirmed row. */
-  put: (copy: Copy, key: string, row?: Row) => void;
-  /** Call when a row's edits have changed, or may have been covered. */
-  refresh: (table: Table, key: string) => void;
-  /** Call when a subset's status may have changed. */
-  outdate: (copy: Copy) => void;
-  /** Works out the rows that `put` and `refresh` have touched. */
-  workOut: () => void;
-  /** What has changed since the last call. */
-  takeChanges: () => [RowChange[], Set<Copy>];
-}
+export class View {
+  readonly #tables = new Map<string, Table>();
+  #dirty: Slot[] = [];
+  #toAnnounce: Slot[] = [];
+  #changedSubsets = new Set<LocalSubset>();
 
-export function createView(): View {
-  const tables = new Map<string, Table>();
-  const dirtySlots: Slot[] = [];
-  const changedSlots: Slot[] = [];
-  let changedCopies = new Set<Copy>();
+  readonly tableOf = (name: string): Table => getOrAdd(this.#tables, name, () => new Table(name));
 
-  const tableOf = (name: string): Table =>
-    getOrAdd(tables, name, () => ({ name, copies: new Set(), slots: new Map(), edits: new Map() }));
-
-  const outdate = (copy: Copy): void => {
-    copy.state = undefined;
-    changedCopies.add(copy);
-  };
-
-  const refresh = (table: Table, key: string): Slot => {
-    const slot = getOrAdd(table.slots, key, (): Slot => ({ table, key, holders: [] }));
-    if (!slot.isDirty) dirtySlots.push(slot);
-    slot.isDirty = true;
-    return slot;
-  };
-
-  const workOut = (): void => {
-    for (const slot of dirtySlots.splice(0)) {
-      const { table, key, holders, row: prior, wasEdited } = slot;
-      const edits = table.edits.get(key);
-      const row = resolve(table, key, holders);
-      slot.isDirty = false;
-      slot.wasEdited = !!edits;
-      if (!slot.change) changedSlots.push(slot);
-      const change = (slot.change ??= { table: table.name, key, prior, post: prior });
-      // Edits can move a row between subsets.
-      if (edits || wasEdited) table.copies.forEach(outdate);
-      if (isEqual(row, prior)) continue;
-      slot.row = change.post = isEqual(row, change.prior) ? change.prior : row;
-      table.list = undefined;
-      holders.forEach(outdate);
-    }
-  };
-
-  return {
-    tableOf,
-    outdate,
-    refresh,
-    workOut,
-    put(copy, key, row) {
-      const { rows, table } = copy;
+  /** Sets or removes a confirmed row. An equal one keeps its identity. */
+  put(subset: LocalSubset, key: string, row: Row | undefined): void {
+    const { rows, table } = subset;
+    const slot = table.slots.get(key);
+    if (slot || table.edits.has(key)) {
       const held = rows.get(key);
       if (isEqual(held, row)) return;
-      const slot = refresh(table, key);
-      if (row) rows.set(key, row);
-      else rows.delete(key);
-      // `push` would set aside room for 16 more.
-      if (!held) slot.holders = slot.holders.concat(copy);
-      if (!row) slot.holders.splice(slot.holders.indexOf(copy), 1);
-      copy.unsaved?.add(key);
-      copy.changedAt = copy.lsn;
-      outdate(copy);
-    },
-    takeChanges() {
-      workOut();
-      const changes: RowChange[] = [];
-      const copies = changedCopies;
-      for (const slot of changedSlots.splice(0)) {
-        const change = slot.change!;
-        slot.change = undefined;
-        if (change.prior !== change.post) changes.push(change);
-        if (!slot.row && !slot.holders.length) slot.table.slots.delete(slot.key);
+      const dirty = this.refresh(table, key);
+      if (!held) dirty.holders = dirty.holders.length ? [...dirty.holders, subset] : subset.alone;
+      if (!row) dirty.holders = dirty.holders.filter((holder) => holder !== subset);
+    } else if (row) this.#add(subset, key, row);
+    else return;
+    if (row) rows.set(key, row);
+    else rows.delete(key);
+    subset.unsaved?.add(key);
+    subset.changedAt = subset.lsn;
+  }
+
+  /** Most rows of a load are new to the table, and need no working out. */
+  #add(subset: LocalSubset, key: string, row: Row): void {
+    const { table, alone } = subset;
+    const slot = emptySlot(table, key);
+    slot.row = Object.freeze(row);
+    slot.holders = slot.members = alone;
+    slot.isToBeAnnounced = true;
+    table.slots.set(key, slot);
+    this.#toAnnounce.push(slot);
+    table.shown.note(undefined, row);
+    subset.shown.note(undefined, row);
+    this.outdate(subset);
+  }
+
+  /** Call when a row's edits have changed, or may have been covered. */
+  refresh(table: Table, key: string): Slot {
+    const slot = getOrAdd(table.slots, key, () => emptySlot(table, key));
+    if (!slot.isDirty) this.#dirty.push(slot);
+    slot.isDirty = true;
+    return slot;
+  }
+
+  /** Call when a subset has come or gone, or knows its condition. Pending rows may belong to it. */
+  refreshEdited(table: Table): void {
+    for (const key of table.edits.keys()) this.refresh(table, key);
+  }
+
+  /** Call when a subset's status has changed. */
+  outdate(subset: LocalSubset): void {
+    subset.outdate();
+    this.#changedSubsets.add(subset);
+  }
+
+  /** Works out the rows that `put` and `refresh` have touched. */
+  workOut(): void {
+    const dirty = this.#dirty;
+    if (dirty.length) this.#dirty = [];
+    for (const slot of dirty) {
+      const { table, key, holders, row: prior, members: earlier } = slot;
+      const row = sameIfEqual(shownRow(slot), prior, slot.announced);
+      let members = row ? holders : NO_SUBSETS;
+      if (row && table.edits.has(key)) {
+        members = [...table.subsets].filter((subset) => belongs(subset, key, row));
       }
-      changedCopies = new Set();
-      return [changes, copies];
-    },
-  };
+      slot.row = row;
+      slot.members = members;
+      slot.isDirty = false;
+      if (!slot.isToBeAnnounced) this.#toAnnounce.push(slot);
+      slot.isToBeAnnounced = true;
+
+      if (row !== prior) table.shown.note(prior, row);
+      if (row !== prior && prior) issued.add(prior);
+      for (const subset of earlier) {
+        this.#note(subset, prior, members.includes(subset) ? row : undefined);
+      }
+      for (const subset of members)
+        if (!earlier.includes(subset)) this.#note(subset, undefined, row);
+    }
+  }
+
+  #note(subset: LocalSubset, prior: Row | undefined, post: Row | undefined): void {
+    if (prior === post) return;
+    subset.shown.note(prior, post);
+    this.outdate(subset);
+  }
+
+  /** What has changed since the last call. */
+  takeChanges(): { rows: RowChange[]; subsets: Set<LocalSubset> } {
+    this.workOut();
+    const rows: RowChange[] = [];
+    for (const slot of this.#toAnnounce) {
+      const { table, key, row: post, announced: prior } = slot;
+      if (prior !== post) rows.push({ table: table.name, key, prior, post });
+      if (!post && !slot.holders.length) table.slots.delete(key);
+      slot.announced = post;
+      slot.isToBeAnnounced = false;
+    }
+    const subsets = this.#changedSubsets;
+    this.#toAnnounce = [];
+    this.#changedSubsets = new Set();
+    return { rows, subsets };
+  }
 }
 
-function resolve(table: Table, key: string, holders: Copy[]): Row | undefined {
+const emptySlot = (table: Table, key: string): Slot => ({
+  table,
+  key,
+  row: undefined,
+  holders: NO_SUBSETS,
+  members: NO_SUBSETS,
+  announced: undefined,
+  isDirty: false,
+  isToBeAnnounced: false,
+});
+
+function sameIfEqual(row?: Row, shown?: Row, announced?: Row): Row | undefined {
+  if (isEqual(row, shown)) return shown;
+  if (announced !== shown && isEqual(row, announced)) return announced;
+  return row && Object.freeze(row);
+}
+
+function shownRow({ table, key, holders }: Slot): Row | undefined {
   let row: Row | undefined;
   let covers: number | undefined;
-  for (const copy of holders.sort((a, b) => b.lsn - a.lsn)) {
-    const part = copy.rows.get(key)!;
+  const newestFirst = holders.length > 1 ? [...holders].sort((a, b) => b.lsn - a.lsn) : holders;
+  for (const subset of newestFirst) {
+    const part = subset.rows.get(key)!;
     if (row && Object.keys(part).every((name) => name in row!)) continue;
     // A row is as old as its oldest part, so that an edit cannot overwrite what nobody saw.
     row = row ? { ...part, ...row, ...("curTxnId" in part && { curTxnId: part.curTxnId }) } : part;
-    covers = copy.covers;
+    covers = subset.covers;
   }
-  if (table.edits.has(key)) {
-    covers ??= Math.min(...[...table.copies].map((it) => (it.error ? Infinity : it.covers)));
-    for (const { values, base } of shownAt(table, key, covers)) {
-      row = values && (row ?? base) && { ...(row ?? base), ...values };
-    }
+  if (!table.edits.has(key)) return row;
+  covers ??= Math.min(...[...table.subsets].map((it) => (it.error ? Infinity : it.covers)));
+  for (const { values, base } of shownAt(table, key, covers)) {
+    row = values && (row ?? base) && { ...(row ?? base), ...values };
   }
-  return row && issue(row);
+  return row;
 }
 
-export const rowsOf = (table: Table): Row[] =>
-  (table.list ??= [...table.slots.values()].flatMap(({ row }) => (row ? [row] : [])));
-
-/** The rows are listed only when read, and stay the same array for as long as they hold. */
-export function stateOf(copy: Copy): SubsetState<Row> {
-  const { error, phase, shape } = copy;
-  let rows: Row[] | undefined;
-  return (copy.state ??= {
-    status: error ? "error" : phase === LIVE ? "live" : "loading",
-    loaded: !!shape,
-    error,
-    key: [],
-    columns: [],
-    ...shape,
-    get rows() {
-      return (rows ??= list(copy));
-    },
-  });
+/** Where the client cannot tell, a row stays in the subsets that it was in. */
+function belongs(subset: LocalSubset, key: string, row: Row): boolean {
+  const edits = shownAt(subset.table, key, subset.covers);
+  if (subset.error || !edits.length) return subset.rows.has(key);
+  const verdict = verdictOn(subset, row, edits);
+  const arrival = edits.findLast(({ isNew }) => isNew);
+  if (subset.rows.has(arrival?.formerKey ?? key)) return verdict !== false;
+  const hasEveryColumn = arrival || subset.shape?.columns.every(({ name }) => name in row);
+  return !!verdict && !!hasEveryColumn;
 }
 
-function list(copy: Copy): Row[] {
-  const { table, rows: confirmed, list: earlier } = copy;
-  const rows: Row[] = [];
-  for (const key of [
-    ...confirmed.keys(),
-    ...[...table.edits.keys()].filter((it) => !confirmed.has(it)),
-  ]) {
-    const row = table.slots.get(key)?.row;
-    if (row && belongs(copy, key, row)) rows.push(row);
-  }
-  const isSame =
-    earlier?.length === rows.length && rows.every((it, place) => it === earlier[place]);
-  return (copy.list = isSame ? earlier : rows);
-}
-
-function belongs(copy: Copy, key: string, row: Row): unknown {
-  const confirmed = copy.rows.get(key);
-  const edits = shownAt(copy.table, key, copy.covers);
-  if (copy.error || !edits.length) return confirmed;
-  const verdict = guess(copy.subset, row);
-  // Where the guess contradicts the server, it has misread the column's type.
-  if (confirmed) return verdict !== false || guess(copy.subset, confirmed) === false;
-  if (edits.some((edit) => edit.isNew)) return verdict !== false;
-  return verdict && copy.shape?.columns.every(({ name }) => name in row);
+function verdictOn({ request, condition }: LocalSubset, row: Row, edits: Edit[]): Verdict {
+  if (!request.where) return true;
+  const isWritten = (name: string): boolean => edits.some(({ values }) => values && name in values);
+  const unknown = edits.flatMap((edit) => edit.unknown ?? []).filter((name) => !isWritten(name));
+  return condition && meets(condition, unknown.length ? omit(row, unknown) : row);
 }

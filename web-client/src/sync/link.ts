@@ -3,7 +3,7 @@
 
 import { parseFrame, toFrame } from "../json.js";
 import type { Request, Response } from "../protocol.js";
-import type { Problem, SyncState } from "../types.js";
+import type { Problem, SyncState, Token } from "../types.js";
 import { backOff } from "../util.js";
 import { type TokenSource, WrongUser } from "./token.js";
 
@@ -11,160 +11,203 @@ const TICK = 1_000;
 /** In ticks. A subscribed connection hears from the server at least this often. */
 const MAX_SILENCE = 15;
 const PATIENCE = 10;
+/** A token is renewed this long before it expires, or halfway through what is left of its life. */
+const RENEWAL_MARGIN = 60_000;
 
-export interface Link {
-  send: (request: Request) => void;
-  /** Connects now. If connected, asks for the token again. */
-  start: () => void;
-  stop: (connection: "paused" | "closed") => void;
-  /** The network or the machine may have changed. */
-  wake: () => void;
-  /** The connection has done some good, so the next failure is a first one. */
-  proved: () => void;
+export interface LinkEvents {
+  state: (connection: SyncState["connection"], error?: Problem) => void;
+  message: (message: Response) => void;
+  tick: () => void;
 }
 
+/** One try at a connection. */
 interface Attempt {
   socket?: WebSocket;
-  token?: unknown;
+  token?: Token;
   /** The server has answered. */
-  isOpen?: boolean;
+  isOpen: boolean;
+  /** By this machine's clock, from how long the server gave the token. So that clock may be off. */
+  expiresAt: number;
+  renewAt: number;
+  /** The subsets that are known to have no json column. */
+  plainSubsets: Set<string>;
 }
 
-export function createLink(
-  url: string,
-  Socket: typeof WebSocket,
-  nextToken: TokenSource,
-  onState: (connection: SyncState["connection"], error?: Problem) => void,
-  onMessage: (message: Response) => void,
-  onTick: () => void,
-): Link {
-  let attempt: Attempt | undefined;
-  let ticker: ReturnType<typeof setInterval> | undefined;
-  let retry: ReturnType<typeof setTimeout> | undefined;
-  let failures = 0;
-  let silence = 0;
-  let tickedAt = 0;
-  let renewAt = 0;
-  let notBefore = 0;
+export class Link {
+  readonly #url: string;
+  readonly #Socket: typeof WebSocket;
+  readonly #tokens: TokenSource;
+  readonly #events: LinkEvents;
+  #attempt: Attempt | undefined;
+  #ticker: ReturnType<typeof setInterval> | undefined;
+  #retry: ReturnType<typeof setTimeout> | undefined;
+  #failures = 0;
+  #silence = 0;
+  #tickedAt = 0;
+  #notBefore = 0;
   /** Grows, since on a slow network one large frame can look like silence. */
-  let patience = PATIENCE;
+  #patience = PATIENCE;
 
-  const send: Link["send"] = (request) => attempt?.socket?.send(toFrame(request));
-  const ping = (): void => send({ type: "PING", payload: {} });
+  constructor(url: string, Socket: typeof WebSocket, tokens: TokenSource, events: LinkEvents) {
+    this.#url = url;
+    this.#Socket = Socket;
+    this.#tokens = tokens;
+    this.#events = events;
+  }
 
-  const hangUp = (): void => {
-    clearTimeout(retry);
-    attempt?.socket?.close();
-    attempt = undefined;
-  };
+  send(request: Request): void {
+    this.#attempt?.socket?.send(toFrame(request));
+  }
 
-  const retryIn = (milliseconds: number): void => {
-    hangUp();
-    retry = setTimeout(() => void connect(), Math.max(milliseconds, 0));
-  };
+  /** Connects now. If connected, asks for the token again. */
+  start(): void {
+    if (this.#attempt?.isOpen) void this.#renew(this.#attempt);
+    if (this.#ticker) return this.wake();
+    this.#tickedAt = Date.now();
+    this.#ticker = setInterval(() => this.#tick(), TICK);
+    this.#retryIn(0);
+    this.#events.state("connecting");
+  }
 
-  const fail = (message: string, code: Problem["code"] = "unavailable", retryAfter = 0): void => {
-    notBefore = Date.now() + retryAfter;
-    retryIn(retryAfter + backOff(failures++));
-    onState("offline", { code, message });
-  };
+  stop(connection: "paused" | "closed"): void {
+    this.#hangUp();
+    clearInterval(this.#ticker);
+    this.#ticker = undefined;
+    this.#events.state(connection);
+  }
 
-  const connect = async (): Promise<void> => {
-    const mine: Attempt = (attempt = {});
-    silence = MAX_SILENCE;
+  /** The network or the machine may have changed. */
+  wake(): void {
+    if (this.#attempt?.isOpen) {
+      this.#silence = Math.max(this.#silence, MAX_SILENCE + this.#patience / 2);
+      this.#ping();
+    } else if (this.#ticker && !this.#attempt) this.#retryIn(this.#notBefore - Date.now());
+  }
+
+  /** The connection has done some good, so the next failure is a first one. */
+  resetBackOff(): void {
+    this.#failures = 0;
+    this.#patience = PATIENCE;
+  }
+
+  #ping(): void {
+    this.send({ type: "PING", payload: {} });
+  }
+
+  #hangUp(): void {
+    clearTimeout(this.#retry);
+    this.#attempt?.socket?.close();
+    this.#attempt = undefined;
+  }
+
+  #retryIn(milliseconds: number): void {
+    this.#hangUp();
+    this.#retry = setTimeout(() => void this.#connect(), Math.max(milliseconds, 0));
+  }
+
+  #fail(
+    attempt: Attempt,
+    message: string,
+    code: Problem["code"] = "unavailable",
+    retryAfter = 0,
+  ): void {
+    if (attempt !== this.#attempt) return;
+    this.#notBefore = Date.now() + retryAfter;
+    this.#retryIn(retryAfter + backOff(this.#failures++));
+    this.#events.state("offline", { code, message });
+  }
+
+  async #connect(): Promise<void> {
+    const attempt: Attempt = {
+      isOpen: false,
+      expiresAt: Infinity,
+      renewAt: Infinity,
+      plainSubsets: new Set(),
+    };
+    this.#attempt = attempt;
+    this.#silence = MAX_SILENCE;
     try {
-      const [token, due] = await nextToken();
-      if (attempt !== mine) return;
-      const socket = (mine.socket = new Socket(url));
-      mine.token = token;
-      renewAt = due;
-      socket.onopen = () => (token ? send({ type: "AUTH", payload: { token } }) : ping());
+      const token = await this.#tokens.next();
+      if (attempt !== this.#attempt) return;
+      const socket = new this.#Socket(this.#url);
+      Object.assign(attempt, { socket, token });
+      socket.onopen = () =>
+        token ? this.send({ type: "AUTH", payload: { token } }) : this.#ping();
       // Browsers do not say why.
-      socket.onclose = socket.onerror = () => attempt === mine && fail(`no connection to ${url}`);
+      socket.onclose = socket.onerror = () => this.#fail(attempt, `no connection to ${this.#url}`);
       socket.onmessage = ({ data }) => {
         try {
-          if (attempt === mine) receive(parseFrame(data as string) as Response, mine);
+          if (attempt === this.#attempt) this.#receive(attempt, data as string);
         } catch (error) {
           // To go on would skip a message.
-          fail(String(error));
+          this.#fail(attempt, String(error));
         }
       };
     } catch (error) {
-      if (attempt === mine) fail(String((error as Error)?.message), "unauthorized");
+      this.#fail(attempt, String((error as Error)?.message), "unauthorized");
     }
-  };
+  }
 
-  const receive = (message: Response, from: Attempt): void => {
+  #receive(attempt: Attempt, frame: string): void {
+    const { plainSubsets } = attempt;
+    const message = parseFrame<Response>(
+      frame,
+      ({ type, payload }) => type !== "SNAPSHOT" || !plainSubsets.has(payload.subset),
+    );
     const { type, payload } = message;
-    silence = 0;
-    if (type === "ERROR" && !payload.subset)
-      return fail(payload.message, payload.code, payload.retryAfter);
-    if (from.isOpen) onMessage(message);
+    this.#silence = 0;
+    if (type === "ERROR" && !payload.subset) {
+      return this.#fail(attempt, payload.message, payload.code, payload.retryAfter);
+    }
+    if (type === "RESET" || type === "ALTER") {
+      const hasJson = payload.columns.some((it) => /json|]/.test(it.baseType ?? it.type));
+      plainSubsets[hasJson ? "delete" : "add"](payload.subset);
+    }
+    if (type === "AUTH_OK") {
+      attempt.expiresAt = Date.now() + (payload.expiresIn ?? Infinity);
+      attempt.renewAt = renewalTime(attempt);
+    }
+    if (attempt.isOpen) this.#events.message(message);
     else {
-      from.isOpen = true;
-      onState("online");
+      attempt.isOpen = true;
+      this.#events.state("online");
     }
     // A hidden tab's timers may run once a minute, but its messages are not held back.
-    renewIfDue();
-  };
+    this.#renewIfDue();
+  }
 
-  const renewIfDue = (): void => {
-    const mine = attempt;
-    if (!mine?.isOpen || Date.now() < renewAt) return;
-    renewAt = Date.now() + PATIENCE * TICK;
-    nextToken().then(
-      ([token, due]) => {
-        if (attempt !== mine) return;
-        if (token && token !== mine.token) send({ type: "AUTH", payload: { token } });
-        mine.token = token;
-        renewAt = due;
-      },
+  #renewIfDue(): void {
+    if (this.#attempt && Date.now() >= this.#attempt.renewAt) void this.#renew(this.#attempt);
+  }
+
+  async #renew(attempt: Attempt): Promise<void> {
+    // For when the app fails or gives the same token. A new one's `AUTH_OK` sets another time.
+    attempt.renewAt = renewalTime(attempt);
+    try {
+      const token = await this.#tokens.next();
+      if (attempt !== this.#attempt || !token || token === attempt.token) return;
+      attempt.token = token;
+      this.send({ type: "AUTH", payload: { token } });
+    } catch (error) {
       // After any other failure the old token still works, and the next connect reports the cause.
-      (error) =>
-        attempt === mine && error instanceof WrongUser && fail(error.message, "unauthorized"),
-    );
-  };
-
-  const wake = (): void => {
-    if (attempt?.isOpen) {
-      silence = Math.max(silence, MAX_SILENCE + patience / 2);
-      ping();
-    } else if (ticker && !attempt) retryIn(notBefore - Date.now());
-  };
-
-  const tick = (): void => {
-    if (Date.now() - tickedAt > 5 * TICK) wake();
-    tickedAt = Date.now();
-    if (attempt && ++silence > MAX_SILENCE + patience) {
-      patience = Math.min(2 * patience, 16 * PATIENCE);
-      fail(`no answer from ${attempt.socket ? url : "token()"}`);
+      if (error instanceof WrongUser) this.#fail(attempt, error.message, "unauthorized");
     }
-    if (attempt && silence === MAX_SILENCE) ping();
-    renewIfDue();
-    onTick();
-  };
+  }
 
-  return {
-    send,
-    wake,
-    start() {
-      renewAt = 0;
-      renewIfDue();
-      if (ticker) return wake();
-      tickedAt = Date.now();
-      ticker = setInterval(tick, TICK);
-      retryIn(0);
-      onState("connecting");
-    },
-    stop(connection) {
-      hangUp();
-      clearInterval(ticker);
-      ticker = undefined;
-      onState(connection);
-    },
-    proved() {
-      failures = 0;
-      patience = PATIENCE;
-    },
-  };
+  #tick(): void {
+    if (Date.now() - this.#tickedAt > 5 * TICK) this.wake();
+    this.#tickedAt = Date.now();
+    const attempt = this.#attempt;
+    if (attempt && ++this.#silence > MAX_SILENCE + this.#patience) {
+      this.#patience = Math.min(2 * this.#patience, 16 * PATIENCE);
+      this.#fail(attempt, `no answer from ${attempt.socket ? this.#url : "token()"}`);
+    } else if (attempt && this.#silence === MAX_SILENCE) this.#ping();
+    this.#renewIfDue();
+    this.#events.tick();
+  }
+}
+
+function renewalTime({ expiresAt }: Attempt): number {
+  const left = expiresAt - Date.now();
+  return Date.now() + Math.max(left - RENEWAL_MARGIN, left / 2, TICK / 2);
 }

@@ -7,112 +7,136 @@
 import type { Change, Request, Response } from "../protocol.js";
 import type { Replica } from "../rows/replica.js";
 import type { Answer } from "../types.js";
-import type { Write } from "../writes/edits.js";
 import type { Queue } from "../writes/queue.js";
-import { toRequest } from "../writes/writer.js";
+import { toRequest, type Write } from "../writes/write.js";
 
 /** How long another tab's write is left to that tab. */
-const COURTESY = 1_000;
+const AUTHORS_HEAD_START = 1_000;
 const MAX_IN_FLIGHT = 64;
 /** More would only queue up; two let a request get past one that waits for a lock. */
 const MAX_UNANSWERED = 2;
 
-export interface Session {
-  /** Known from its first `READY`. */
-  position?: number;
-  /** Set to have `pump` subscribe again, which also tries failed subsets again. */
-  isOutdated: boolean;
-  /** Returns the writes that it has given their `since`, which are to be saved before the next call. */
-  pump: () => Write[] | undefined;
-  receive: (message: Response) => void;
+export const isAnswer = (message: Response | Answer): message is Answer =>
+  ["TXN_ACCEPTED", "TXN_REJECTED", "TXN_UNKNOWN"].includes(message.type);
+
+export interface SessionEvents {
+  send: (request: Request) => void;
+  /** Takes messages that listeners must hear of as one step. */
+  act: (messages: Response[]) => void;
 }
 
-export const isAnswer = (message: Response | Answer): message is Answer =>
-  message.type.startsWith("TXN_");
-
-export function createSession(
-  replica: Replica,
-  queue: Queue,
-  send: (request: Request) => void,
-  /** Takes messages that listeners must hear of as one step. */
-  act: (messages: Response[]) => void,
-): Session {
-  const { pending } = queue;
-  const inFlight = new Set<string>();
+export class Session {
+  /** Known from its first `READY`. */
+  position: number | undefined;
+  readonly #replica: Replica;
+  readonly #queue: Queue;
+  readonly #events: SessionEvents;
+  readonly #startedAt = performance.now();
+  readonly #inFlight = new Set<string>();
   /** Sent, and with keys to come. */
-  const unkeyed = new Set<string>();
-  const held: [message: Response, awaits: string[]][] = [];
-  const conflicts: [ref: number, rejection: Response][] = [];
-  const parts: Change[][] = [];
-  const startedAt = performance.now();
-  let asked = 0;
-  let answered = 0;
+  readonly #unkeyed = new Set<string>();
+  readonly #held: { message: Response; awaits: string[] }[] = [];
+  /** Each with the `ref` of the `READY` that it waits for. */
+  readonly #conflicts: { ref: number; rejection: Response }[] = [];
+  /** Of a transaction that is coming in parts. */
+  readonly #parts: Change[][] = [];
+  #isSubscribeDue = true;
+  #asked = 0;
+  #answered = 0;
 
-  const transmit = (write: Write): void => {
-    inFlight.add(write.id);
-    if (queue.lacksKeys(write)) unkeyed.add(write.id);
-    send(toRequest(write));
-  };
+  constructor(replica: Replica, queue: Queue, events: SessionEvents) {
+    this.#replica = replica;
+    this.#queue = queue;
+    this.#events = events;
+  }
 
-  const isBlocked = (write: Write): boolean => write.waits.some((id) => pending.has(id));
+  /** Has `sendWhatIsDue` tell of changes to the subsets. Even with none, that brings a fresh position. */
+  subscribeAgain(): void {
+    this.#isSubscribeDue = true;
+  }
 
-  const release = (message: Response): void => {
+  /** Returns writes that it has given their `since`, which are to be saved before the next call. */
+  sendWhatIsDue(): Write[] {
+    const { pending } = this.#queue;
+    // Only the first request can replay, so it is not spent on nothing.
+    if (!this.#asked && !pending.size && !this.#replica.unasked.length) return [];
+    if (this.#isSubscribeDue && this.#asked - this.#answered < MAX_UNANSWERED) {
+      this.#isSubscribeDue = false;
+      this.#events.send(this.#replica.request(++this.#asked));
+    }
+    for (const id of this.#inFlight) if (!pending.has(id)) this.#inFlight.delete(id);
+    for (const [id, { write, heardAt }] of pending) {
+      if (this.#inFlight.has(id)) continue;
+      const waited =
+        heardAt === undefined ? Infinity : performance.now() - Math.max(heardAt, this.#startedAt);
+      if (
+        waited < AUTHORS_HEAD_START ||
+        this.#isBlocked(write) ||
+        this.#inFlight.size >= MAX_IN_FLIGHT
+      )
+        break;
+      if (!write.since) return this.#stamp();
+      this.#transmit(write);
+    }
+    return [];
+  }
+
+  receive(message: Response): void {
+    const { type, payload } = message;
+    if (type === "TXN") this.#askForKeys(payload.id);
+    if (isAnswer(message)) this.#unkeyed.delete(message.payload.id);
+    if (type === "TXN_ACCEPTED") this.#queue.learnKeys(payload);
+    const awaits = type === "TXN" ? [payload.id] : type === "READY" ? [...this.#unkeyed] : [];
+    const held = this.#held;
+    held.push({ message, awaits });
+    while (held[0] && !held[0].awaits.some((id) => this.#unkeyed.has(id))) {
+      this.#release(held.shift()!.message);
+    }
+  }
+
+  #stamp(): Write[] {
+    const unsent = this.position ? this.#queue.writes.filter(({ since }) => !since) : [];
+    for (const write of unsent) write.since = this.position;
+    return unsent;
+  }
+
+  #isBlocked({ waits }: Write): boolean {
+    return waits.some((id) => this.#queue.pending.has(id));
+  }
+
+  #transmit(write: Write): void {
+    this.#inFlight.add(write.id);
+    if (this.#queue.newKeys.areAwaitedBy(write)) this.#unkeyed.add(write.id);
+    this.#events.send(toRequest(write));
+  }
+
+  /** If another tab has sent the write, and later ones use its keys, sending it again brings those. */
+  #askForKeys(id: string): void {
+    const queue = this.#queue;
+    const write = !this.#inFlight.has(id) && queue.pending.get(id)?.write;
+    if (!write || !queue.newKeys.areAwaitedBy(write) || this.#isBlocked(write)) return;
+    if (queue.writes.some(({ waits }) => waits.includes(id))) this.#transmit(write);
+  }
+
+  #release(message: Response): void {
     const { type, payload } = message;
     if (type === "TXN") {
-      parts.push(payload.changes);
+      this.#parts.push(payload.changes);
       if (payload.more) return;
-      payload.changes = parts.splice(0).flat();
+      if (this.#parts.length > 1) payload.changes = this.#parts.flat();
+      this.#parts.length = 0;
     }
     if (type === "TXN_REJECTED" && payload.code === "conflict") {
-      session.isOutdated = true;
-      conflicts.push([asked + 1, message]);
-      return act([]);
+      this.subscribeAgain();
+      this.#conflicts.push({ ref: this.#asked + 1, rejection: message });
+      return this.#events.act([]);
     }
-    if (type === "READY") answered = (payload.ref as number) ?? answered;
-    if (type === "READY" || type === "TXN" || type === "PROGRESS") session.position = payload.lsn;
+    if (type === "READY") this.#answered = (payload.ref as number | undefined) ?? this.#answered;
+    if (type === "READY" || type === "TXN" || type === "PROGRESS") this.position = payload.lsn;
     const step = [message];
-    while (conflicts[0] && conflicts[0][0] <= answered) step.push(conflicts.shift()![1]);
-    act(step);
-  };
-
-  const session: Session = {
-    isOutdated: true,
-
-    pump() {
-      // Only the first request can replay, so it is not spent on nothing.
-      if (!asked && !replica.copies.size && !pending.size) return;
-      if (session.isOutdated && asked - answered < MAX_UNANSWERED) {
-        session.isOutdated = false;
-        send(replica.request(++asked));
-      }
-      for (const id of inFlight) if (!pending.has(id)) inFlight.delete(id);
-      for (const [id, { write, heardAt }] of pending) {
-        if (inFlight.has(id)) continue;
-        const isLeftToAuthor = performance.now() - Math.max(heardAt!, startedAt) < COURTESY;
-        if (isLeftToAuthor || isBlocked(write) || inFlight.size >= MAX_IN_FLIGHT) return;
-        if (!write.since) {
-          const unsent = [...pending.values()].map((it) => it.write).filter((it) => !it.since);
-          return session.position
-            ? unsent.filter((it) => (it.since = session.position))
-            : undefined;
-        }
-        transmit(write);
-      }
-    },
-
-    receive(message) {
-      const { type, payload } = message;
-      // Another tab has sent it. Its keys are needed here if later writes use them.
-      const write = type === "TXN" && !inFlight.has(payload.id) && pending.get(payload.id)?.write;
-      const isParent = (id: string): boolean =>
-        [...pending.values()].some((it) => it.write.waits.includes(id));
-      if (write && queue.lacksKeys(write) && !isBlocked(write) && isParent(write.id))
-        transmit(write);
-      if (isAnswer(message)) unkeyed.delete(message.payload.id);
-      if (type === "TXN_ACCEPTED") queue.learnKeys(payload);
-      held.push([message, type === "TXN" ? [payload.id] : type === "READY" ? [...unkeyed] : []]);
-      while (held[0] && !held[0][1].some((id) => unkeyed.has(id))) release(held.shift()![0]);
-    },
-  };
-  return session;
+    while (this.#conflicts[0] && this.#conflicts[0].ref <= this.#answered) {
+      step.push(this.#conflicts.shift()!.rejection);
+    }
+    this.#events.act(step);
+  }
 }

@@ -5,33 +5,42 @@ import type { ClientOptions, Token } from "../types.js";
 
 export class WrongUser extends Error {}
 
-/** Gives a token, and the time at which to ask for the next. */
-export type TokenSource = () => Promise<[token: Token, renewAt: number]>;
+export class TokenSource {
+  readonly #source: ClientOptions["token"];
+  readonly #onIdentified: (user: string) => void;
+  #user: string | undefined;
 
-export function tokenSource(
-  { token: source, user }: ClientOptions,
-  onIdentified: (user: string) => void,
-): TokenSource {
-  return async () => {
+  /** `onIdentified` is called if the options name no user, and a token does. */
+  constructor({ token, user }: ClientOptions, onIdentified: (user: string) => void) {
+    this.#source = token;
+    this.#user = user;
+    this.#onIdentified = onIdentified;
+  }
+
+  async next(): Promise<Token> {
+    const source = this.#source;
     const token = typeof source === "function" ? await source() : source;
-    const { sub, exp = Infinity } = claimsOf(token);
-    if (user === undefined && sub !== undefined) onIdentified((user = `${sub}`));
-    if (user !== undefined && !(token && user === `${sub ?? user}`)) {
-      throw new WrongUser(`the user is "${user}", but the token's "sub" is ${sub}`);
+    const subject = subjectOf(token);
+    if (this.#user === undefined && subject !== undefined) {
+      this.#user = subject;
+      this.#onIdentified(subject);
     }
-    // If it seems to have expired already, this machine's clock may be ahead.
-    const left = exp * 1000 - Date.now();
-    return [token, Date.now() + (left > 0 ? Math.max(left - 60_000, left / 2) : 30_000)];
-  };
+    const user = this.#user;
+    if (user !== undefined && (!token || (subject ?? user) !== user)) {
+      throw new WrongUser(`the user is "${user}", but the token's "sub" is ${subject}`);
+    }
+    return token;
+  }
 }
 
-function claimsOf(token: Token): { sub?: string | number; exp?: number } {
+function subjectOf(token: Token): string | undefined {
   try {
     const binary = atob(token!.split(".")[1]!.replace(/-/g, "+").replace(/_/g, "/"));
     const bytes = Uint8Array.from(binary, (character) => character.charCodeAt(0));
-    return JSON.parse(new TextDecoder().decode(bytes)) as object;
+    const { sub } = JSON.parse(new TextDecoder().decode(bytes)) as { sub?: string | number };
+    return sub?.toString();
   } catch {
     // The server will say what is wrong with it.
-    return {};
+    return undefined;
   }
 }

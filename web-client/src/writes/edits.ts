@@ -1,33 +1,12 @@
-// Pending writes, and what they are expected to make of rows.
+// What pending writes are expected to make of rows.
 
-import type { ChangeRequest, Row } from "../protocol.js";
-import type { Shape, Table } from "../rows/copy.js";
+import type { Row } from "../protocol.js";
 import { keyOf } from "../rows/keys.js";
+import type { Shape, Table } from "../rows/table.js";
+import { placeholderOf } from "./new-keys.js";
+import type { Write } from "./write.js";
 
-export interface Change extends ChangeRequest {
-  /** Never sent: what to show of the row where no confirmed one is held. */
-  base?: Row;
-  /** Never sent: the row was in no subset, so `base` is not to bring it into one. */
-  unheld?: boolean;
-}
-
-/** A stored format. */
-export interface Write {
-  id: string;
-  /** The client that made it. */
-  author?: string;
-  /** Its place in the queue, and roughly the time at which it was made. */
-  order: number;
-  changes: Change[];
-  /** The writes that it was built on. */
-  after: string[];
-  /** Those of them that must be accepted before it is sent, since the server would not notice. */
-  waits: string[];
-  /** The first of the numbers that stand in for keys which the database will make. */
-  placeholder: number;
-  since?: number;
-}
-
+/** A write that the view shows. */
 export interface Entry {
   write: Write;
   edits: Edit[];
@@ -41,72 +20,110 @@ export interface Entry {
   heardAt?: number;
 }
 
+/** What one change does to one key. */
 export interface Edit {
   entry: Entry;
-  change: Change;
+  /** Of the change in its write. */
+  index: number;
   table: Table;
   key: string;
   /** Absent if the row goes. */
   values?: Row;
+  /** What to show of the row where no confirmed one is held. */
   base?: Row;
-  /** It brings the row to this key. */
+  /** It brings the row to this key, from `formerKey` if it is an update. */
   isNew?: boolean;
+  formerKey?: string;
+  /** The columns of an INSERT whose defaults only Postgres knows. */
+  unknown?: string[];
   /** Itself, after the earlier edits of the row that no later one up to it overwrites. */
   shown?: Edit[];
 }
 
-/** The stand-in for a key column of a write's change. Postgres allows 32 key columns. */
-export const placeholderOf = (write: Write, index: number, key: string[], name: string): number =>
-  write.placeholder + 32 * index + [...key].sort().indexOf(name);
-
 /** The columns that an INSERT leaves out, as far as they can be foreseen. */
 export function defaultsOf(write: Write, index: number, { key, columns }: Shape): Row {
-  const defaults = columns.map(({ name, type, nullable, default: rule }) => {
-    const placeholder = placeholderOf(write, index, key, name);
-    if (rule?.kind === "constant") return [name, rule.value];
-    if (key.includes(name))
-      return [name, /^(small|int)/.test(type) ? placeholder : `${placeholder}`];
-    if (rule?.kind !== "now") return nullable ? [name, null] : [];
+  const defaults = columns.flatMap((column): [string, unknown][] => {
+    const { name, nullable, default: rule } = column;
+    const type = column.baseType ?? column.type;
+    if (rule?.kind === "constant") return [[name, rule.value]];
+    if (key.includes(name)) {
+      const placeholder = placeholderOf(write, index, key, name);
+      return [[name, /^(smallint|integer)$/.test(type) ? placeholder : `${placeholder}`]];
+    }
+    if (rule?.kind !== "now") return nullable ? [[name, null]] : [];
     const time = new Date(write.order).toJSON();
-    return [name, time.replace("Z", /without/.test(type) ? "" : "+00:00")];
+    return [[name, time.replace("Z", type.includes("without") ? "" : "+00:00")]];
   });
-  return Object.fromEntries(defaults.filter((it) => it.length)) as Row;
+  return Object.fromEntries(defaults);
 }
 
-export const editsOf = (entry: Entry, tableOf: (name: string) => Table): Edit[] =>
-  entry.write.changes.flatMap((change, index): Edit[] => {
+function unknownDefaults({ key, columns }: Shape): string[] {
+  const unknown = columns.filter(({ name, default: rule }) =>
+    key.includes(name)
+      ? rule?.kind !== "constant"
+      : rule?.kind === "other" || rule?.kind === "uuid",
+  );
+  return unknown.map(({ name }) => name);
+}
+
+export function editsOf(entry: Entry, tableOf: (name: string) => Table): Edit[] {
+  const { write } = entry;
+  return write.changes.flatMap((change, index): Edit[] => {
     const { prior, post } = change;
     const table = tableOf(change.table);
     const { shape } = table;
     if (!shape) return [];
-    const removal = { entry, change, table, key: (prior && keyOf(shape.key, prior))! };
+    const formerKey = prior && keyOf(shape.key, prior);
+    const removal = { entry, index, table, key: formerKey! };
     if (!post) return [removal];
-    const base = prior ? change.base : { ...defaultsOf(entry.write, index, shape), ...change.base };
+    const base = prior ? change.base : { ...defaultsOf(write, index, shape), ...change.base };
     const key = keyOf(shape.key, { ...base, ...prior, ...post });
-    const values = { ...post, curTxnId: entry.write.id };
-    const edit = {
+    const edit: Edit = {
       ...removal,
       key,
-      values,
+      values: { ...post, curTxnId: write.id },
       base: change.unheld ? undefined : base,
-      isNew: key !== removal.key,
+      isNew: key !== formerKey,
+      formerKey,
+      unknown: prior ? undefined : unknownDefaults(shape).filter((name) => !change.base?.[name]),
     };
     return prior && edit.isNew ? [removal, edit] : [edit];
   });
+}
 
 /** The edits that make a row what it is, less those that rows up to `covers` include. */
-export const shownAt = (table: Table, key: string | undefined, covers = -1): Edit[] =>
-  (table.edits.get(key!)?.at(-1)!.shown ?? []).filter(
-    ({ entry }) => entry.edits[0] && !(entry.lsn! <= covers),
-  );
+export function shownAt(table: Table, key: string | undefined, covers = -1): Edit[] {
+  const shown = table.edits.get(key!)?.at(-1)?.shown ?? [];
+  return shown.filter(({ entry }) => entry.edits.length && (entry.lsn ?? Infinity) > covers);
+}
+
+export function addEdit(edit: Edit): void {
+  const { table, key, entry } = edit;
+  const edits = table.edits.get(key) ?? [];
+  const place = edits.findLastIndex((it) => it.entry.write.order <= entry.write.order) + 1;
+  edits.splice(place, 0, edit);
+  table.edits.set(key, edits);
+  chain(edits, place);
+}
+
+export function removeEdit(edit: Edit): void {
+  const { table, key } = edit;
+  const edits = table.edits.get(key)!;
+  const place = edits.indexOf(edit);
+  edits.splice(place, 1);
+  // It may have hidden earlier ones. Later ones pass over it by themselves.
+  if (place) chain(edits, place);
+  if (!edits.length) table.edits.delete(key);
+}
 
 /** Works out `shown` from `start` on. So a row costs no more for having been edited many times. */
-export function chain(edits: Edit[], start: number): void {
-  for (let edit; (edit = edits[start]); start++) {
+function chain(edits: Edit[], start: number): void {
+  for (let place = start; place < edits.length; place++) {
+    const edit = edits[place]!;
     const { values } = edit;
-    const stillShows = (it: Edit): unknown =>
-      values &&
+    const stillShows = (it: Edit): boolean =>
+      !!values &&
       (it.isNew || !it.values || Object.keys(it.values).some((name) => !(name in values)));
-    edit.shown = [...(edits[start - 1]?.shown ?? []).filter(stillShows), edit];
+    edit.shown = [...(edits[place - 1]?.shown ?? []).filter(stillShows), edit];
   }
 }

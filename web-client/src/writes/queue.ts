@@ -1,238 +1,250 @@
 // The pending writes of all tabs, and which rows they edit. No I/O.
 //
 // A write is pending until it is answered. An accepted one is still shown until every subset of its
-// tables includes it, so that nothing flickers while a subset reloads.
+// tables includes it, so that nothing flickers while a subset reloads or comes from the store.
 
-import type { Accepted, Row } from "../protocol.js";
-import { STALE } from "../rows/copy.js";
-import { textOf } from "../rows/keys.js";
+import type { Accepted } from "../protocol.js";
 import type { View } from "../rows/view.js";
 import type { Answer } from "../types.js";
-import { getOrAdd } from "../util.js";
-import { chain, editsOf, type Entry, placeholderOf, type Write } from "./edits.js";
+import { addEdit, editsOf, type Entry, removeEdit } from "./edits.js";
+import { NewKeys } from "./new-keys.js";
+import type { AcceptedWrite, Write } from "./write.js";
 
 /** Once idle with more than this, it forgets earlier answers and keys. */
 const MAX_REMEMBERED = 50_000;
-/** Above any likely key, and exact as a `number`. */
-const FIRST_PLACEHOLDER = 2 ** 52;
 
-/** A value so rare that a row which holds it must refer to the row that `maker` inserts. */
-interface NewKey {
-  maker: string;
-  isPlaceholder?: boolean;
-  real?: unknown;
+export interface QueueEvents {
+  rewritten: (write: Write) => void;
+  /** `isDerived` if the answer follows from another write's, as every tab finds by itself. */
+  answered: (answer: Answer, write: Write, isDerived: boolean) => void;
 }
 
-export interface Queue {
+export class Queue {
   /** In the order in which they are to be sent. */
-  pending: Map<string, Entry>;
-  committed: Set<Entry>;
-  newKeys: Map<string, NewKey>;
+  readonly pending = new Map<string, Entry>();
+  readonly committed = new Map<string, Entry>();
+  readonly newKeys: NewKeys;
+  /** With the write only if it was rejected, since it then tells which versions its rows still have. */
+  readonly #answers = new Map<string, { type: Answer["type"]; cause?: string; rejected?: Write }>();
+  readonly #view: View;
+  readonly #events: QueueEvents;
+  #order = 0;
+
+  constructor(view: View, events: QueueEvents) {
+    this.newKeys = new NewKeys(view.tableOf);
+    this.#view = view;
+    this.#events = events;
+  }
+
+  get writes(): Write[] {
+    return [...this.pending.values()].map(({ write }) => write);
+  }
+
   /** A write to be filled in, which comes after all the others. */
-  next: () => Omit<Write, "id">;
-  add: (writes: Write[], heardAt?: number) => void;
-  /** With real keys in place of the placeholders that they are known for. */
-  withRealKeys: (row: Row) => Row;
-  lacksKeys: (write: Write) => boolean;
-  learnKeys: (accepted: Accepted) => void;
-  noteCommit: (commit: { id: string; lsn: number }) => void;
-  settle: (answer: Answer) => void;
-  /** Call when a table's key or columns have changed. */
-  reindex: () => void;
-  /** Call when subsets may have moved on, and with `true` if one may have become live or ended. */
-  retire: (isThorough?: boolean) => void;
-}
+  blank(id: string, author: string): Write {
+    const order = Math.max(Date.now(), this.#order + 1);
+    const placeholder = this.newKeys.nextPlaceholder();
+    return { id, author, order, placeholder, changes: [], after: [], waits: [] };
+  }
 
-export function createQueue(
-  { tableOf, refresh }: View,
-  onRewritten: (write: Write) => void,
-  onAnswered: (answer: Answer, write: Write) => void,
-): Queue {
-  const pending = new Map<string, Entry>();
-  const committed = new Set<Entry>();
-  const answers = new Map<string, Answer>();
-  const newKeys = new Map<string, NewKey>();
-  let order = 0;
-  let placeholder = FIRST_PLACEHOLDER;
+  add(writes: Write[], heardAt?: number): void {
+    const added: Entry[] = [];
+    let isInOrder = true;
+    for (const write of writes) {
+      const known = this.pending.get(write.id);
+      if (known) known.write.since ??= write.since;
+      if (known || this.#answers.has(write.id)) continue;
+      const entry = { write, edits: [], heardAt };
+      isInOrder &&= write.order >= this.#order;
+      this.#order = Math.max(this.#order, write.order);
+      this.pending.set(write.id, entry);
+      this.#useRealKeys(entry);
+      added.push(entry);
+      if (write.waits.some((id) => this.#answers.has(id))) this.#events.rewritten(write);
+    }
+    if (!isInOrder) this.#sort();
+    this.#review(added, []);
+  }
 
-  const withRealKeys = (row: Row): Row =>
-    Object.fromEntries(
-      Object.entries(row).map(([name, value]) => [name, newKeys.get(textOf(value))?.real ?? value]),
-    );
+  /** Writes that a cached subset lacks. */
+  addAccepted(accepted: AcceptedWrite[]): void {
+    for (const { write, lsn } of accepted) {
+      if (this.committed.has(write.id) || this.pending.has(write.id)) continue;
+      const entry = { write, lsn, edits: [] };
+      this.committed.set(write.id, entry);
+      this.#index(entry);
+    }
+  }
 
-  /** Notes the stand-in for each key column of its INSERTs, with the real value if that is known. */
-  const notePlaceholders = (write: Write): void =>
-    write.changes.forEach(({ table, prior, base }, index) => {
-      // Once accepted, this needs no subset of the table.
-      const key = prior ? [] : base ? Object.keys(base) : (tableOf(table).shape?.key ?? []);
-      for (const name of key) {
-        const known = { maker: write.id, isPlaceholder: !base, real: base?.[name] };
-        newKeys.set(textOf(placeholderOf(write, index, key, name)), known);
-      }
+  learnKeys({ id, keys }: Accepted): void {
+    const entry = this.pending.get(id);
+    if (!entry || !this.newKeys.areAwaitedBy(entry.write)) return;
+    entry.write.changes.forEach((change, index) => {
+      if (!change.prior) change.base = keys[index];
     });
-
-  const unindex = (entry: Entry): void => {
-    for (const edit of entry.edits.splice(0)) {
-      const { table, key } = edit;
-      const edits = table.edits.get(key)!;
-      const place = edits.indexOf(edit);
-      edits.splice(place, 1);
-      // It may have hidden earlier ones. Later ones pass over it by themselves.
-      if (place) chain(edits, place);
-      if (!edits.length) table.edits.delete(key);
-      refresh(table, key);
-    }
-  };
-
-  const index = (entry: Entry): void => {
-    const { write } = entry;
-    unindex(entry);
-    for (const edit of (entry.edits = editsOf(entry, tableOf))) {
-      const { table, key, change } = edit;
-      const edits = getOrAdd(table.edits, key, () => []);
-      const place = edits.findLastIndex((it) => it.entry.write.order <= write.order) + 1;
-      edits.splice(place, 0, edit);
-      chain(edits, place);
-      refresh(table, key);
-      if (!change.prior && /^[\da-f-]{36}$/.test(key)) newKeys.set(key, { maker: write.id });
-    }
-    notePlaceholders(write);
-  };
-
-  const substitute = (entry: Entry): void => {
-    for (const change of entry.write.waits.length ? entry.write.changes : []) {
-      for (const part of ["prior", "post", "base"] as const)
-        change[part] &&= withRealKeys(change[part]);
-    }
-    index(entry);
-  };
-
-  const lacksKeys = ({ changes }: Write): boolean =>
-    changes.some(
-      ({ table, prior, post, base }) =>
-        !prior && !base && !tableOf(table).shape?.key.every((name) => name in post!),
-    );
-
-  const learnKeys = ({ id, keys }: Accepted): void => {
-    const entry = pending.get(id);
-    if (!entry || !lacksKeys(entry.write)) return;
-    entry.write.changes.forEach((change, place) => change.prior ?? (change.base = keys[place]));
-    index(entry);
-    for (const child of pending.values()) {
+    this.#index(entry);
+    for (const child of this.pending.values()) {
       if (!child.write.waits.includes(id)) continue;
-      substitute(child);
-      onRewritten(child.write);
+      this.#useRealKeys(child);
+      this.#events.rewritten(child.write);
     }
-  };
+  }
 
-  const noteCommit: Queue["noteCommit"] = ({ id, lsn }) => {
-    const entry = pending.get(id);
+  noteCommit({ id, lsn }: { id: string; lsn: number }): void {
+    const entry = this.pending.get(id);
     if (!entry) return;
     entry.lsn ??= lsn;
-    committed.add(entry);
-  };
+    this.committed.set(id, entry);
+  }
 
-  /** After `TXN_UNKNOWN`, a write that names its parent's version is for the server to judge. */
-  const isDoomed = ({ after, waits }: Write): boolean =>
-    after.some((id) => answers.get(id)?.type === "TXN_REJECTED") ||
-    waits.some((id) => answers.get(id)?.type === "TXN_UNKNOWN");
+  settle(answer: Answer): void {
+    if (this.#answers.has(answer.payload.id)) return;
+    const isAccepted = answer.type === "TXN_ACCEPTED";
+    if (isAccepted) {
+      this.learnKeys(answer.payload);
+      this.noteCommit(answer.payload);
+    }
+    const write = this.#end(answer);
+    if (write) this.#review(isAccepted ? [] : [...this.pending.values()], [[answer, write, false]]);
+  }
 
-  /** Settles `first`, and each of these that was built on a failed write. */
-  const conclude = (suspects: Iterable<Entry>, first?: Answer): void => {
-    const ended: [Answer, Write][] = [];
-    const end = (answer: Answer): void => {
-      const { id } = answer.payload;
-      const entry = pending.get(id);
-      answers.set(id, answer);
-      if (!entry) return;
-      pending.delete(id);
-      if (answer.type !== "TXN_ACCEPTED") unindex(entry);
-      ended.push([answer, entry.write]);
-    };
-    if (first) end(first);
-    for (const { write } of suspects) {
-      if (!isDoomed(write)) continue;
-      end({
-        type: "TXN_REJECTED",
-        payload: { id: write.id, code: "dependency", message: "it was built on a failed write" },
-      });
+  /** Call when a table's key or columns have changed. */
+  reindex(): void {
+    for (const entry of new Set([...this.committed.values(), ...this.pending.values()])) {
+      this.#index(entry);
+    }
+  }
+
+  /** Call when subsets may have moved on, and with `true` if a stale one may have too. */
+  retire(isThorough = false): void {
+    for (const [id, entry] of this.committed) {
+      if (entry.isParked && !isThorough) continue;
+      const tables = new Set(entry.write.changes.map(({ table }) => this.#view.tableOf(table)));
+      const subsets = [...tables].flatMap((table) => [...table.subsets]);
+      const lagging = subsets.filter((it) => !it.error && it.covers < entry.lsn!);
+      if (entry.lagging !== lagging.length) {
+        for (const { table, key } of entry.edits) this.#view.refresh(table, key);
+      }
+      entry.lagging = lagging.length;
+      if (this.pending.has(id)) continue;
+      entry.isParked = lagging.every(({ phase }) => phase === "stale");
+      if (lagging.length) continue;
+      this.#unindex(entry);
+      this.committed.delete(id);
+    }
+    if (this.pending.size || this.#answers.size + this.newKeys.size < MAX_REMEMBERED) return;
+    this.#answers.clear();
+    this.newKeys.clear();
+  }
+
+  /** Forgets every write, with no outcome. */
+  clear(): void {
+    for (const entries of [this.pending, this.committed]) {
+      for (const entry of entries.values()) this.#unindex(entry);
+      entries.clear();
+    }
+  }
+
+  /** Returns the write, if it was pending. */
+  #end({ type, payload }: Answer): Write | undefined {
+    const { id, cause } = payload as { id: string; cause?: string };
+    const entry = this.pending.get(id);
+    this.#answers.set(id, {
+      type,
+      cause,
+      rejected: type === "TXN_REJECTED" ? entry?.write : undefined,
+    });
+    this.pending.delete(id);
+    // Its rows may stay as they are, but are no longer pending.
+    for (const { table, key } of entry?.edits ?? []) {
+      for (const subset of table.slots.get(key)?.members ?? []) this.#view.outdate(subset);
+    }
+    if (entry && type !== "TXN_ACCEPTED") this.#unindex(entry);
+    return entry?.write;
+  }
+
+  /** Ends or rewrites those of these writes that were built on a failed one. */
+  #review(entries: Entry[], ended: Parameters<QueueEvents["answered"]>[]): void {
+    for (const entry of entries) {
+      const { write } = entry;
+      const parent = this.#failedParentOf(write);
+      if (!parent) {
+        if (write.waits.some((id) => this.#answers.get(id)?.rejected)) this.#rebase(entry);
+        continue;
+      }
+      const cause = this.#answers.get(parent)!.cause ?? parent;
+      const payload = {
+        id: write.id,
+        code: "dependency",
+        message: "it was built on a failed write",
+        cause,
+      } as const;
+      const answer = { type: "TXN_REJECTED", payload } as const;
+      this.#end(answer);
+      ended.push([answer, write, true]);
     }
     // Only now, since their functions may run again, and must see none of them.
-    for (const [answer, write] of ended) onAnswered(answer, write);
-  };
+    for (const outcome of ended) this.#events.answered(...outcome);
+  }
 
-  return {
-    pending,
-    committed,
-    newKeys,
-    withRealKeys,
-    lacksKeys,
-    learnKeys,
-    noteCommit,
+  /** After `TXN_UNKNOWN`, a write that names its parent's version is for the server to judge. */
+  #failedParentOf({ after, waits }: Write): string | undefined {
+    return after.find((id) => {
+      const type = this.#answers.get(id)?.type;
+      return type === "TXN_REJECTED" || (type === "TXN_UNKNOWN" && waits.includes(id));
+    });
+  }
 
-    next: () => ({
-      order: Math.max(Date.now(), order + 1),
-      // Rising, so that new rows sort last; by random steps, so that two tabs pick different ones.
-      placeholder: placeholder + ((5e5 + 1e8 * Math.random()) | 0),
-      changes: [],
-      after: [],
-      waits: [],
-    }),
-
-    add(writes, heardAt) {
-      const added: Entry[] = [];
-      let isInOrder = true;
-      for (const write of writes) {
-        const known = pending.get(write.id);
-        if (known) known.write.since ??= write.since;
-        if (known || answers.has(write.id)) continue;
-        const entry = { write, edits: [], heardAt };
-        isInOrder &&= write.order >= order;
-        order = Math.max(order, write.order);
-        placeholder = Math.max(placeholder, write.placeholder);
-        pending.set(write.id, entry);
-        substitute(entry);
-        added.push(entry);
-        if (write.waits.some((id) => answers.has(id))) onRewritten(write);
+  /** For a write that needs nothing of a rejected one but names its version. It has not been sent. */
+  #rebase(entry: Entry): void {
+    const { write } = entry;
+    write.waits = write.waits.filter((id) => !this.#answers.get(id)?.rejected);
+    for (const change of write.changes) {
+      const { prior, post, check } = change;
+      while (change.follows !== undefined) {
+        const version = prior!.curTxnId as string;
+        const earlier = this.#answers.get(version)?.rejected?.changes[change.follows];
+        if (this.pending.has(version) && !check) write.waits.push(version);
+        if (!earlier) break;
+        prior!.curTxnId = earlier.prior?.curTxnId;
+        if (post) post.prvTxnId = prior!.curTxnId;
+        change.follows = earlier.follows;
       }
-      for (const entry of isInOrder
-        ? []
-        : [...pending.values()].sort((a, b) => a.write.order - b.write.order)) {
-        pending.delete(entry.write.id);
-        pending.set(entry.write.id, entry);
+    }
+    this.#index(entry);
+    this.#events.rewritten(write);
+  }
+
+  #sort(): void {
+    const sorted = [...this.pending].sort(([, a], [, b]) => a.write.order - b.write.order);
+    this.pending.clear();
+    for (const [id, entry] of sorted) this.pending.set(id, entry);
+  }
+
+  #useRealKeys(entry: Entry): void {
+    const { waits, changes } = entry.write;
+    for (const change of waits.length ? changes : []) {
+      for (const part of ["prior", "post", "base"] as const) {
+        change[part] &&= this.newKeys.withRealKeys(change[part]);
       }
-      conclude(added);
-    },
+    }
+    this.#index(entry);
+  }
 
-    settle(answer) {
-      if (answers.has(answer.payload.id)) return;
-      if (answer.type !== "TXN_ACCEPTED") return conclude(pending.values(), answer);
-      learnKeys(answer.payload);
-      noteCommit(answer.payload);
-      conclude([], answer);
-    },
+  #index(entry: Entry): void {
+    this.#unindex(entry);
+    entry.edits = editsOf(entry, this.#view.tableOf);
+    for (const edit of entry.edits) {
+      addEdit(edit);
+      this.#view.refresh(edit.table, edit.key);
+    }
+    this.newKeys.note(entry.write);
+  }
 
-    reindex: () => new Set([...committed, ...pending.values()]).forEach(index),
-
-    retire(isThorough) {
-      for (const entry of committed) {
-        if (entry.isParked && !isThorough) continue;
-        const { write, edits, lsn } = entry;
-        const tables = new Set(write.changes.map(({ table }) => tableOf(table)));
-        const copies = [...tables].flatMap((table) => [...table.copies]);
-        const lagging = copies.filter((it) => !it.error && it.covers < lsn!);
-        if (entry.lagging !== lagging.length) for (const it of edits) refresh(it.table, it.key);
-        entry.lagging = lagging.length;
-        if (pending.has(write.id)) continue;
-        entry.isParked = lagging.every((it) => it.phase === STALE);
-        if (lagging.length) continue;
-        unindex(entry);
-        committed.delete(entry);
-      }
-      if (pending.size || answers.size + newKeys.size < MAX_REMEMBERED) return;
-      answers.clear();
-      newKeys.clear();
-      placeholder = FIRST_PLACEHOLDER;
-    },
-  };
+  #unindex(entry: Entry): void {
+    for (const edit of entry.edits.splice(0)) {
+      removeEdit(edit);
+      this.#view.refresh(edit.table, edit.key);
+    }
+  }
 }

@@ -1,111 +1,130 @@
 // This tab's transactions: runs their functions, again if need be, and gives their outcomes.
 
 import { toFrame } from "../json.js";
-import type { Request } from "../protocol.js";
+import { omit, textOf } from "../rows/keys.js";
 import type { View } from "../rows/view.js";
-import type { Answer, Failure, Outcome, Rejected, Transaction, TransactOptions } from "../types.js";
+import type { Answer, Failure, Outcome, Rejected, TransactOptions } from "../types.js";
 import { randomUuid } from "../util.js";
-import { MissingRow, runDraft } from "./draft.js";
-import type { Write } from "./edits.js";
+import { type Build, Draft, MissingRow } from "./draft.js";
 import type { Queue } from "./queue.js";
+import { type FailedWrite, toRequest, type Write } from "./write.js";
 
 const DEFAULT_RETRIES = 10;
 /** The server would hang up on a larger message, each time that it was sent. */
 const MAX_BYTES = (8 << 20) - 32;
+const LONG_VALUE = 1_000;
 
-type Build = (transaction: Transaction) => unknown;
+interface Job {
+  build: Build;
+  byColumn: boolean;
+  retries: number;
+  /** What the function last returned. */
+  value?: unknown;
+  resolve: (outcome: Outcome) => void;
+  reject: (error: unknown) => void;
+}
 
-export interface Writer {
-  transact: (build: Build, options?: TransactOptions) => Promise<Outcome>;
+export interface WriterEvents {
+  /** Throws if the client takes no more writes. */
+  made: (write: Write) => void;
+  /** `resolve` is the promise of the app's call, if that was made here. */
+  failed: (failed: FailedWrite, resolve?: Job["resolve"]) => void;
+  /** Its function is to run again in its place. False if the user has dealt with it in another tab. */
+  takeBack: (id: string) => boolean;
+}
+
+export class Writer {
+  readonly #jobs = new Map<string, Job>();
+  readonly #view: View;
+  readonly #queue: Queue;
+  readonly #author: string;
+  readonly #events: WriterEvents;
+
+  constructor(view: View, queue: Queue, author: string, events: WriterEvents) {
+    this.#view = view;
+    this.#queue = queue;
+    this.#author = author;
+    this.#events = events;
+  }
+
+  transact(build: Build, { retry, check }: TransactOptions = {}): Promise<Outcome> {
+    const retries = retry === true ? DEFAULT_RETRIES : retry || 0;
+    return new Promise((resolve, reject) =>
+      this.#run({ build, byColumn: !!check, retries, resolve, reject }),
+    );
+  }
+
   /** Call once the rows no longer show a failed write. */
-  settle: (answer: Answer, write: Write) => void;
-  /** Ends the promises of this tab's pending writes. */
-  abandon: () => void;
-}
-
-export const toRequest = ({ id, changes, since }: Write): Request => ({
-  type: "TXN",
-  payload: {
-    id,
-    changes: changes.map((change) => ({ ...change, base: undefined, unheld: undefined })),
-    since,
-  },
-});
-
-export function createWriter(
-  view: View,
-  queue: Queue,
-  author: string,
-  enqueue: (write: Write) => void,
-  report: (failure: Failure, write: Write) => void,
-): Writer {
-  /** Each takes an outcome, and returns whether it has run the function again. */
-  const jobs = new Map<string, (outcome: Outcome) => boolean>();
-
-  const settle: Writer["settle"] = ({ type, payload }, write) => {
-    const job = jobs.get(write.id);
+  settle({ type, payload }: Answer, write: Write): void {
+    const job = this.#jobs.get(write.id);
+    this.#jobs.delete(write.id);
+    if (type === "TXN_ACCEPTED") {
+      return job?.resolve({ status: "accepted", ...payload, value: job.value });
+    }
     const { changes } = write;
-    const outcome: Outcome =
-      type === "TXN_ACCEPTED"
-        ? ({ status: "accepted", ...payload } as Outcome)
-        : type === "TXN_REJECTED"
-          ? { status: "rejected", changes, ...payload }
-          : {
-              status: "unknown",
-              changes,
-              code: "forgotten",
-              message: "too old to tell",
-              ...payload,
-            };
-    jobs.delete(write.id);
-    if (!job?.(outcome) && outcome.status !== "accepted") report(outcome, write);
-  };
+    const failure: Failure =
+      type === "TXN_REJECTED"
+        ? { status: "rejected", changes, ...payload }
+        : { status: "unknown", changes, code: "forgotten", message: "too old to tell", ...payload };
+    const mayPass = failure.code === "conflict" || failure.code === "dependency";
+    if (!job || !mayPass || job.retries <= 0 || !this.#events.takeBack(write.id)) {
+      return this.#events.failed({ write, failure }, job?.resolve);
+    }
+    if (failure.code === "conflict") job.retries--;
+    this.#run(job, failure);
+  }
 
-  return {
-    settle,
-    abandon() {
-      for (const [id, job] of jobs) {
-        const { changes } = queue.pending.get(id)!.write;
-        job({ status: "unknown", id, code: "closed", message: "the client is closed", changes });
+  /** Ends the promises of this tab's pending writes. */
+  abandon(): void {
+    for (const [id, { resolve }] of this.#jobs) {
+      const { changes } = this.#queue.pending.get(id)!.write;
+      resolve({ status: "unknown", id, code: "closed", message: "the client is closed", changes });
+    }
+    this.#jobs.clear();
+  }
+
+  #run(job: Job, lastFailure?: Rejected): void {
+    const write = this.#queue.blank(randomUuid(), this.#author);
+    const { id } = write;
+    const refuse = (reason: Pick<Rejected, "code" | "message" | "change" | "current">): void => {
+      // A rerun that stops halfway has less of the user's edit than the run before it.
+      write.changes = lastFailure?.changes ?? write.changes;
+      const failure = { status: "rejected", ...reason, id, changes: write.changes } as const;
+      this.#events.failed({ write, failure }, job.resolve);
+    };
+    const draft = new Draft(write, this.#view, this.#queue, {
+      byColumn: job.byColumn,
+      lastFailure,
+    });
+    try {
+      job.value = draft.run(job.build);
+      if (!fits(write) && !fits(this.#withoutLongPriors(write))) {
+        return refuse({ code: "too_large", message: "the write is over 8 MiB" });
       }
-      jobs.clear();
-    },
+      this.#jobs.set(id, job);
+      this.#events.made(write);
+    } catch (error) {
+      this.#jobs.delete(id);
+      if (error instanceof MissingRow) {
+        const { code, message } = error;
+        return refuse({ code, message, change: write.changes.length - 1, current: null });
+      }
+      job.reject(error);
+      if (lastFailure) refuse(lastFailure);
+    }
+  }
 
-    transact: (build, { retry, check } = {}) =>
-      new Promise((resolve, reject) => {
-        let retries = retry === true ? DEFAULT_RETRIES : retry || 0;
-        const run = (conflict?: Rejected): true => {
-          const id = randomUuid();
-          const write = { ...queue.next(), id, author };
-          const refuse = (code: Rejected["code"], message: string, current?: null): void =>
-            settle({ type: "TXN_REJECTED", payload: { id, code, message, current } }, write);
-          let value: unknown;
-          jobs.set(id, (outcome) => {
-            const { code } = outcome as Failure;
-            if (retries > 0 && (code === "dependency" || (code === "conflict" && retries--))) {
-              return run(outcome as Rejected);
-            }
-            resolve(code ? outcome : ({ ...outcome, value } as Outcome));
-            return false;
-          });
-          try {
-            value = runDraft(write, build, view, queue, !!check, conflict);
-            const { size } = new Blob([toFrame(toRequest(write))]);
-            if (size > MAX_BYTES) refuse("too_large", "the write is over 8 MiB");
-            else enqueue(write);
-          } catch (error) {
-            retries = 0;
-            if (error instanceof MissingRow)
-              refuse(error.cause ? "conflict" : "invalid", error.message, null);
-            else {
-              jobs.delete(id);
-              // eslint-disable-next-line @typescript-eslint/prefer-promise-reject-errors -- the app's own
-              reject(error);
-            }
-          }
-          return true;
-        };
-        run();
-      }),
-  };
+  /** Beside a version they only guard against a backfill, which is no reason to refuse a write. */
+  #withoutLongPriors(write: Write): Write {
+    for (const change of write.changes) {
+      const { table, prior, check } = change;
+      const key = this.#view.tableOf(table).shape?.key;
+      if (!prior || check || !key) continue;
+      const isLong = (name: string): boolean => textOf(prior[name]).length >= LONG_VALUE;
+      change.prior = omit(prior, Object.keys(omit(prior, key)).filter(isLong));
+    }
+    return write;
+  }
 }
+
+const fits = (write: Write): boolean => new Blob([toFrame(toRequest(write))]).size <= MAX_BYTES;

@@ -3,6 +3,7 @@
 import { expect, type Locator, type Page, test } from "@playwright/test";
 import type pg from "pg";
 import { startDev } from "../support/dev.ts";
+import { isOfThePage } from "./fixtures.ts";
 
 let address: string;
 let database: pg.Client;
@@ -18,9 +19,10 @@ test.afterAll(() => stop?.());
 
 test.beforeEach(async ({ context }) => {
   faults = [];
-  context.on("weberror", (fault) => faults.push(fault.error().message));
+  context.on("weberror", (it) => isOfThePage(it.error()) && faults.push(it.error().message));
   context.on("console", (line) => /Content.Security/.test(line.text()) && faults.push(line.text()));
   await database.query("delete from task where board = 1");
+  await database.query("delete from membership where board = 2 and person = 'cam'");
   await database.query(`insert into task (title, status, position) values
     ('One', 'todo', 1), ('Two', 'todo', 2), ('Three', 'doing', 1)`);
 });
@@ -46,10 +48,16 @@ async function open(page: Page, user: string): Promise<Page> {
   return page;
 }
 
+/** Over BiDi, `fill` sets the value in a way that React does not notice. */
+async function type(field: Locator, text: string): Promise<void> {
+  await field.selectText();
+  await field.pressSequentially(text);
+}
+
 async function edit(page: Page, title: string, fields: Record<string, string>): Promise<void> {
   await button(page, title).click();
   for (const [name, text] of Object.entries(fields)) {
-    await page.getByRole("textbox", { name }).fill(text);
+    await type(page.getByRole("textbox", { name }), text);
   }
   await button(page, "Save").click();
 }
@@ -137,14 +145,14 @@ test("cards are added, edited and deleted, and edits of different columns merge"
   page,
 }) => {
   await open(page, "ann");
-  await region(page, "Done").getByRole("textbox").fill("Four");
+  await type(region(page, "Done").getByRole("textbox"), "Four");
   await page.keyboard.press("Enter");
   await button(page, "Two").click();
   await button(page, "Delete").click();
 
   await button(page, "One").click();
   await database.query("update task set notes = 'From SQL' where title = 'One'");
-  await page.getByRole("textbox", { name: "Title" }).fill("First");
+  await type(page.getByRole("textbox", { name: "Title" }), "First");
   await page.getByRole("combobox", { name: "Assignee" }).selectOption("Cam");
   await button(page, "Save").click();
   await expect
@@ -170,7 +178,7 @@ test("each user has their own boards, which come and go live", async ({ page, co
   await button(page, "Website").click();
   await expect(card(page, "Add a changelog")).toBeVisible();
   await flip(page, "Offline");
-  await region(page, "Done").getByRole("textbox").fill("Too late");
+  await type(region(page, "Done").getByRole("textbox"), "Too late");
   await page.keyboard.press("Enter");
 
   await button(bob, "Remove Cam").click();
@@ -227,7 +235,7 @@ test("an edit of a deleted card and a deletion of an edited one both ask", async
   await open(page, "ann");
   await button(page, "One").click();
   await database.query("delete from task where title = 'One'");
-  await page.getByRole("textbox", { name: "Title" }).fill("Rescued");
+  await type(page.getByRole("textbox", { name: "Title" }), "Rescued");
   await button(page, "Save").click();
   await button(page, "Add to Launch").click();
 
@@ -267,4 +275,142 @@ test("markup in a row is shown as text", async ({ page }) => {
   await expect(card(page, markup).getByText(markup)).toHaveCount(2);
   await expect(log(page).getByText(markup)).toHaveCount(2);
   await expect(page.locator("#markup")).toHaveCount(0);
+});
+
+/** Runs `mine` offline, and then `theirs` in SQL. */
+async function clash(page: Page, mine: () => Promise<unknown>, theirs: string): Promise<void> {
+  await flip(page, "Offline");
+  await mine();
+  await database.query(theirs);
+  await page.getByRole("switch").click();
+}
+
+test("notes on a card that both users dragged are saved", async ({ page }) => {
+  await open(page, "ann");
+  const mine = async () => {
+    await drag(page, "One", page.getByText("No cards"), "Done, place 1");
+    await edit(page, "One", { Notes: "Mine" });
+  };
+  await clash(page, mine, "update task set status = 'doing', position = 9 where title = 'One'");
+  await expect
+    .poll(() => stored("title, notes, status"))
+    .toContainEqual({ title: "One", notes: "Mine", status: "done" });
+  await expect(page.getByRole("alert").or(page.getByRole("alertdialog"))).toHaveCount(0);
+});
+
+// Over BiDi, Firefox counts a double click as two single ones.
+test(
+  "a conflict follows further edits, and one click settles only what clashes in it",
+  { tag: "@chromium" },
+  async ({ page }) => {
+    await open(page, "ann");
+    const mine = async () => {
+      await edit(page, "One", { Title: "Ann's", Notes: "Undisputed" });
+      await edit(page, "Two", { Title: "Ann's too" });
+    };
+    await clash(
+      page,
+      mine,
+      "update task set title = title || '!' where board = 1 and status = 'todo'",
+    );
+    const theirs = region(page, "Theirs").getByRole("definition");
+    await expect(theirs).toHaveText(["One!"]);
+    await database.query("update task set title = 'One?' where title = 'One!'");
+    await expect(theirs).toHaveText(["One?"]);
+    await expect(page.getByText("pending")).toHaveCount(0);
+
+    await button(page, "Take theirs").dblclick();
+    await expect
+      .poll(() => stored("title, notes"))
+      .toContainEqual({ title: "One?", notes: "Undisputed" });
+    await expect(theirs).toHaveText(["Two!"]);
+  },
+);
+
+test("two moves of one card that outlast a reload end with the later, and no question", async ({
+  page,
+}) => {
+  await open(page, "ann");
+  const mine = async () => {
+    await drag(page, "Two", card(page, "One"), "To do, place 1");
+    await untilKept(page, 1);
+    await page.reload();
+    await expect(page.getByText("1 pending")).toBeVisible();
+  };
+  await clash(page, mine, "update task set position = 7 where title = 'Two'");
+  await expect.poll(stored).toEqual([{ title: "Two" }, { title: "One" }, { title: "Three" }]);
+  await expect(page.getByRole("alertdialog")).toHaveCount(0);
+});
+
+test(
+  "a double click invites once, and doing the same as someone else is no failure",
+  { tag: "@chromium" },
+  async ({ page }) => {
+    const cam = "select from membership where board = 2 and person = 'cam'";
+    await open(page, "ann");
+    await button(page, "Website").click();
+    const mine = async () => {
+      await button(page, "Members").click();
+      await button(page, "Invite Cam").dblclick();
+      await expect(button(page, "Remove Cam")).toBeVisible();
+      await button(page, "Done").click();
+    };
+    await clash(page, mine, "insert into membership (board, person) values (2, 'cam')");
+    await expect(page.getByText("pending")).toHaveCount(0);
+    await expect(page.getByRole("alert")).toHaveCount(0);
+    expect((await database.query(cam)).rowCount).toBe(1);
+  },
+);
+
+test("a removed member keeps nothing of the board but their own unsaved text", async ({ page }) => {
+  const remove = "delete from membership where board = 2 and person = 'cam'";
+  const invite = () => database.query("insert into membership (board, person) values (2, 'cam')");
+  await open(page, "cam");
+  await invite();
+  await button(page, "Website").click();
+  await database.query("update task set notes = 'Private' where title = 'Add a changelog'");
+  await expect(log(page).first()).toContainText("Private");
+  await button(page, "Add a changelog").click();
+  await database.query(remove);
+  await expect(page.getByRole("dialog")).toHaveCount(0);
+  await expect(page.getByText("Private")).toHaveCount(0);
+
+  await invite();
+  await button(page, "Website").click();
+  await clash(page, () => edit(page, "Add a changelog", { Notes: "My text" }), remove);
+  await expect(page.getByRole("alert")).toContainText(/“Add a changelog” was not saved.*My text/);
+  await expect(button(page, "Add to Launch")).toHaveCount(0);
+  await button(page, "Dismiss").click();
+  await expect(page.getByRole("alert")).toHaveCount(0);
+});
+
+test("a card that is dropped outside the columns stays where it was", async ({ page }) => {
+  await open(page, "ann");
+  await drag(page, "One", page.getByRole("complementary"), "Outside the columns");
+  await edit(page, "Three", { Title: "Saved after it" });
+  await expect
+    .poll(stored)
+    .toEqual([{ title: "One" }, { title: "Two" }, { title: "Saved after it" }]);
+});
+
+test("a NUL in the notes and a position of NaN break nothing", async ({ page }) => {
+  await database.query("update task set position = 'NaN' where title = 'Two'");
+  await open(page, "ann");
+  await button(page, "One").click();
+  await page.getByRole("textbox", { name: "Notes" }).evaluate((field) => {
+    field.focus();
+    document.execCommand("insertText", false, "a\0b");
+  });
+  await type(page.getByRole("textbox", { name: "Title" }), "First");
+  await button(page, "Save").click();
+  await type(region(page, "To do").getByRole("textbox"), "Last");
+  await page.keyboard.press("Enter");
+  await expect
+    .poll(() => stored("title, notes"))
+    .toMatchObject([
+      { title: "First", notes: "ab" },
+      { title: "Two" },
+      { title: "Last" },
+      { title: "Three" },
+    ]);
 });

@@ -12,6 +12,7 @@ declare global {
   /** In pages/plain.ts. */
   const client: Client;
   const subset: Subscription<any>;
+  const resolve: typeof import("pgwake/conflicts").resolve;
   const failures: Failure[];
   /** Each different list of rows that the page has shown. */
   const shown: string[];
@@ -35,6 +36,10 @@ interface Fixtures {
   /** Opens pages/plain.ts in a new tab. */
   tab: (options?: TabOptions) => Promise<Page>;
 }
+
+/** Firefox also reports each socket that fails. */
+export const isOfThePage = ({ message }: Error) =>
+  !/connection to (the server at )?ws:/.test(message);
 
 export async function bundle(page: string) {
   const entry = new URL(`pages/${page}.ts`, import.meta.url).pathname;
@@ -82,7 +87,7 @@ export const test = base.extend<Fixtures, { postgres: Postgres; site: string }>(
     const errors: Error[] = [];
     await use(async ({ context = usual, wire = usualWire, ...settings } = {}) => {
       const page = await context.newPage();
-      page.on("pageerror", (error) => errors.push(error));
+      page.on("pageerror", (error) => isOfThePage(error) && errors.push(error));
       const query = new URLSearchParams({ url: wire.url, table: "todo", ...settings } as any);
       await page.goto(`${site}/?${query}`);
       return page;

@@ -1,4 +1,4 @@
-import { expect } from "@playwright/test";
+import { expect, type Page } from "@playwright/test";
 import { insert, rows, saved, SETTLED, status, stored, test } from "./fixtures.ts";
 
 const WEEK = 7 * 24 * 3600 * 1000;
@@ -82,7 +82,7 @@ test("a subset that was left is cached, and later only amended", async ({ backen
   const tasks = await page.evaluateHandle(() => client.subscribe({ table: "task" }));
   await saved(page, "before");
   await tasks.evaluate((it) => it.unsubscribe());
-  await expect.poll(() => wire.sent.at(-1)!.payload.subsets.length).toBe(1);
+  await expect.poll(() => wire.sent.at(-1)!.payload.remove).toEqual(["2"]);
   await backend.sql("update task set title = 'after' where title = 'before'");
   wire.forget();
 
@@ -145,4 +145,69 @@ test("after sleep, a dead socket is replaced", async ({ backend, context, tab, w
   // Too short for silence alone to be noticed.
   await context.clock.runFor(8_000);
   await expect(rows(page)).toHaveText("a");
+});
+
+test("a rejected write outlasts its tab, until some tab dismisses it", async ({
+  backend,
+  tab,
+  wire,
+}) => {
+  await backend.sql("insert into todo (title) values ('a')");
+  const author = await tab();
+  await saved(author, "a");
+  await backend.sql("alter table todo add constraint short check (length(title) < 9)");
+  await author.evaluate(() =>
+    client.transact((tx) => tx.update("todo", 1, { title: "a long text" })),
+  );
+  await saved(author);
+  await author.close();
+
+  wire.down();
+  const pages = [await tab(), await tab()];
+  const listed = (page: Page) =>
+    page.evaluate(() => client.failures.map(({ changes }) => changes[0]!.post!.title));
+  for (const page of pages) await expect.poll(() => listed(page)).toEqual(["a long text"]);
+  await pages[0]!.evaluate(() => client.dismiss(client.failures[0]!));
+  await expect.poll(() => listed(pages[1]!)).toEqual([]);
+  await expect.poll(() => stored(pages[1]!)).not.toContain("a long text");
+});
+
+test("a cached subset that is shown again, offline, has the writes that were accepted meanwhile", async ({
+  backend,
+  tab,
+  wire,
+}) => {
+  await backend.sql("insert into task (title) values ('old'), ('gone')");
+  const page = await tab();
+  const visit = (where: string) =>
+    page.evaluateHandle((where) => client.subscribe({ table: "task", where }), where);
+  const list = await visit("list = 1");
+  await saved(page, "old");
+  await list.evaluate((it) => it.unsubscribe());
+  await expect.poll(() => wire.sent.at(-1)!.payload.remove).toEqual(["2"]);
+  const detail = await visit("count = 0");
+  await detail.evaluate(async (it) => {
+    const rows = (await it.live()).toSorted((a, b) => a.title.localeCompare(b.title));
+    await client.transact((tx) => [
+      tx.delete("task", rows[0]!),
+      tx.update("task", rows[1]!, { title: "new" }),
+    ]);
+    await client.transact((tx) => [
+      tx.insert("task", { title: "added" }),
+      tx.insert("task", { title: "other", list: 2 }),
+    ]);
+  });
+  await saved(page, "added");
+
+  wire.down();
+  await page.reload();
+  const again = await visit("list = 1");
+  await expect
+    .poll(() => again.evaluate((it) => it.rows.map(({ title }) => title).sort()))
+    .toEqual(["added", "new"]);
+  expect(await page.evaluate(() => client.state.pending)).toBe(0);
+  wire.up();
+  await again.evaluate((it) => it.live());
+  await insert(page, "later");
+  await expect.poll(() => stored(page)).toContain('"accepted":[]');
 });

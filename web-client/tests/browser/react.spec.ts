@@ -28,7 +28,7 @@ test("the hooks hydrate, filter, sort and unsubscribe, under StrictMode", async 
   const asked = () =>
     wire.sent
       .filter(({ type }) => type === "SUBSCRIBE")
-      .map(({ payload }) => payload.subsets.length);
+      .map(({ payload }) => payload.add.length - payload.remove.length);
   await expect(items).toHaveText(["b9", "b10", "a"]);
   await expect(status(page)).toHaveText("online live loading");
   expect(asked()).toEqual([1]);
@@ -44,6 +44,6 @@ test("the hooks hydrate, filter, sort and unsubscribe, under StrictMode", async 
   await page.getByRole("button").click();
   await expect(items).toHaveText(["old"]);
   await page.evaluate("root.unmount()");
-  await expect.poll(() => asked().at(-1)).toBe(0);
+  await expect.poll(() => asked().reduce((sum, count) => sum + count)).toBe(0);
   expect(complaints).toEqual([]);
 });

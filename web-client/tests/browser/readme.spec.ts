@@ -18,56 +18,65 @@ const env = Object.fromEntries(
 const run = async (cwd: string, program: string, words: string) =>
   (await promisify(execFile)(program, words.split(" "), { cwd, env })).stdout.trim();
 
-test("the README's example runs as written, from the tarball in a new Vite app", async ({
-  playwright,
-}) => {
-  test.slow();
-  const readme = await readFile(`${PACKAGE}../README.md`, "utf8");
-  const block = (language: string) => readme.split("```" + language + "\n")[1]!.split("```")[0]!;
-  const folder = await mkdtemp(`${tmpdir()}/pgwake-readme-`);
-  cleanUps.push(() => rm(folder, { recursive: true }));
-  const app = `${folder}/todo`;
+test(
+  "the README's example runs as written, from the tarball in a new Vite app",
+  { tag: "@chromium" },
+  async ({ playwright }) => {
+    test.slow();
+    const readme = await readFile(`${PACKAGE}../README.md`, "utf8");
+    const block = (language: string) => readme.split("```" + language + "\n")[1]!.split("```")[0]!;
+    const folder = await mkdtemp(`${tmpdir()}/pgwake-readme-`);
+    cleanUps.push(() => rm(folder, { recursive: true }));
+    const app = `${folder}/todo`;
 
-  // Other tests are using the build, so it is not made again.
-  const tarball = await run(folder, "npm", `pack --silent --ignore-scripts ${PACKAGE}`);
-  expect(readme).toContain(`web-client/${tarball}`);
-  await run(
-    folder,
-    `${PACKAGE}node_modules/.bin/create-vite`,
-    "todo --template react-ts --no-interactive",
-  );
-  await run(app, "npm", `install --prefer-offline ../${tarball}`);
-  await writeFile(`${app}/src/App.tsx`, block("tsx"));
-  await run(app, "npm", "run build");
+    // Other tests are using the build, so it is not made again.
+    const tarball = await run(folder, "npm", `pack --silent --ignore-scripts ${PACKAGE}`);
+    expect(readme).toContain(`web-client/${tarball}`);
+    await run(
+      folder,
+      `${PACKAGE}node_modules/.bin/create-vite`,
+      "todo --template react-ts --no-interactive",
+    );
+    await run(app, "npm", `install --prefer-offline ../${tarball}`);
+    await writeFile(`${app}/src/App.tsx`, block("tsx"));
+    await run(app, "npm", "run build");
 
-  const dev = await startDev();
-  cleanUps.push(dev.stop);
-  await dev.database.query(block("sql"));
-  const vite = spawn(`${app}/node_modules/.bin/vite`, ["--host", "127.0.0.1"], { cwd: app });
-  cleanUps.push(() => vite.kill());
-  const address = await new Promise<string>((resolve, reject) => {
-    vite.on("close", reject).stdout.on("data", (text) => {
-      const found = /http:\S+/.exec(stripVTControlCharacters(String(text)));
-      if (found) resolve(found[0]);
+    const dev = await startDev();
+    cleanUps.push(dev.stop);
+    await dev.database.query(block("sql"));
+    const vite = spawn(`${app}/node_modules/.bin/vite`, ["--host", "127.0.0.1"], { cwd: app });
+    cleanUps.push(() => vite.kill());
+    const address = await new Promise<string>((resolve, reject) => {
+      vite.on("close", reject).stdout.on("data", (text) => {
+        const found = /http:\S+/.exec(stripVTControlCharacters(String(text)));
+        if (found) resolve(found[0]);
+      });
     });
-  });
-  // The example names the default port, which this machine's own pgwake may be using.
-  const options = chromiumOptions();
-  options.args.push(`--host-resolver-rules=MAP 127.0.0.1:7070 ${new URL(dev.address).host}`);
-  const browser = await playwright.chromium.launch(options);
-  cleanUps.push(() => browser.close());
+    // The example names the default port, which this machine's own pgwake may be using.
+    const options = chromiumOptions();
+    options.args.push(`--host-resolver-rules=MAP 127.0.0.1:7070 ${new URL(dev.address).host}`);
+    const browser = await playwright.chromium.launch(options);
+    cleanUps.push(() => browser.close());
 
-  const [mine, theirs] = [await browser.newPage(), await browser.newPage()];
-  for (const page of [mine, theirs]) await page.goto(address);
-  await mine.getByPlaceholder("To do").fill("Milk");
-  await mine.keyboard.press("Enter");
-  await expect(theirs.locator("p")).toHaveText(["Milk"]);
-  await theirs.getByRole("checkbox").check();
-  await expect(mine.getByRole("checkbox")).toBeChecked();
-  await dev.database.query("insert into todo (title) values ('From SQL')");
-  await expect(mine.locator("p")).toHaveText(["Milk", "From SQL"]);
-  expect((await dev.database.query("select done from todo order by id")).rows).toEqual([
-    { done: true },
-    { done: false },
-  ]);
-});
+    const [mine, theirs] = [await browser.newPage(), await browser.newPage()];
+    for (const page of [mine, theirs]) await page.goto(address);
+    await mine.getByPlaceholder("To do").fill("Milk");
+    await mine.keyboard.press("Enter");
+    await expect(theirs.locator("p")).toHaveText(["Milk"]);
+    await theirs.getByRole("checkbox").check();
+    await expect(mine.getByRole("checkbox")).toBeChecked();
+    await dev.database.query("insert into todo (title) values ('From SQL')");
+    await expect(mine.locator("p")).toHaveText(["Milk", "From SQL"]);
+    // React resets a form after its action, which must leave the ticks alone.
+    await mine.getByPlaceholder("To do").fill("Eggs");
+    await mine.keyboard.press("Enter");
+    await expect(theirs.locator("p")).toHaveCount(3);
+    await expect(mine.getByPlaceholder("To do")).toHaveValue("");
+    await expect(mine.getByRole("checkbox").first()).toBeChecked();
+    expect((await dev.database.query("select done from todo order by id")).rows).toEqual([
+      { done: true },
+      { done: false },
+      { done: false },
+    ]);
+  },
+);

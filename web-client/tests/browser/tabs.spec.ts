@@ -59,36 +59,36 @@ test("when the tab that is sending writes closes, another finishes them", async 
   await saved(other, "applied", "unsent");
 });
 
-test("a frozen tab holds up no other, and catches up when it thaws", async ({
-  backend,
-  tab,
-  wire,
-}) => {
-  const frozen = await tab();
-  await saved(frozen);
-  const active = await tab();
-  await expect(status(active)).toHaveText(SETTLED);
-  wire.down();
-  const outcome = await frozen.evaluateHandle(() => [
-    client.transact((tx) => tx.insert("todo", { title: "frozen" })),
-  ]);
-  await expect.poll(() => stored(active)).toContain("frozen");
-  const thaw = await freeze(frozen);
-  wire.up();
+test(
+  "a frozen tab holds up no other, and catches up when it thaws",
+  { tag: "@chromium" },
+  async ({ backend, tab, wire }) => {
+    const frozen = await tab();
+    await saved(frozen);
+    const active = await tab();
+    await expect(status(active)).toHaveText(SETTLED);
+    wire.down();
+    const outcome = await frozen.evaluateHandle(() => [
+      client.transact((tx) => tx.insert("todo", { title: "frozen" })),
+    ]);
+    await expect.poll(() => stored(active)).toContain("frozen");
+    const thaw = await freeze(frozen);
+    wire.up();
 
-  await insert(active, "active");
-  await backend.sql("insert into todo (title) values ('sql')");
-  await expect(status(active)).toHaveText(SETTLED);
-  await saved(active, "active", "frozen", "sql");
-  await thaw();
-  expect(await outcome.evaluate(([promise]) => promise)).toMatchObject({ status: "accepted" });
-  await expect(status(frozen)).toHaveText(SETTLED);
-  for (const page of [frozen, active]) await expect(rows(page)).toHaveText("active,frozen,sql");
-  expect(await backend.column("select title from todo")).toHaveLength(3);
+    await insert(active, "active");
+    await backend.sql("insert into todo (title) values ('sql')");
+    await expect(status(active)).toHaveText(SETTLED);
+    await saved(active, "active", "frozen", "sql");
+    await thaw();
+    expect(await outcome.evaluate(([promise]) => promise)).toMatchObject({ status: "accepted" });
+    await expect(status(frozen)).toHaveText(SETTLED);
+    for (const page of [frozen, active]) await expect(rows(page)).toHaveText("active,frozen,sql");
+    expect(await backend.column("select title from todo")).toHaveLength(3);
 
-  wire.down();
-  await expect(rows(await tab())).toHaveText("active,frozen,sql");
-});
+    wire.down();
+    await expect(rows(await tab())).toHaveText("active,frozen,sql");
+  },
+);
 
 test("tabs that write, reload and close at random end equal to Postgres", async ({
   backend,

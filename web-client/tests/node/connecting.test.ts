@@ -1,4 +1,4 @@
-import { afterEach, expect, vi } from "vitest";
+import { afterEach, expect, onTestFinished, vi } from "vitest";
 import { tokenFor } from "../support/backend.ts";
 import { film, test, titles } from "./fixtures.ts";
 
@@ -166,3 +166,17 @@ test("after a restore, rows go back and pending writes still settle", async ({
   });
   expect(await todos.live()).toEqual(await backend.sql("table todo"));
 });
+
+test.for([-600_000, 600_000])(
+  "a short token is renewed though the clock is off by %i ms",
+  async (skew, { wire, connect }) => {
+    const { now } = Date;
+    const token = vi.fn(() => tokenFor("ann", 6, now()));
+    const clock = vi.spyOn(Date, "now").mockImplementation(() => now() + skew);
+    onTestFinished(() => clock.mockRestore());
+    const client = connect({ token });
+    await client.subscribe({ table: "note" }).live();
+    await realPoll(() => wire.types("received").filter((type) => type === "AUTH_OK").length === 2);
+    expect(wire.attempts).toHaveLength(1);
+  },
+);

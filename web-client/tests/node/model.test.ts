@@ -5,6 +5,7 @@ import { setTimeout as pause } from "node:timers/promises";
 import type { Client, Outcome, Subscription, Transaction } from "pgwake";
 import { expect } from "vitest";
 import { tokenFor } from "../support/backend.ts";
+import { dice } from "../support/dice.ts";
 import { test } from "./fixtures.ts";
 
 const FIRST_SEED = Number(process.env.PGWAKE_TEST_SEED ?? 1);
@@ -28,16 +29,9 @@ const DISTURBANCES = [
   "delete from task where id = (select min(id::text)::uuid from task)",
   "update membership set team = 5 - team where team > 1",
   "alter table task alter list set default 1",
+  "alter table task alter list type int using list + 0",
+  "do $$ begin execute format('alter table todo add %I int default 1', txid_current()); end $$",
 ];
-
-function dice(seed: number) {
-  let state = Math.imul(seed, 0x9e3779b1) | 1;
-  const below = (limit: number) => {
-    for (const shift of [13, -17, 5]) state ^= shift > 0 ? state << shift : state >>> -shift;
-    return (state >>> 0) % limit;
-  };
-  return { below, pick: <T>(items: readonly T[]) => items[below(Math.max(items.length, 1))] };
-}
 
 function randomChange(client: Client, { below, pick }: ReturnType<typeof dice>) {
   const [task, todo, note] = ["task", "todo", "note"].map((table) => pick(client.rows(table)));
@@ -47,7 +41,7 @@ function randomChange(client: Client, { below, pick }: ReturnType<typeof dice>) 
     (tx) => tx.insert("task", { title, list: small }),
     (tx) => tx.insert("todo", { title, parent: small === 1 ? todo?.id : null }),
     (tx) => tx.insert("note", { id: large, team: small }),
-    (tx) => task && tx.update("task", task.id, (row) => ({ count: (row.count ?? 0) + 1 })),
+    (tx) => task && tx.update("task", task.id, (row) => ({ count: ({ ...row }.count ?? 0) + 1 })),
     (tx) => task && tx.update("task", task, { list: small }),
     (tx) => todo && tx.update("todo", todo.id, { title }),
     (tx) => todo && tx.update("todo", todo, { done: !todo.done }),
@@ -138,6 +132,8 @@ test.for(SEEDS)(
     expect(await backend.sql("select write, run from receipt order by write")).toEqual(accepted);
     const rejected = results.filter((it) => it.status === "rejected");
     expect(reported.sort()).toEqual(rejected.map(({ id }) => id).sort());
+    const listed = actors.flatMap(({ client }) => client.failures.map(({ id }) => id));
+    expect(listed.sort()).toEqual(reported);
     expect(accepted.length + rejected.length).toBe(results.length);
     expect(rejected.map(({ code }) => code)).toContain("conflict");
     expect(accepted.length).toBeGreaterThan(results.length / 5);

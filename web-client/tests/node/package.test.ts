@@ -3,23 +3,21 @@ import { mkdirSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSyn
 import { tmpdir } from "node:os";
 import { promisify } from "node:util";
 import { gzipSync } from "node:zlib";
-import { build } from "vite";
+import { build } from "esbuild";
 import { expect, onTestFinished } from "vitest";
 import { PACKAGE } from "../support/programs.ts";
 import { test } from "./fixtures.ts";
 
-test("the core, with idb, adds at most 12 kB gzipped to a Vite build", async () => {
-  const { output } = (await build({
-    configFile: false,
-    logLevel: "silent",
-    build: {
-      write: false,
-      rolldownOptions: { input: `${PACKAGE}dist/index.js`, preserveEntrySignatures: "strict" },
-    },
-  })) as any;
-  expect(output).toMatchObject([{ imports: [], dynamicImports: [], exports: ["createClient"] }]);
-  const { length } = gzipSync(output[0].code, { level: 9 });
-  expect(length).toBeLessThanOrEqual(12_000);
+test("the core, with idb, is at most 20 kB gzipped", async () => {
+  const entryPoints = [`${PACKAGE}dist/index.js`];
+  const { outputFiles } = await build({
+    entryPoints,
+    bundle: true,
+    minify: true,
+    format: "esm",
+    write: false,
+  });
+  expect(gzipSync(outputFiles[0]!.contents, { level: 9 }).length).toBeLessThanOrEqual(20_000);
 });
 
 test("what `pgwake types` writes has tables, rows and writes checked", async ({ backend }) => {

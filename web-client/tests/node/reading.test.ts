@@ -66,7 +66,7 @@ test("rows that did not change keep their identity, also through a reload", asyn
   expect(before).toContain(kept);
 
   const frames = film(client, () => [tasks.status, tasks.rows.length]);
-  await backend.sql("alter table task alter count set default 5");
+  await backend.sql("alter table task alter count type int using count + 0");
   await expect
     .poll(() => frames)
     .toEqual([
@@ -109,7 +109,9 @@ test("equal subsets are one until the last subscription ends", async ({
 }) => {
   const client = connect({ linger: 0 });
   const asked = () =>
-    wire.sent.filter(({ type }) => type === "SUBSCRIBE").map((it) => it.payload.subsets.length);
+    wire.sent
+      .filter(({ type }) => type === "SUBSCRIBE")
+      .map(({ payload }) => payload.add.length - payload.remove.length);
   const [first, second] = [
     client.subscribe({ table: "todo" }),
     client.subscribe({ table: "todo" }),
@@ -121,7 +123,7 @@ test("equal subsets are one until the last subscription ends", async ({
   await expect.poll(() => titles(second.rows)).toEqual(["a"]);
   expect(asked()).toEqual([1]);
   second.unsubscribe();
-  await expect.poll(asked).toEqual([1, 0]);
+  await expect.poll(asked).toEqual([1, -1]);
   expect(client.rows("todo")).toEqual([]);
 });
 
@@ -211,4 +213,106 @@ test("in development, mistakes are named", async ({ backend, connect }) => {
   await expect
     .poll(() => warnings.mock.calls.join())
     .toMatch(/"nope" failed.*"titel".*user is "ann"/);
+});
+
+test("a subset that was refused before its table existed is loaded once it does", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const listener = vi.fn();
+  const later = client.subscribe({ table: "later" }, listener);
+  const refusals: unknown[] = [];
+  client.on("message", ({ type }) => type === "ERROR" && refusals.push(type));
+  await expect.poll(() => refusals.length).toBe(2);
+  expect(listener).toHaveBeenCalledOnce();
+  await backend.sql(
+    "create table later as select 1 id; alter table later add primary key (id); select pgwake.enable('later')",
+  );
+  await expect
+    .poll(() => ({ ...later }))
+    .toMatchObject({ status: "live", error: undefined, rows: [{ id: 1 }] });
+});
+
+test("messages of unknown types change nothing", async ({ backend, wire, connect }) => {
+  const client = connect();
+  const todos = client.subscribe({ table: "todo" });
+  await todos.live();
+  const frames = film(client, () => todos.status);
+  const lock = await backend.session();
+  await lock.query("begin; lock todo in exclusive mode");
+  let id = "";
+  const outcome = client.transact((tx) => (tx.insert("todo", { title: "a" }), (id = tx.id)));
+  const heard = new Promise((resolve) =>
+    client.on("message", ({ type }) => /QUEUED/.test(type) && resolve(type)),
+  );
+  wire.inject({ type: "HINT", payload: { subset: todos.id } });
+  wire.inject({ type: "TXN_QUEUED", payload: { id } });
+  await heard;
+  await lock.query("rollback");
+  expect(await outcome).toMatchObject({ status: "accepted" });
+  expect([frames, titles(todos.rows)]).toEqual([["live"], ["a"]]);
+});
+
+test("only what changed is sent, and listeners get whole rows", async ({
+  backend,
+  wire,
+  connect,
+}) => {
+  await backend.sql("insert into task (title) values (repeat('a', 50000))");
+  const client = connect();
+  const [prior] = await client.subscribe({ table: "task" }).live();
+  const heard = new Promise<any>((resolve) =>
+    client.on("message", (it) => it.type === "TXN" && resolve(it.payload)),
+  );
+  wire.forget();
+  const [post] = await backend.sql("update task set count = 1 returning *");
+  expect((await heard).changes).toEqual([
+    { type: "UPDATE", table: "task", subset: "1", prior, post },
+  ]);
+  expect(JSON.stringify(wire.received).length).toBeLessThan(1000);
+});
+
+test("a new column costs no rows, live or after a resume", async ({ backend, wire, connect }) => {
+  await backend.sql("insert into todo (title) values ('a'), ('b'); insert into note values (1, 1)");
+  const client = connect({ token: tokenFor("ann") });
+  const subsets = [
+    client.subscribe({ table: "todo", where: "not done" }),
+    client.subscribe({ table: "note" }),
+  ];
+  await Promise.all(subsets.map((it) => it.live()));
+  const isExact = async () => {
+    const truth = [await backend.sql("table todo order by id"), await backend.sql("table note")];
+    await expect.poll(() => subsets.map(({ rows }) => rows)).toEqual(truth);
+  };
+  wire.forget();
+  await backend.sql(
+    "alter table todo add a int, add b text not null default 'x'; alter table note add c int default 3",
+  );
+  await isExact();
+  expect(subsets[0]!.columns.at(-1)).toMatchObject({ name: "b", default: { value: "x" } });
+
+  const witness = connect({ url: backend.url });
+  const watched = witness.subscribe({ table: "todo" });
+  await watched.live();
+  client.disconnect();
+  await backend.sql("alter table todo add c int default 7; update todo set c = null where id = 1");
+  await expect.poll(() => watched.rows[0]!.c).toBe(null);
+  client.connect();
+  await isExact();
+  expect(wire.received.filter(({ type }) => type === "RESET")).toEqual([]);
+});
+
+test("adding a subset to many names only that one", async ({ wire, connect }) => {
+  const client = connect();
+  const subset = (list: number) => ({ table: "task", where: "list = $1", params: [list] });
+  await Promise.all(Array.from({ length: 60 }, (_, list) => client.subscribe(subset(list)).live()));
+  wire.forget();
+  const ready = new Promise<any>((resolve) =>
+    client.on("message", (it) => it.type === "READY" && resolve(it.payload)),
+  );
+  await client.subscribe(subset(60)).live();
+  expect(JSON.stringify(wire.sent).length).toBeLessThan(300);
+  expect(Object.keys(wire.received.at(-1)!.payload.handles)).toEqual(["61"]);
+  expect(Object.keys((await ready).handles)).toHaveLength(61);
 });

@@ -143,3 +143,24 @@ test("an UPDATE with part of a row as `prior` is still checked", async ({ backen
     await update({ prior: { id: 1, done: false }, post: { done: true }, check: "columns" }),
   ).toMatchObject({ status: "accepted" });
 });
+
+test("the state lists failures, and its tables read like plain objects", async ({
+  backend,
+  connect,
+}) => {
+  await backend.sql("insert into todo (title) values ('a')");
+  const client = connect();
+  const store = storeFor(client);
+  const state = () => store.getState().pgwake;
+  store.dispatch(subscribe([{ table: "todo" }]));
+  await expect.poll(() => state().tables.todo?.[1]).toMatchObject({ title: "a" });
+  const saved = JSON.parse(JSON.stringify(state()));
+  expect(selectRows(saved, "todo")).toEqual(Object.values(state().tables.todo!));
+
+  const failure = await store.dispatch(
+    write([{ type: "INSERT", table: "todo", post: { title: "" } }]),
+  );
+  expect(state().failures).toEqual([failure]);
+  client.dismiss(failure);
+  expect(state().failures).toEqual([]);
+});

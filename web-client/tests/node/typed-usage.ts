@@ -37,8 +37,28 @@ is<[number, string]>([narrow.id, narrow.title]);
 // @ts-expect-error not among its columns
 is(narrow.done);
 
+declare module "pgwake" {
+  interface LoadedColumns {
+    note: "team";
+  }
+}
+is<string | null>(client.subscribe({ table: "note", columns: ["team", "body"] }).rows[0].body);
+is<string | null>(client.subscribe({ table: "note" }).rows[0].body);
+// @ts-expect-error it lacks one of the LoadedColumns
+client.subscribe({ table: "note", columns: ["body"] });
+// @ts-expect-error not among its LoadedColumns
+is(client.row("note", 1)?.body);
+
 const outcome = await client.transact((tx) => {
+  tx.update("todo", narrow, ({ title }) => ({ title: `${title}!`, done: true }));
+  // @ts-expect-error not among the row's columns
   tx.update("todo", narrow, ({ done }) => ({ done: !done }));
+  tx.update("todo", 1, ({ done }) => ({ done: !done }));
+  tx.update("note", 1, ({ team }) => ({ team: team + 1 }));
+  // @ts-expect-error not among its LoadedColumns
+  tx.update("note", 1, (row) => ({ body: row.body + "!" }));
+  // @ts-expect-error likewise
+  is(tx.row("note", 1)?.body);
   tx.delete("todo", 1);
   // @ts-expect-error the title is needed
   tx.insert("todo", { done: true });

@@ -1,4 +1,4 @@
-import type { Client, Failure } from "pgwake";
+import type { Client, Failure, Transaction } from "pgwake";
 import { expect, vi } from "vitest";
 import { type Backend, tokenFor } from "../support/backend.ts";
 import { film, test, titles } from "./fixtures.ts";
@@ -69,7 +69,7 @@ test("a conflict rolls back the write and those built on it, and gives the curre
       current: { title: "theirs" },
       changes: [{ post: { title: "mine" } }],
     },
-    { code: "dependency" },
+    { code: "conflict" },
     { code: "dependency" },
     { code: "dependency" },
     { status: "accepted" },
@@ -218,11 +218,11 @@ test("a load that already includes a write does not show it twice", async ({
   const outcome = client.transact((tx) => tx.insert("todo", { title: "a" }));
   await expect.poll(() => wire.held.at(-1)?.type).toBe("TXN_ACCEPTED");
   wire.down();
-  await backend.sql("alter table todo add extra int");
+  await backend.sql("alter table todo add extra serial");
   const frames = film(client, () => titles(todos.rows));
   wire.up();
   await outcome;
-  expect(todos.rows).toMatchObject([{ id: 1, extra: null }]);
+  expect(todos.rows).toMatchObject([{ id: 1, extra: 1 }]);
   expect(frames).toEqual([["a"]]);
 });
 
@@ -240,7 +240,7 @@ test("an accepted write stays shown while its subset reloads", async ({
   const frames = film(client, () => titles(tasks.rows));
   const locker = await backend.session();
   await locker.query("begin; lock todo");
-  await backend.sql("alter table task add extra int");
+  await backend.sql("alter table task add extra serial");
   await expect.poll(() => tasks.status).toBe("loading");
 
   const outcome = await client.transact((tx) => tx.update("task", id, { title: "b" }));
@@ -270,27 +270,6 @@ test("a write that changes the writer's own membership is settled", async ({
   expect(outcome.status).toBe("accepted");
   expect(notes.rows).toMatchObject([{ id: 3 }]);
   expect(client.rows("note")).toEqual(notes.rows);
-});
-
-test("pending rows show in the subsets that they seem to belong to", async ({
-  backend,
-  connect,
-}) => {
-  await backend.sql("insert into task (title) values ('a')");
-  const client = connect();
-  const wheres = ["list = 1", "list = $1 and doc is null", "list > 1", "list = 2 or count = 0"];
-  const subsets = wheres.map((where) =>
-    client.subscribe({ table: "task", where, params: where.includes("$") ? [2] : undefined }),
-  );
-  const [[row]] = (await Promise.all(subsets.map((it) => it.live()))) as any;
-  const shown = () => subsets.map(({ rows }) => titles(rows).join(""));
-  const outcome = client.transact((tx) => {
-    tx.update("task", row, { list: 2 });
-    tx.insert("task", { title: "b" });
-  });
-  expect(shown()).toEqual(["b", "a", "b", "ab"]);
-  await outcome;
-  expect(shown()).toEqual(["b", "a", "a", "ab"]);
 });
 
 test("a write needs no subscription", async ({ backend, connect }) => {
@@ -435,4 +414,110 @@ test("a rerun sees the edit that a failed one had overwritten", async ({ backend
   client.connect();
   await outcomes;
   expect(await backend.sql("select title, count from task")).toEqual([{ title: "b", count: 11 }]);
+});
+
+test("a write goes on when an earlier one fails that it did not build on", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const { tasks, id } = await oneTask(backend, client);
+  client.disconnect();
+  const drag = client.transact((tx) => tx.update("task", id, { list: 2 }), { check: "columns" });
+  // As a form does, it passes the columns that the user left alone too.
+  const [seen] = tasks.rows;
+  const notes = client.transact((tx) => tx.update("task", seen!, { list: 2, title: "notes" }), {
+    check: "columns",
+  });
+  const computed = client.transact(
+    (tx) => tx.update("task", id, ({ count }) => ({ count: count + 1 })),
+    { check: "columns" },
+  );
+  const copied = client.transact((tx) => tx.update("task", id, ({ list }) => ({ doc: list })), {
+    check: "columns",
+  });
+  await backend.sql("update task set list = 3");
+  client.connect();
+
+  expect(await Promise.all([drag, notes, computed, copied])).toMatchObject([
+    { code: "conflict" },
+    { status: "accepted" },
+    { status: "accepted" },
+    { code: "dependency", cause: (await drag).id },
+  ]);
+  expect(await backend.sql("select list, title, count, doc from task")).toEqual([
+    { list: 3, title: "notes", count: 1, doc: null },
+  ]);
+});
+
+test("a write by version goes on after earlier ones are refused, and still notices others' edits", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const { id } = await oneTask(backend, client);
+  const queue = async (meanwhile: string) => {
+    client.disconnect();
+    const patches = [{ title: "" }, { list: "x" }, { count: client.row("task", id)!.count + 1 }];
+    const outcomes = patches.map((patch) =>
+      client.transact((tx) => (tx.update("task", id, patch), tx.id)),
+    );
+    await backend.sql(meanwhile);
+    client.connect();
+    return (await Promise.all(outcomes)).at(-1)!;
+  };
+  const outcome = await queue("select");
+  expect(outcome).toMatchObject({ status: "accepted", value: outcome.id });
+  expect(await queue("update task set doc = '1'")).toMatchObject({ code: "conflict" });
+  expect(await backend.column("select count from task")).toEqual([1]);
+});
+
+test("reading a column that is not loaded fails, and writes nothing", async ({
+  backend,
+  connect,
+}) => {
+  await backend.sql(`insert into task (title, doc) values ('a', '"text"')`);
+  const client = connect();
+  const [{ id }] = (await client.subscribe({ table: "task", columns: ["title"] }).live()) as any;
+  for (const build of [
+    (tx: Transaction) => tx.update("task", id, (row) => ({ doc: row.doc + "!" })),
+    (tx: Transaction) => tx.update("task", id, { doc: tx.row("task", id)!.doc + "!" }),
+    (tx: Transaction) => tx.update("task", id, { title: "b" }).doc,
+  ]) {
+    await expect(client.transact(build)).rejects.toThrow(
+      'column "doc" of this row of "task" is not loaded',
+    );
+  }
+  const outcome = await client.transact((tx) =>
+    tx.update("task", id, (row) => ({
+      ...structuredClone(row),
+      title: `${JSON.parse(JSON.stringify(row)).title}!`,
+      count: 1,
+    })),
+  );
+  expect(outcome).toMatchObject({ status: "accepted", value: { title: "a!" } });
+  expect(await backend.sql("select title, count, doc from task")).toEqual([
+    { title: "a!", count: 1, doc: "text" },
+  ]);
+});
+
+test("a backfill of a long value is noticed, and a write that just fits still does", async ({
+  backend,
+  connect,
+}) => {
+  await backend.sql("insert into task (title) values (repeat('a', 5000000))");
+  const client = connect();
+  const tasks = client.subscribe({ table: "task" });
+  const rename = (row: any, title: string) =>
+    client.transact((tx) => tx.update("task", row, { title }));
+  expect(await rename((await tasks.live())[0], "b".repeat(5e6))).toMatchObject({
+    status: "accepted",
+  });
+  expect(await rename(tasks.rows[0], "c".repeat(2000))).toMatchObject({ status: "accepted" });
+  const [row] = tasks.rows;
+  await backend.sql("alter table task alter title type text using upper(title)");
+  expect(await rename(row, "d")).toMatchObject({
+    code: "conflict",
+    message: expect.stringContaining("title"),
+  });
 });

@@ -28,9 +28,9 @@ const SCHEMA = `
   from unnest(array['task', 'todo', 'membership', 'note']) name;
   insert into membership values (1, 'ann'), (1, 'bob'), (2, 'ann'), (3, 'bob')`;
 
-export function tokenFor(sub: string, seconds = 3600) {
+export function tokenFor(sub: string, seconds = 3600, now = Date.now()) {
   const encode = (part: object) => Buffer.from(JSON.stringify(part)).toString("base64url");
-  const exp = Math.ceil(Date.now() / 1000) + seconds;
+  const exp = Math.ceil(now / 1000) + seconds;
   const body = `${encode({ alg: "HS256" })}.${encode({ sub, exp })}`;
   return `${body}.${createHmac("sha256", SECRET).update(body).digest("base64url")}`;
 }

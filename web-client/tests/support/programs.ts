@@ -18,3 +18,16 @@ export const chromiumOptions = () => ({
   executablePath: process.env.CHROMIUM || output("command -v chromium || true") || undefined,
   args: ["--disable-quic", "--disable-background-networking", "--disable-component-update"],
 });
+
+/**
+ * The channel has Playwright drive a stock Firefox, over WebDriver BiDi. Playwright is held at 1.64,
+ * since later ones send `emulation.setMediaFeaturesOverride`, which Firefox ESR 153 lacks.
+ */
+export const firefoxOptions = (preferences = {}) => ({
+  channel: "moz-firefox",
+  executablePath:
+    process.env.FIREFOX ||
+    output("command -v firefox-esr || command -v firefox || true") ||
+    undefined,
+  firefoxUserPrefs: preferences,
+});

@@ -17,7 +17,7 @@ interface Props {
 
 export function Column({ board, status, cards, onOpen }: Props): ReactElement {
   const client = useClient();
-  const position = (cards.at(-1)?.position ?? 0) + 1;
+
   return (
     <section className="column" data-status={status} aria-label={STATUS_NAMES[status]}>
       <h2>
@@ -34,7 +34,7 @@ export function Column({ board, status, cards, onOpen }: Props): ReactElement {
           </ul>
         </SortableContext>
       )}
-      <NewCard onAdd={(title) => addTask(client, { board, status, position, title })} />
+      <NewCard onAdd={(title) => addTask(client, { board, status, title }, cards)} />
     </section>
   );
 }

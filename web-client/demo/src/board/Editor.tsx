@@ -3,7 +3,7 @@ import { useClient } from "pgwake/react";
 import { type ReactElement, useState } from "react";
 import { type Status, STATUS_NAMES, STATUSES, type Task } from "../model.js";
 import { Dialog } from "../ui/Dialog.js";
-import { deleteTask, editTask } from "../writes.js";
+import { deleteTask, editTask, storable } from "../writes.js";
 
 interface Props {
   /** The card as it was when the editor opened. */
@@ -47,12 +47,16 @@ export function Editor({ seen, people, onClose }: Props): ReactElement {
             required
             pattern=".*\S.*"
             value={title}
-            onChange={(event) => setTitle(event.target.value)}
+            onChange={(event) => setTitle(storable(event.target.value))}
           />
         </label>
         <label>
           Notes
-          <textarea rows={3} value={notes} onChange={(event) => setNotes(event.target.value)} />
+          <textarea
+            rows={3}
+            value={notes}
+            onChange={(event) => setNotes(storable(event.target.value))}
+          />
         </label>
         <label className="half">
           Status

@@ -3,6 +3,7 @@ import { useClient } from "pgwake/react";
 import { type ReactElement, useState } from "react";
 import type { Board, User } from "../model.js";
 import { Avatar } from "../ui/Avatar.js";
+import { onFirstClick } from "../ui/clicks.js";
 import { Dialog } from "../ui/Dialog.js";
 import { invite, removeMember } from "../writes.js";
 
@@ -53,9 +54,9 @@ function MembersDialog(props: Props & { onClose: () => void }): ReactElement {
                 <button
                   className="button"
                   aria-label={`${action} ${name}`}
-                  onClick={() =>
-                    membership ? removeMember(client, membership) : invite(client, board.id, id)
-                  }
+                  onClick={onFirstClick(() =>
+                    membership ? removeMember(client, membership) : invite(client, board.id, id),
+                  )}
                 >
                   {action}
                 </button>

@@ -1,5 +1,6 @@
 import { type ReactElement, useState } from "react";
 import { Icon } from "../ui/Icon.js";
+import { storable } from "../writes.js";
 
 /** A field that stays ready after Enter, for the next card. */
 export function NewCard({ onAdd }: { onAdd: (title: string) => void }): ReactElement {
@@ -19,7 +20,7 @@ export function NewCard({ onAdd }: { onAdd: (title: string) => void }): ReactEle
         placeholder="Add a card"
         enterKeyHint="done"
         value={title}
-        onChange={(event) => setTitle(event.target.value)}
+        onChange={(event) => setTitle(storable(event.target.value))}
         onKeyDown={(event) => event.key === "Escape" && setTitle("")}
       />
       {title.trim() && <button className="button primary">Add</button>}

@@ -29,9 +29,20 @@ export function cardsIn(
 
 export const middleOf = ({ top, height }: ClientRect): number => top + height / 2;
 
-/** The nearest column, and then the nearest card in it, however short that column is. */
-export const nearestTarget: CollisionDetection = ({ collisionRect, droppableRects }) =>
-  [...droppableRects]
+/** A column is as high as the highest, so that a card can be dropped below a short one. */
+function isOverTheColumns({ x, y }: { x: number; y: number }): boolean {
+  const boxes = [...document.querySelectorAll(".column")].map((it) => it.getBoundingClientRect());
+  const isBetweenTheSides = boxes[0]!.left <= x && x <= boxes.at(-1)!.right;
+  return isBetweenTheSides && boxes.some(({ top, bottom }) => top <= y && y <= bottom);
+}
+
+/** The nearest column, and then the nearest card in it. The keyboard has no pointer. */
+export const nearestTarget: CollisionDetection = ({
+  collisionRect,
+  droppableRects,
+  pointerCoordinates,
+}) =>
+  [...(pointerCoordinates && !isOverTheColumns(pointerCoordinates) ? [] : droppableRects)]
     .map(([id, rect]) => ({
       id,
       across: Math.round(Math.abs(rect.left - collisionRect.left)),
@@ -48,7 +59,7 @@ function describe(over: Over): string {
 /** For screen readers, which would otherwise hear keys. */
 export const announcements: Announcements = {
   onDragStart: ({ active }) => `Picked up ${targetOf(active).title}.`,
-  onDragOver: ({ over }) => (over ? `${describe(over)}.` : undefined),
+  onDragOver: ({ over }) => (over ? `${describe(over)}.` : "Outside the columns."),
   onDragEnd: ({ over }) => (over ? `Dropped in ${describe(over)}.` : "Put back."),
   onDragCancel: () => "Put back.",
 };

@@ -1,52 +1,57 @@
+import type { Failure } from "pgwake";
+import { type Conflict, resolve } from "pgwake/conflicts";
 import { useClient } from "pgwake/react";
 import type { ReactElement } from "react";
-import type { Board } from "../model.js";
+import type { Board, Task } from "../model.js";
+import { onFirstClick } from "../ui/clicks.js";
 import { Dialog } from "../ui/Dialog.js";
-import { addTask, deleteTask, editTask } from "../writes.js";
-import { type Conflict, disputed, type Field } from "./setbacks.js";
+import { addTask } from "../writes.js";
+import { fieldsAmong } from "./Fields.js";
 import { Version } from "./Version.js";
 
 interface Props {
+  failure: Failure;
+  /** It follows further edits of the card. */
   conflict: Conflict;
-  /** Where a card that is gone can be added again. */
-  board: Board | undefined;
-  onDone: () => void;
+  board: Board;
+  tasks: readonly Task[];
 }
 
-/** The client has already undone the user's write, so taking the other side needs no write. */
-export function ConflictDialog({ conflict, board, onDone }: Props): ReactElement {
+/** Either choice keeps the edits that no one disputes. */
+export function ConflictDialog({ failure, conflict, board, tasks }: Props): ReactElement {
   const client = useClient();
-  const { mine, seen, theirs } = conflict;
-  const restored = seen && { ...seen, ...mine };
-  const fields: Field[] = mine ? disputed(conflict) : ["title", "notes", "status", "assignee"];
+  const [base, mine, theirs] = [conflict.base, conflict.mine, conflict.theirs] as (Task | null)[];
+  const fields = fieldsAmong(conflict.columns);
+  const { title } = (base ?? mine)!;
 
-  const keepMine = (): void => {
-    onDone();
-    // Made against their version, so that yet another change is noticed too.
-    if (theirs && mine) editTask(client, theirs, mine);
-    else if (theirs) deleteTask(client, theirs);
+  const choose = (side: "mine" | "theirs"): void =>
+    void resolve(client, failure, (other) => (other.key === conflict.key ? side : "theirs"));
+
+  const addAgain = (): void => {
+    const column = tasks.filter((it) => it.board === board.id && it.status === mine!.status);
     // Under a new key, since the old card may only be hidden.
-    else if (board && restored) addTask(client, { ...restored, id: undefined, board: board.id });
+    addTask(client, { ...mine!, id: undefined }, column);
+    choose("theirs");
   };
 
-  const canKeep = theirs || (board && restored);
   return (
     <Dialog title={theirs ? "Someone else changed this card" : "This card is gone"}>
       <p>
         {theirs
-          ? `Their version of “${(seen ?? theirs).title}” reached Postgres before yours.`
-          : `${seen ? `“${seen.title}”` : "It"} was deleted, or you lost its board, before your change arrived.`}
+          ? `Their version of “${title}” reached Postgres before yours.`
+          : `“${title}” was deleted before your change arrived.`}
       </p>
       <div className="versions">
-        <Version heading="Yours" values={mine} fields={fields}>
-          {canKeep && (
-            <button className="button" onClick={keepMine}>
-              {theirs ? (mine ? "Keep mine" : "Delete anyway") : `Add to ${board?.name}`}
-            </button>
-          )}
+        <Version heading="Yours" values={mine!} fields={fields}>
+          <button
+            className="button"
+            onClick={onFirstClick(theirs ? () => choose("mine") : addAgain)}
+          >
+            {theirs ? (mine ? "Keep mine" : "Delete anyway") : `Add to ${board.name}`}
+          </button>
         </Version>
-        <Version heading="Theirs" values={theirs} fields={fields}>
-          <button className="button" onClick={onDone}>
+        <Version heading="Theirs" values={theirs!} fields={fields}>
+          <button className="button" onClick={onFirstClick(() => choose("theirs"))}>
             {theirs ? "Take theirs" : "Let it go"}
           </button>
         </Version>

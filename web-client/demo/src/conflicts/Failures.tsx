@@ -1,55 +1,67 @@
-import { useFailures } from "pgwake/react";
-import { type ReactElement, useEffect, useState } from "react";
-import type { Board, User } from "../model.js";
-import { Icon } from "../ui/Icon.js";
+import type { Failure } from "pgwake";
+import { resolve } from "pgwake/conflicts";
+import { useClient, useConflicts, useFailures } from "pgwake/react";
+import { type ReactElement, useEffect } from "react";
+import type { Board, Task } from "../model.js";
 import { ConflictDialog } from "./ConflictDialog.js";
-import { type Setbacks, withFailure } from "./setbacks.js";
+import { fieldsAmong } from "./Fields.js";
+import { Notice } from "./Notice.js";
 
 interface Props {
-  user: User;
-  board: Board | undefined;
+  boards: readonly Board[];
+  tasks: readonly Task[];
 }
 
-/** Tells of each write that was not accepted, also of one that was made before a reload. */
-export function Failures({ user, board }: Props): ReactElement {
-  // The client tells of a failure once. Until the user has chosen, this is the only copy of their edit.
-  const key = `demo setbacks ${user}`;
-  const [setbacks, setSetbacks] = useState(
-    () => JSON.parse(sessionStorage.getItem(key) ?? '{"conflicts":[],"notices":[]}') as Setbacks,
+/** Shows each write that was not accepted. The client keeps them, through reloads, until they are settled. */
+export function Failures(props: Props): ReactElement {
+  const failures = useFailures();
+  const conflicts = failures.filter(({ code }) => code === "conflict");
+  // Those that were built on a conflict go with it.
+  const goesWith = (conflict: Failure) => (it: Failure) =>
+    it.status === "rejected" && it.cause === conflict.id;
+  const others = failures.filter(
+    (it) => !conflicts.some((conflict) => it === conflict || goesWith(conflict)(it)),
   );
-  useEffect(() => sessionStorage.setItem(key, JSON.stringify(setbacks)), [key, setbacks]);
-  useFailures((failure) => setSetbacks((known) => withFailure(known, failure)));
-
-  const dismiss = (id: string): void =>
-    setSetbacks(({ conflicts, notices }) => ({
-      conflicts: conflicts.filter((it) => it.id !== id),
-      notices: notices.filter((it) => it.id !== id),
-    }));
-
-  const [conflict] = setbacks.conflicts;
+  const [first] = conflicts;
   return (
-    <>
-      {conflict && (
-        <ConflictDialog
-          key={conflict.id}
-          conflict={conflict}
-          board={board}
-          onDone={() => dismiss(conflict.id)}
+    <div className="notices">
+      {first && (
+        <Conflicted
+          key={first.id}
+          failure={first}
+          dependents={failures.filter(goesWith(first))}
+          {...props}
         />
       )}
-      <div className="notices">
-        {setbacks.notices.map(({ id, title, detail }) => (
-          <div key={id} role="alert">
-            <p>
-              <strong>{title}</strong>
-              {detail}
-            </p>
-            <button aria-label="Dismiss" onClick={() => dismiss(id)}>
-              <Icon name="close" />
-            </button>
-          </div>
-        ))}
-      </div>
-    </>
+      {others.map((failure) => (
+        <Notice key={failure.id} failure={failure} />
+      ))}
+    </div>
   );
+}
+
+function Conflicted(
+  props: Props & { failure: Failure; dependents: Failure[] },
+): ReactElement[] | ReactElement {
+  const { failure, dependents, boards, tasks } = props;
+  const client = useClient();
+  const conflicts = useConflicts(failure);
+  // Of two moves, the last wins with no question.
+  const dispute = conflicts.find(
+    ({ table, columns }) => table === "task" && fieldsAmong(columns).length,
+  );
+  const isHidden = conflicts.some(({ mine, theirs }) => mine && !theirs);
+  // Both did the same, or changed different things.
+  const isUndisputed = !dispute && !isHidden;
+  useEffect(() => {
+    if (isUndisputed) void resolve(client, failure);
+  }, [client, failure, isUndisputed]);
+
+  // A card is only ever put back on its own board.
+  const board = boards.find(({ id }) => id === (dispute?.theirs ?? dispute?.mine)?.board);
+  if (dispute && board)
+    return <ConflictDialog failure={failure} conflict={dispute} board={board} tasks={tasks} />;
+  return isUndisputed
+    ? []
+    : [failure, ...dependents].map((it) => <Notice key={it.id} failure={it} />);
 }

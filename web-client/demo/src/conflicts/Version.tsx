@@ -1,7 +1,6 @@
-import { useRow } from "pgwake/react";
 import type { ReactElement, ReactNode } from "react";
-import { STATUS_NAMES, type Task } from "../model.js";
-import type { Field } from "./setbacks.js";
+import type { Task } from "../model.js";
+import { type Field, Fields } from "./Fields.js";
 
 interface Props {
   heading: string;
@@ -13,26 +12,11 @@ interface Props {
 }
 
 export function Version({ heading, values, fields, children }: Props): ReactElement {
-  const assignee = useRow("person", values?.assignee ?? null);
-  const texts: Record<Field, ReactNode> = {
-    title: values?.title,
-    notes: values?.notes || <em>None</em>,
-    status: values?.status && STATUS_NAMES[values.status],
-    assignee: assignee?.name ?? <em>Unassigned</em>,
-    position: values?.position,
-  };
   return (
     <section className="version" aria-label={heading}>
       <h3>{heading}</h3>
       {values ? (
-        <dl>
-          {fields.map((name) => (
-            <div key={name}>
-              <dt>{name}</dt>
-              <dd>{texts[name]}</dd>
-            </div>
-          ))}
-        </dl>
+        <Fields values={values} fields={fields} />
       ) : (
         <p>
           <em>No card</em>

@@ -1,4 +1,4 @@
-import type { Txn } from "pgwake";
+import type { Change, Txn } from "pgwake";
 import { useClient } from "pgwake/react";
 import { memo, type ReactElement, useEffect, useState } from "react";
 import type { User } from "../model.js";
@@ -14,11 +14,25 @@ type Entry = Txn & { omitted: number };
 /** So that a user finds their log again after a switch. */
 const kept = new Map<User, readonly Entry[]>();
 
+interface Props {
+  user: User;
+  /** The boards that the user may see now. */
+  boardIds: readonly number[];
+}
+
+function boardsOf({ table, prior, post }: Change): number[] {
+  const boards = [prior, post].map((row) => row?.[table === "board" ? "id" : "board"]);
+  return boards.filter((board) => typeof board === "number");
+}
+
 /** The transactions that this tab has been sent, newest first. */
-export function Log({ user }: { user: User }): ReactElement {
+export function Log({ user, boardIds }: Props): ReactElement {
   const client = useClient();
-  const [entries, setEntries] = useState(kept.get(user) ?? []);
-  useEffect(() => void kept.set(user, entries), [user, entries]);
+  const [all, setEntries] = useState(kept.get(user) ?? []);
+  useEffect(() => void kept.set(user, all), [user, all]);
+  const entries = all.filter(({ changes }) =>
+    changes.flatMap(boardsOf).every((board) => boardIds.includes(board)),
+  );
   useEffect(
     () =>
       client.on("message", ({ type, payload }) => {

@@ -1,6 +1,7 @@
 // Lets a test drive the client from outside, and shows its rows.
 
 import { createClient } from "pgwake";
+import { resolve } from "pgwake/conflicts";
 
 const query = new URLSearchParams(location.search);
 const person = query.get("person");
@@ -14,7 +15,7 @@ const client = createClient({
 });
 const table = query.get("table")!;
 const subset = client.subscribe({ table });
-Object.assign(globals, { client, subset, createClient, failures: [], shown: [] });
+Object.assign(globals, { client, subset, createClient, resolve, failures: [], shown: [] });
 client.on("failure", (failure) => globals.failures.push(failure));
 
 function render() {

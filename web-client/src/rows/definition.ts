@@ -1,7 +1,8 @@
 // What the client and the React hooks both know of subsets.
 
-import { toJson } from "./json.js";
-import type { Subset, SubsetState } from "./types.js";
+import { toJson } from "../json.js";
+import type { Subset, SubsetState } from "../types.js";
+import type { RowSet } from "./listing.js";
 
 export const NOT_LOADED: SubsetState<never> = {
   status: "loading",
@@ -18,3 +19,6 @@ export function define({ table, where, params, columns, ...others }: Subset): st
   for (const stray in others) throw new TypeError(`a subset has no "${stray}"`);
   return JSON.stringify({ table, where, params: params && toJson(params), columns });
 }
+
+/** Where a state's rows come from, so that a hook can arrange them without listing them first. */
+export const rowSets = new WeakMap<SubsetState<unknown>, RowSet>();

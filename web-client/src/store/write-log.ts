@@ -1,0 +1,103 @@
+// Keeps the store's writes up with memory. A write moves from pending to accepted or failed in one
+// transaction, so a page that closes at any moment has it in one place.
+
+import { coalesced } from "../util.js";
+import type { AcceptedWrite, FailedWrite, Write } from "../writes/write.js";
+import { type Database, type Transaction, unawaited } from "./database.js";
+import type { Marks } from "./marks.js";
+
+/** What the store is to have under a write's id. With none of these, that it was dismissed. */
+export interface StoredWrite {
+  pending?: Write;
+  accepted?: AcceptedWrite;
+  failed?: FailedWrite;
+}
+
+export interface Writes {
+  /** In order. */
+  pending: Write[];
+  failed: FailedWrite[];
+}
+
+/** So long the store remembers a dismissal, against a tab that stores the write again before it hears. */
+const DISMISSAL_AGE = 86_400_000;
+
+export class WriteLog {
+  readonly #database: Database;
+  readonly #marks: Marks;
+  /** Each stays here until a transaction that has it has ended well. */
+  readonly #unsaved = new Map<string, StoredWrite>();
+  /** Those that no transaction under way has. */
+  readonly #due = new Set<string>();
+  readonly #flushSoon = coalesced(() => this.flush());
+
+  constructor(database: Database, marks: Marks) {
+    this.#database = database;
+    this.#marks = marks;
+  }
+
+  /** With what earlier pages got only as far as marking. */
+  async read(): Promise<(Writes & { dismissed: string[] }) | undefined> {
+    for (const id of this.#marks.ids) {
+      const mark = this.#marks.get(id);
+      if (mark && !Array.isArray(mark)) this.set(id, mark);
+    }
+    void this.flush();
+    return this.#database.read(["writes", "failures"], async (transaction) => {
+      const pending = await transaction.objectStore("writes").getAll();
+      const ended = await transaction.objectStore("failures").getAll();
+      return {
+        pending: pending.sort((a, b) => a.order - b.order),
+        failed: ended.filter((it) => typeof it !== "string"),
+        dismissed: ended.filter((it) => typeof it === "string"),
+      };
+    });
+  }
+
+  set(id: string, stored: StoredWrite): void {
+    this.#marks.set(id, stored);
+    this.#unsaved.set(id, stored);
+    this.#due.add(id);
+    this.#flushSoon();
+  }
+
+  /** Ends once all that was set is saved, or has failed to be. */
+  async flush(): Promise<void> {
+    const due = [...this.#due].map((id) => [id, this.#unsaved.get(id)!] as const);
+    this.#due.clear();
+    const isSaved = await this.#database.write(
+      ["writes", "accepted", "failures"],
+      (transaction) => {
+        for (const [id, stored] of due) put(transaction, id, stored);
+        // The page may be closing.
+        transaction.commit();
+        return true;
+      },
+    );
+    for (const [id, stored] of due) {
+      if (this.#unsaved.get(id) !== stored) continue;
+      if (isSaved) {
+        this.#unsaved.delete(id);
+        this.#marks.shorten(id, stored);
+      } else this.#due.add(id);
+    }
+  }
+}
+
+function put(
+  transaction: Transaction,
+  id: string,
+  { pending, accepted, failed }: StoredWrite,
+): void {
+  const writes = transaction.objectStore("writes");
+  const failures = transaction.objectStore("failures");
+  unawaited(pending ? writes.put(pending, id) : writes.delete(id));
+  if (!pending) unawaited(failed ? failures.put(failed, id) : failures.delete(id));
+  if (!(pending ?? accepted ?? failed)) {
+    unawaited(failures.delete(IDBKeyRange.bound([0], [Date.now() - DISMISSAL_AGE])));
+    unawaited(failures.put(id, [Date.now(), id]));
+  }
+  for (const table of new Set(accepted?.write.changes.map((change) => change.table))) {
+    unawaited(transaction.objectStore("accepted").put(accepted!, [table, accepted!.lsn, id]));
+  }
+}
