@@ -14,5 +14,5 @@ export default defineConfig(
     extends: [typescript.configs.recommendedTypeChecked, hooks.configs.flat.recommended],
     languageOptions: { parserOptions: { projectService: true } },
   },
-  { files: ["tests/**"], rules: { "@typescript-eslint/no-explicit-any": "off" } },
+  { files: ["tests/**", "bench/**"], rules: { "@typescript-eslint/no-explicit-any": "off" } },
 );

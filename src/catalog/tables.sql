@@ -57,6 +57,10 @@ from (
                      'once that ends, a running server or `pgwake init` takes the table up again'
             when c.relreplident <> 'f'
                 then 'has lost REPLICA IDENTITY FULL; a running server mends that if it can, as does `pgwake enable`'
+            when current_setting('server_version_num')::integer <@ '{[150000,150006),[160000,160002)}'::int4multirange
+                 and exists (select from pg_attribute where attrelid = any (parts.oids || c.oid) and atthasmissing)
+                then 'has a column that was added with a default, whose prior values Postgres reports as null '
+                     'before 15.6 and 16.2; update Postgres, or run VACUUM FULL on the table'
             when not has_table_privilege(c.oid, 'select')
                 then format('cannot be read by %I, which pgwake logs in as; make that role its owner', current_user)
         end) as obstacle,

@@ -78,7 +78,7 @@ export class Announcer {
 
   #announce(): void {
     const state = this.#finishStep();
-    const { rows, subsets } = this.#view.takeChanges();
+    const { rows, subsets } = this.#view.takeChanges(this.#listeners.change.size > 0);
     const news = this.#news;
     this.#news = [];
     this.#hasNews = false;

@@ -10,8 +10,8 @@ pub const AGREEMENT: &str =
 
 /// The end of each flush, which messages leave out.
 const TRAILER: [u8; 4] = [0, 0, 0xff, 0xff];
-/// The quickest level that fits its codes to the data, which rows of digits and hex need.
-const LEVEL: u32 = 2;
+/// Higher levels take much longer, and save little on rows.
+const LEVEL: u32 = 4;
 /// Of one step of inflating, after which the reader can check the message's size.
 const STEP_BYTES: usize = 16 << 10;
 

@@ -60,8 +60,8 @@ export class Bridge {
 
   /** Rows that the client had before the store was made, and so never told of. */
   #seed(): RowChange[] {
-    return this.#followed.flatMap(([table, { loaded, key }]) => {
-      if (!loaded || this.#seeded.has(table)) return [];
+    return this.#followed.flatMap(([table, { key }]) => {
+      if (!key.length || this.#seeded.has(table)) return [];
       this.#seeded.add(table);
       return this.#client.rows(table).map((post) => ({ table, key: keyOf(key, post), post }));
     });

@@ -31,7 +31,7 @@ export class TableVersion {
     const listed = this.#listed;
     const rows = listed
       ? withChanges(listed.rows, listed.changes)
-      : this.#chunks.flat().filter((row) => !!row);
+      : ([] as Chunk).concat(...this.#chunks).filter((row) => !!row);
     this.#listed = { rows, changes: [] };
     return rows;
   }

@@ -22,6 +22,7 @@ export class RowSet {
   #journal: Replacement[] | undefined;
   #listed: readonly Row[] = [];
   #listedAt = 0;
+  #readAt = 0;
 
   constructor(all: () => Row[]) {
     this.all = all;
@@ -38,12 +39,15 @@ export class RowSet {
 
   note(prior: Row | undefined, post: Row | undefined): void {
     this.version++;
-    if (this.#journal?.push({ prior, post }) === MAX_JOURNAL)
-      this.#journal.splice(0, MAX_JOURNAL / 2);
+    if (this.#journal?.push({ prior, post }) !== MAX_JOURNAL) return;
+    // In a large load, keeping it up would only make garbage.
+    const isRead = this.version - this.#readAt < MAX_JOURNAL / 2;
+    this.#journal = isRead ? this.#journal.slice(MAX_JOURNAL / 2) : undefined;
   }
 
   /** `undefined` if they are not known. */
   changesSince(version: number): Replacement[] | undefined {
+    this.#readAt = this.version;
     const journal = (this.#journal ??= []);
     const start = journal.length - (this.version - version);
     return start < 0 ? undefined : journal.slice(start);

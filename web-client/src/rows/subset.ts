@@ -116,13 +116,13 @@ export class LocalSubset {
 
   #shownRows(): Row[] {
     const { slots, edits } = this.table;
+    // Where it has much of its table, going through that is quicker than looking up each key.
+    const candidates =
+      4 * this.rows.size > slots.size
+        ? slots.values()
+        : [...new Set([...this.rows.keys(), ...edits.keys()])].map((key) => slots.get(key));
     const rows: Row[] = [];
-    const add = (key: string): void => {
-      const slot = slots.get(key);
-      if (slot?.members.includes(this)) rows.push(slot.row!);
-    };
-    for (const key of this.rows.keys()) add(key);
-    for (const key of edits.keys()) if (!this.rows.has(key)) add(key);
+    for (const slot of candidates) if (slot?.members.includes(this)) rows.push(slot.row!);
     return rows;
   }
 }

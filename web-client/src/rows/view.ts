@@ -113,13 +113,13 @@ export class View {
     this.outdate(subset);
   }
 
-  /** What has changed since the last call. */
-  takeChanges(): { rows: RowChange[]; subsets: Set<LocalSubset> } {
+  /** What has changed since the last call. The rows are listed only if someone listens. */
+  takeChanges(withRows: boolean): { rows: RowChange[]; subsets: Set<LocalSubset> } {
     this.workOut();
     const rows: RowChange[] = [];
     for (const slot of this.#toAnnounce) {
       const { table, key, row: post, announced: prior } = slot;
-      if (prior !== post) rows.push({ table: table.name, key, prior, post });
+      if (withRows && prior !== post) rows.push({ table: table.name, key, prior, post });
       if (!post && !slot.holders.length) table.slots.delete(key);
       slot.announced = post;
       slot.isToBeAnnounced = false;

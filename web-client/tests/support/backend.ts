@@ -53,7 +53,7 @@ export class Backend {
     return backend;
   }
 
-  get #dataDir() {
+  get dataDir() {
     return `${this.#postgres.home}/log-${this.#database.name}`;
   }
 
@@ -68,7 +68,7 @@ export class Backend {
   /** Each start has a new port, which the wires follow. */
   async serve() {
     const flags = `--listen 127.0.0.1:0 --anon-role visitor --role member --slot ${this.#database.name}`;
-    const process = spawn(PGWAKE, ["serve", "--data-dir", this.#dataDir, ...flags.split(" ")], {
+    const process = spawn(PGWAKE, ["serve", "--data-dir", this.dataDir, ...flags.split(" ")], {
       env: this.#env,
     });
     this.#process = process;
@@ -90,7 +90,7 @@ export class Backend {
 
   /** While it is stopped. Clients must then load their rows again. */
   loseLog() {
-    rmSync(this.#dataDir, { recursive: true });
+    rmSync(this.dataDir, { recursive: true });
   }
 
   async wire() {
