@@ -251,12 +251,17 @@ impl View {
         {
             return None;
         }
+        // A policy may hide every row that has the value, while the description shows only the default.
+        let may_tell =
+            |column: &Column| column.default == column.missing || !later.is_under_policies();
         let fill =
             later.columns().filter(|column| !is_shown_in(self, &column.name)).map(|column| {
                 let is_new = !column.generated && added.iter().any(|new| new.name == column.name);
                 match &column.missing {
                     None if is_new => Some((column, "null")),
-                    Some(DefaultValue::Constant(json)) if is_new => Some((column, json.as_str())),
+                    Some(DefaultValue::Constant(json)) if is_new && may_tell(column) => {
+                        Some((column, json.as_str()))
+                    }
                     _ => None,
                 }
             });

@@ -62,7 +62,7 @@ impl Describer {
             (Op::Not, [part]) => self.is(part, !truth, depth),
             (_, [part, ..]) if expr.is_or_false() => two_valued(self.is(part, true, depth)),
             (Op::IsNull, [Expr { op: Op::Column(field), .. }])
-                if !field.is_composite && field.kind != Kind::Jsonb =>
+                if !field.is_composite && !is_json(&field.kind) =>
             {
                 two_valued(Condition::Null { column: field.name.clone() })
             }
@@ -214,10 +214,20 @@ fn column_under_casts<'a>(
     }
 }
 
+/// A client cannot tell its null from SQL's.
+fn is_json(kind: &Kind) -> bool {
+    match kind {
+        Kind::Opaque(name) => name.contains("json"),
+        Kind::Other(name) => name.contains("json"),
+        kind => *kind == Kind::Jsonb,
+    }
+}
+
 fn widens(from: &Kind, to: &Kind) -> bool {
     match to {
         Kind::Text | Kind::Varchar => matches!(from, Kind::Text | Kind::Varchar | Kind::Enum(_)),
         Kind::Float4 => false,
+        Kind::Float8 => matches!(from, Kind::Int2 | Kind::Int4 | Kind::Float8),
         _ => {
             to >= from
                 && ((from.is_number() && to.is_number()) || (from.is_moment() && to.is_moment()))

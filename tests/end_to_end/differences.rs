@@ -119,6 +119,8 @@ async fn subsets_are_added_and_removed_one_at_a_time_within_the_limit() {
 
     replica.subscribe(json!({"add": [note("c")], "remove": ["a", "never there"]})).await;
     assert_eq!(named(&replica), ["c"]);
+    replica.subscribe(json!({"add": [note("c")], "remove": ["c"]})).await;
+    assert_eq!(named(&replica), ["c"]);
     db.run("insert into note values (1, 'x')").await;
     let changes = replica.until("TXN").await["changes"].clone();
     let subsets = changes.as_array().unwrap().iter().map(|change| &change["subset"]);
@@ -140,4 +142,24 @@ async fn a_description_has_the_where_and_nothing_of_the_policies() {
         wake.visitor().await.subscribed(json!({"subsets": subsets, "conditions": true})).await;
     let parts = json!([{"op": "greater", "column": "id", "kind": "number", "value": "7"}, {"op": "unknown"}]);
     assert_eq!(replica.all("READY")[0]["conditions"], json!({"t": {"op": "and", "of": parts}}));
+}
+
+#[tokio::test]
+async fn a_fill_tells_nothing_of_hidden_rows_and_does_not_undo_later_changes() {
+    let (db, wake) = read_only(
+        "create table t (id int primary key); insert into t values (1);
+         create table hidden (id int primary key); insert into hidden values (1);
+         alter table hidden enable row level security; create policy other on hidden using (id > 1)",
+    )
+    .await;
+    let mut replica = wake.visitor().await.subscribed(json!({"alter": true})).await;
+    let old_handles = replica.handles.clone();
+    db.run("alter table hidden add key text default 'secret'; alter table hidden alter key drop default").await;
+    replica.until("ALTER RESET").await;
+    assert!(!replica.heard("secret"));
+
+    db.run("alter table t add c int default 5; update t set c = 9").await;
+    replica.converge(&db, "t").await;
+    replica.resume_with(json!({"handles": old_handles})).await;
+    assert_eq!(replica.rows("t"), [json!({"id": 1, "c": 9})]);
 }

@@ -91,7 +91,7 @@ pub async fn subscribe(
     // Those that the request drops are freed before any new one is bound.
     let wanted: HashMap<_, _> = asked.iter().map(|asked| (&asked.id, &asked.selection)).collect();
     let is_wanted = |held: &Subscription| match wanted.get(&held.id) {
-        Some(asked) => asked.as_ref() == Ok(&*held.selection),
+        Some(asked) => asked.as_ref() == Ok(&*held.selection) && !removed.contains(&held.id),
         None => stays(&held.id),
     };
     let earlier_ids =

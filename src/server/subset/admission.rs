@@ -142,14 +142,11 @@ impl Admission<'_> {
             self.redeem(&selection, lsn, handle)
         };
         let view_at = |lsn| self.view_then(&selection, &self.catalog_at(lsn)?);
-        let view_for = |receipt: Receipt| {
-            let catalogs = [lsn, receipt.loaded_at]
-                .into_iter()
-                .flat_map(|lsn| self.source.log.catalogs_at(lsn));
-            let mut views = catalogs
-                .take(MAX_CATALOGS_TRIED)
-                .filter_map(|catalog| self.view_then(&selection, &catalog).ok());
-            views.find(|then| then.fingerprint == receipt.fingerprint)
+        let view_for = |fingerprint, lsn| {
+            let catalogs = self.source.log.catalogs_at(lsn).into_iter().take(MAX_CATALOGS_TRIED);
+            let mut views =
+                catalogs.filter_map(|catalog| self.view_then(&selection, &catalog).ok());
+            views.find(|then| then.fingerprint == fingerprint)
         };
         let resumption = Resumption {
             lsn,

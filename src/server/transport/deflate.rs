@@ -97,8 +97,8 @@ impl Inflater {
         self.input.drain(..read as usize);
         self.is_full = written as usize == STEP_BYTES;
         match status {
-            // A sender may mark its last block as final, and pad after it.
-            Ok(Status::StreamEnd) => self.input.clear(),
+            // A sender may mark a block as final, and go on after it.
+            Ok(Status::StreamEnd) => self.state.reset(false),
             Ok(_) if read + written > 0 || self.input.is_empty() => {}
             _ => return Err(Violation::Protocol),
         }

@@ -31,6 +31,8 @@ pub struct Deframer {
     /// Of the message under way, if there is one.
     text: Option<Vec<u8>>,
     frame: Option<DataFrame>,
+    /// Of the message under way, as they came.
+    pub payload_bytes: usize,
     may_be_compressed: bool,
     /// If the message under way is compressed.
     inflater: Option<Box<Inflater>>,
@@ -57,7 +59,14 @@ impl Violation {
 
 impl Deframer {
     pub fn new(max_bytes: usize, may_be_compressed: bool) -> Deframer {
-        Deframer { max_bytes, text: None, frame: None, may_be_compressed, inflater: None }
+        Deframer {
+            max_bytes,
+            text: None,
+            frame: None,
+            payload_bytes: 0,
+            may_be_compressed,
+            inflater: None,
+        }
     }
 
     /// Whether [`Deframer::next`] can go on without more input. It inflates a step at a time.
@@ -97,6 +106,7 @@ impl Deframer {
                 input.advance(count);
                 frame.mask.rotate_left(count % 4);
                 frame.remaining -= count;
+                self.payload_bytes += count;
                 let Some(frame) = self.frame.take_if(|frame| frame.remaining == 0) else {
                     return Ok(None);
                 };
@@ -143,7 +153,7 @@ impl Deframer {
     }
 
     fn take_text(&mut self) -> Result<Option<Message>, Violation> {
-        self.inflater = None;
+        (self.inflater, self.payload_bytes) = (None, 0);
         let text = String::from_utf8(self.text.take().unwrap_or_default());
         Ok(Some(Message::Text(text.map_err(|_| Violation::NotUtf8)?)))
     }

@@ -90,10 +90,10 @@ async fn keeping_pace(
     limits: &Limits,
 ) -> Result<Arrival, CloseReason> {
     loop {
-        let due = incoming.received_bytes() + PACE_BYTES;
+        let due = incoming.payload_bytes() + PACE_BYTES;
         if let Ok(arrival) = timeout(PACE_PERIOD, incoming.next(most)).await {
             return arrival.map_err(|violation| refuse(violation, limits));
-        } else if incoming.received_bytes() < due && turns.is_anyone_waiting() {
+        } else if incoming.payload_bytes() < due && turns.is_anyone_waiting() {
             let message = "this connection sends a large message too slowly; connect again";
             return Err(Code::Unavailable.because(message).into());
         }

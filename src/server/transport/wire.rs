@@ -118,6 +118,11 @@ impl Incoming {
         self.deframer.received_bytes()
     }
 
+    /// The same, before inflating.
+    pub fn payload_bytes(&self) -> usize {
+        self.deframer.payload_bytes
+    }
+
     /// The least that the message under way will come to.
     pub fn announced_bytes(&self) -> usize {
         self.received_bytes() + self.deframer.expected_bytes()

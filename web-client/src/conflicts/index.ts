@@ -18,8 +18,7 @@ const lastGiven = new WeakMap<Failure, readonly Conflict[]>();
  */
 export function conflictsOf(client: Client, failure: Failure): readonly Conflict[] {
   const { view, outbox } = engines.get(client)!;
-  const mayClash = failure.code === "conflict" || failure.code === "dependency";
-  const group = mayClash ? groupOf(failure, outbox.failures.all) : [];
+  const group = mayClash(failure) ? groupOf(failure, outbox.failures.all).filter(isWhole) : [];
   const conflicts = [...new Set(rowsChangedBy(group, view.tableOf).values())].flatMap((row) => {
     const conflict = conflictOf(row, theirsOf(row));
     return conflict.columns.length || row.current !== undefined ? [conflict] : [];
@@ -44,8 +43,14 @@ export async function resolve(
   const { view, outbox } = engine;
   if (engine.isClosed) throw new Error("the client is closed");
   const group = groupOf(failure, outbox.failures.all);
+  if (!group.every(isWhole)) {
+    throw new TypeError(
+      "its function stopped at a missing row, so it cannot be made again; dismiss it",
+    );
+  }
+  const seen = lastGiven.get(failure) ?? conflictsOf(client, failure);
   const choose = typeof choice === "function" ? choice : () => choice;
-  const resolution = new Resolution(group, lastGiven.get(failure) ?? [], choose, view.tableOf);
+  const resolution = new Resolution(group, seen, choose, view.tableOf);
   const outcomes = engine.step(() =>
     resolution.writes.map((failed) => {
       const outcome = outbox.writer.transact(
@@ -56,6 +61,7 @@ export async function resolve(
           if (!isNeeded) throw NOTHING_LEFT;
         },
         { check: "columns" },
+        nextId(failed.write.id),
       );
       return outcome.catch((error: unknown) => {
         if (error === NOTHING_LEFT) return [];
@@ -64,6 +70,15 @@ export async function resolve(
     }),
   );
   return (await Promise.all(outcomes)).flat();
+}
+
+const mayClash = ({ code }: Failure): boolean => code === "conflict" || code === "dependency";
+const isWhole = ({ write }: FailedWrite): boolean => !write.isPartial;
+
+/** The same in every tab, so that a failure which two of them resolve at once is applied once. */
+function nextId(id: string): string {
+  const start = (parseInt(id.slice(0, 8), 16) + 1) % 2 ** 32;
+  return start.toString(16).padStart(8, "0") + id.slice(8);
 }
 
 /** Ends a transaction that would send no change. */

@@ -5,7 +5,7 @@ import type { Row } from "../protocol.js";
 import { omit, textOf, VERSION_COLUMNS } from "../rows/keys.js";
 import type { Table } from "../rows/table.js";
 import { issue } from "../rows/view.js";
-import { type ChangedRow, type Conflict, conflictOf, rowsChangedBy, theirsOf } from "./rows.js";
+import { type ChangedRow, type Conflict, conflictOf, rowsChangedBy } from "./rows.js";
 import type { AnyTransaction } from "../writes/draft.js";
 import { unwatched } from "../writes/reads.js";
 import type { Change, FailedWrite } from "../writes/write.js";
@@ -43,8 +43,10 @@ export class Resolution {
     this.#rows = rowsChangedBy(group, tableOf);
     for (const row of new Set(this.#rows.values())) {
       const shown = seen.find(({ table, key }) => table === row.table.name && key === row.key);
-      const conflict = shown ?? conflictOf(row, theirsOf(row));
-      const choice = conflict.columns.length ? choose(conflict) : "mine";
+      const conflict = shown ?? conflictOf(row, row.base ?? null);
+      // A row that is gone comes back only by choice.
+      const unasked = conflict.base && !conflict.theirs ? "theirs" : "mine";
+      const choice = conflict.columns.length ? choose(conflict) : unasked;
       if (choice !== "mine" && choice !== "theirs" && (typeof choice !== "object" || !choice)) {
         throw new TypeError(`a choice is "mine", "theirs" or the values to write`);
       }

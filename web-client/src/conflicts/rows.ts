@@ -79,7 +79,13 @@ export function rowsChangedBy(
 
 /** The latest that is known of the row, or null if it is not there. */
 export function theirsOf({ table, key, base, current }: ChangedRow): Row | null {
-  const held = table.row(key);
+  // Without the user's own pending edits.
+  const confirmed = table.slots
+    .get(key)
+    ?.holders.slice()
+    .sort((a, b) => a.lsn - b.lsn)
+    .map(({ rows }) => rows.get(key));
+  const held = confirmed?.length ? (Object.assign({}, ...confirmed) as Row) : table.row(key);
   const isComplete = [...table.subsets].some(
     ({ phase, request }) => phase === "live" && !request.where,
   );

@@ -66,6 +66,7 @@ export class Replica {
     this.restore(subset, bookmark, []);
     subset.handle = bookmark.handle;
     subset.last = bookmark.last;
+    subset.unsaved = new Set();
     subset.isLoaded = true;
     this.#view.outdate(subset);
   }

@@ -60,14 +60,7 @@ export class RowCache {
 
   async restore(subset: LocalSubset, restorer: Restorer): Promise<void> {
     this.#restores++;
-    const restored = await restore(this.#database, subset, {
-      ...restorer,
-      rows(bookmark, pages, isLast) {
-        const keys = restorer.rows(bookmark, pages, isLast);
-        if (isLast) subset.unsaved = new Set();
-        return keys;
-      },
-    });
+    const restored = await restore(this.#database, subset, restorer);
     if (restored === "damaged") {
       await this.#database.write(["subsets", "rows"], async (transaction) =>
         drop(transaction, await transaction.objectStore("subsets").get(subset.definition)),

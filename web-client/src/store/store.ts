@@ -51,7 +51,8 @@ export class Store {
     setTimeout(() => {
       for (const id of this.#database.isClosed ? [] : ids) {
         const mark = this.#marks.get(id);
-        if (Array.isArray(mark)) this.#owner.marked(id, mark);
+        if (Array.isArray(mark) && !stored.pending.some((it) => it.id === id))
+          this.#owner.marked(id, mark);
       }
     }, GRACE);
   }

@@ -68,7 +68,12 @@ export class Outbox {
   /** Takes what the store had. */
   adopt({ pending, failed, dismissed }: Writes & { dismissed: string[] }): void {
     for (const id of dismissed) this.failures.remove(id);
-    for (const it of failed) this.#list(it);
+    for (const it of failed) {
+      this.#list(it);
+      // Those that were built on it may still be pending.
+      if (it.failure.status === "rejected")
+        this.queue.settle({ type: "TXN_REJECTED", payload: it.failure });
+    }
     this.queue.add(pending.filter(({ id }) => !this.failures.has(id)));
   }
 

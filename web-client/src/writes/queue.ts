@@ -110,9 +110,10 @@ export class Queue {
 
   /** Call when a table's key or columns have changed. */
   reindex(): void {
-    for (const entry of new Set([...this.committed.values(), ...this.pending.values()])) {
-      this.#index(entry);
-    }
+    const entries = [...new Set([...this.committed.values(), ...this.pending.values()])];
+    // From the end, since each edit that comes or goes has those after it worked out again.
+    for (const entry of [...entries].reverse()) this.#unindex(entry);
+    for (const entry of entries) this.#index(entry);
   }
 
   /** Call when subsets may have moved on, and with `true` if a stale one may have too. */

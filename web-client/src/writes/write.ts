@@ -29,6 +29,8 @@ export interface Write {
   waits: string[];
   /** It read values of those, which its own may be made from. */
   isComputed?: boolean;
+  /** Its function stopped at a missing row, so its changes may not be all that it meant. */
+  isPartial?: boolean;
   /** The first of the numbers that stand in for keys which the database will make. */
   placeholder: number;
   since?: number;

@@ -47,10 +47,10 @@ export class Writer {
     this.#events = events;
   }
 
-  transact(build: Build, { retry, check }: TransactOptions = {}): Promise<Outcome> {
+  transact(build: Build, { retry, check }: TransactOptions = {}, id?: string): Promise<Outcome> {
     const retries = retry === true ? DEFAULT_RETRIES : retry || 0;
     return new Promise((resolve, reject) =>
-      this.#run({ build, byColumn: !!check, retries, resolve, reject }),
+      this.#run({ build, byColumn: !!check, retries, resolve, reject }, undefined, id),
     );
   }
 
@@ -83,9 +83,8 @@ export class Writer {
     this.#jobs.clear();
   }
 
-  #run(job: Job, lastFailure?: Rejected): void {
-    const write = this.#queue.blank(randomUuid(), this.#author);
-    const { id } = write;
+  #run(job: Job, lastFailure?: Rejected, id = randomUuid()): void {
+    const write = this.#queue.blank(id, this.#author);
     const refuse = (reason: Pick<Rejected, "code" | "message" | "change" | "current">): void => {
       // A rerun that stops halfway has less of the user's edit than the run before it.
       write.changes = lastFailure?.changes ?? write.changes;
@@ -107,6 +106,7 @@ export class Writer {
       this.#jobs.delete(id);
       if (error instanceof MissingRow) {
         const { code, message } = error;
+        write.isPartial = !lastFailure;
         return refuse({ code, message, change: write.changes.length - 1, current: null });
       }
       job.reject(error);

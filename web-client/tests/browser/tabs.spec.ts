@@ -249,3 +249,18 @@ test("a conflict that was left to its author is reported after that tab reloads"
   await expect.poll(() => author.evaluate(() => failures)).toMatchObject([{ code: "conflict" }]);
   await saved(author, "theirs");
 });
+
+test("a failure that two tabs resolve at once is applied once", async ({ backend, tab }) => {
+  await backend.sql("alter table todo add constraint no check (title <> 'once')");
+  const pages = [await tab(), await tab()];
+  for (const page of pages) await expect(status(page)).toHaveText(SETTLED);
+  await insert(pages[0]!, "once");
+  for (const page of pages) await page.waitForFunction(() => client.failures.length);
+  await backend.sql("alter table todo drop constraint no");
+  for (const page of pages) {
+    // So neither hears of the other in time.
+    await page.evaluate(() => void (BroadcastChannel.prototype.postMessage = () => {}));
+  }
+  for (const page of pages) await page.evaluate(() => resolve(client, client.failures[0]!));
+  expect(await backend.column("select title from todo")).toEqual(["once"]);
+});

@@ -188,3 +188,33 @@ test("a rerun that throws leaves the edit listed", async ({ backend, connect }) 
     { code: "conflict", changes: [{ post: { title: "mine" } }] },
   ]);
 });
+
+test("a write whose function stopped at a missing row is not made again in part", async ({
+  connect,
+}) => {
+  const client = connect();
+  await client.subscribe({ table: "todo" }).live();
+  await client.transact((tx) => [add(tx), edit(tx), tx.delete("todo", 5)]);
+  const [failure] = client.failures;
+  await expect(resolve(client, failure!)).rejects.toThrow("missing row");
+  expect([conflictsOf(client, failure!), client.failures]).toEqual([[], [failure]]);
+});
+
+test("trying a refused write again overwrites nothing that has changed since", async ({
+  backend,
+  connect,
+}) => {
+  await backend.sql(
+    "insert into todo (title) values ('base'); alter table todo add constraint no check (title <> 'mine')",
+  );
+  const client = connect();
+  await client.subscribe({ table: "todo" }).live();
+  await Promise.all([client.transact(edit), client.transact(add)]);
+  await backend.sql(
+    "alter table todo drop constraint no; update todo set title = 'theirs'; insert into todo values (5, 'theirs')",
+  );
+  await expect.poll(() => client.rows("todo")).toHaveLength(2);
+  const outcomes = await Promise.all(client.failures.map((it) => resolve(client, it)));
+  expect(outcomes.flat()).toMatchObject([{ code: "conflict" }, { code: "conflict" }]);
+  expect(await backend.column("select title from todo")).toEqual(["theirs", "theirs"]);
+});

@@ -4,7 +4,7 @@
 mod changes;
 mod rows;
 
-use crate::access::{Receipt, Selection, View};
+use crate::access::{Fingerprint, Receipt, Selection, View};
 use crate::log::{Gap, GapKind};
 use crate::protocol::{Lsn, ProtocolError, ResetReason};
 
@@ -33,8 +33,8 @@ pub struct Resumption<'a> {
     pub may_alter: bool,
     /// The view at an earlier position, provided that it shows nothing which is hidden today.
     pub view_at: &'a dyn Fn(Lsn) -> Result<View, ProtocolError>,
-    /// Likewise, the one that this receipt was given for, if the log still has its catalog.
-    pub view_for: &'a dyn Fn(Receipt) -> Option<View>,
+    /// Likewise, the one with this fingerprint among those that were in force at a position.
+    pub view_for: &'a dyn Fn(Fingerprint, Lsn) -> Option<View>,
 }
 
 pub enum Start {

@@ -16,7 +16,7 @@ impl Kind for Rows {
     }
 
     fn resume(&self, resumption: Resumption<'_>) -> Result<Start, ProtocolError> {
-        let Resumption { receipt, today, may_alter, view_for, .. } = resumption;
+        let Resumption { lsn, receipt, today, may_alter, view_for, .. } = resumption;
         let receipt = match receipt {
             Ok(receipt) => receipt,
             Err(reason) => return Ok(Start::Load(today, reason)),
@@ -24,11 +24,13 @@ impl Kind for Rows {
         let Some(reason) = receipt.fingerprint.difference(today.fingerprint) else {
             return Ok(Start::Resume(today, receipt));
         };
-        Ok(match view_for(receipt) {
-            Some(then) if then.is_equivalent_to(&today) => {
-                let fingerprint = today.fingerprint;
-                Start::Resume(today, Receipt { fingerprint, ..receipt })
-            }
+        let at_position = view_for(receipt.fingerprint, lsn);
+        let then = at_position.clone().or_else(|| view_for(receipt.fingerprint, receipt.loaded_at));
+        if then.is_some_and(|then| then.is_equivalent_to(&today)) {
+            let fingerprint = today.fingerprint;
+            return Ok(Start::Resume(today, Receipt { fingerprint, ..receipt }));
+        }
+        Ok(match at_position {
             // It meets the migration in the log.
             Some(then) if may_alter && then.fill_for(&today).is_some() => {
                 Start::Resume(then, receipt)

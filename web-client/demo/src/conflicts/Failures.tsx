@@ -52,7 +52,7 @@ function Conflicted(
   );
   const isHidden = conflicts.some(({ mine, theirs }) => mine && !theirs);
   // Both did the same, or changed different things.
-  const isUndisputed = !dispute && !isHidden;
+  const isUndisputed = conflicts.length > 0 && !dispute && !isHidden;
   useEffect(() => {
     if (isUndisputed) void resolve(client, failure);
   }, [client, failure, isUndisputed]);
