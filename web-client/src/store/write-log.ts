@@ -38,14 +38,22 @@ export class WriteLog {
 
   /** With what earlier pages got only as far as marking. */
   async read(): Promise<(Writes & { dismissed: string[] }) | undefined> {
+    const marked = new Map<string, StoredWrite>();
     for (const id of this.#marks.ids) {
       const mark = this.#marks.get(id);
-      if (mark && !Array.isArray(mark)) this.set(id, mark);
+      if (mark && !Array.isArray(mark)) marked.set(id, mark);
     }
+    marked.forEach((mark, id) => this.set(id, mark));
     void this.flush();
     return this.#database.read(["writes", "failures"], async (transaction) => {
-      const pending = await transaction.objectStore("writes").getAll();
+      const saved = await transaction.objectStore("writes").getAll();
       const ended = await transaction.objectStore("failures").getAll();
+      // There may have been no room to save the marks.
+      const pending = saved.filter(({ id }) => !marked.has(id));
+      for (const [id, mark] of marked) {
+        if (mark.pending) pending.push(mark.pending);
+        else ended.push(mark.failed ?? id);
+      }
       return {
         pending: pending.sort((a, b) => a.order - b.order),
         failed: ended.filter((it) => typeof it !== "string"),

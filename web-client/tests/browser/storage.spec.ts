@@ -121,6 +121,25 @@ test(
   },
 );
 
+test("a write that IndexedDB has no room for is sent after a reload", async ({
+  backend,
+  context,
+  tab,
+  wire,
+}) => {
+  await context.addInitScript(() => {
+    IDBObjectStore.prototype.put = () => {
+      throw new DOMException("full", "QuotaExceededError");
+    };
+  });
+  const page = await tab();
+  wire.down();
+  await insert(page, "kept");
+  await page.reload();
+  wire.up();
+  await expect.poll(() => backend.column("select title from todo")).toEqual(["kept"]);
+});
+
 test("a store of a newer format is left as it is", async ({ site, tab }) => {
   const page = await tab();
   await saved(page);
