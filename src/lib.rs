@@ -8,6 +8,7 @@
 //! | [`catalog`] | the enabled tables, and when they change |
 //! | [`log`] | transactions by LSN |
 //! | [`filter`] | policies and `where`, compiled and evaluated |
+//! | [`screen`] | windows, related rows and totals |
 //! | [`access`] | tokens, what a role may see, and handles |
 //! | [`digest`] | the hashes that handles and the ledger hold |
 //! | [`snapshot`] | a subset's rows, sets and constants, from Postgres |
@@ -33,6 +34,7 @@ pub mod offload;
 pub mod pool;
 pub mod query;
 pub mod replication;
+pub mod screen;
 pub mod server;
 pub mod snapshot;
 pub mod turns;

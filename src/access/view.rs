@@ -1,29 +1,16 @@
 //! What one role gets of one table.
 
+use super::Selection;
 use crate::catalog::{
     CURRENT_VERSION, Catalog, Column, DefaultValue, PREVIOUS_VERSION, SchemaObjects, Table,
 };
 use crate::digest::short_digest_of;
-use crate::filter::{Condition, MAX_NESTING, Rule, Texts};
-use crate::limits::Limits;
-use crate::offload::{JSON_BYTES_PER_BYTE, aside};
-use crate::protocol::{Code, ForeignKey, ProtocolError, Subset, TableName};
-use serde::Serialize;
+use crate::filter::{Rule, Texts};
+use crate::offload::aside;
+use crate::protocol::{Code, ForeignKey, ProtocolError, TableName};
+use crate::screen::{Columns, Parent, Plan};
 use std::collections::HashSet;
 use std::sync::Arc;
-
-/// A selection without a `where` costs about as much as this much SQL.
-const SELECTION_BYTES: usize = 16;
-
-/// What a subset asks for, apart from its id and its position.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Selection {
-    pub table: TableName,
-    pub condition: Option<Condition>,
-    pub columns: Option<Texts>,
-    /// False for changes only.
-    pub with_rows: bool,
-}
 
 /// While this stays the same, rows that a client holds stay valid.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,62 +28,13 @@ pub struct View {
     shown: Option<Vec<usize>>,
     /// `None` for every row.
     pub rule: Option<Arc<Rule>>,
+    /// For a subset of a screen.
+    pub plan: Option<Arc<Plan>>,
     /// Digests of the rule's two parts.
     pub policy: u64,
     condition: u64,
     catalog: Arc<Catalog>,
     role: String,
-}
-
-impl Selection {
-    pub fn of(subset: &Subset, with_rows: bool) -> Result<Selection, ProtocolError> {
-        let params: Texts = subset.params.iter().flatten().map(|json| json.get()).collect();
-        let condition = match (subset.condition.clone(), params) {
-            (Some(sql), params) => Some(Condition { sql, params, max_depth: MAX_NESTING }),
-            (None, params) if params.is_empty() => None,
-            (None, _) => {
-                return Err(Code::Invalid.because("`params` needs a `where` that uses them"));
-            }
-        };
-        Ok(Selection {
-            table: subset.table.clone(),
-            condition,
-            columns: subset
-                .columns
-                .as_ref()
-                .map(|names| names.iter().map(String::as_str).collect()),
-            with_rows,
-        })
-    }
-
-    /// Its depth is checked when it is parsed.
-    pub fn within(mut self, limits: &Limits) -> Result<Selection, ProtocolError> {
-        if let Some(condition) = &mut self.condition {
-            if condition.sql.len() > limits.max_where_bytes {
-                return Err(Code::TooLarge.because(format!(
-                    "a `where` has at most {} bytes; pass long lists as `= any($1)`",
-                    limits.max_where_bytes
-                )));
-            }
-            condition.max_depth = limits.max_where_depth;
-        }
-        Ok(self)
-    }
-
-    /// What binding it is in proportion to, apart from the policies.
-    pub fn text_bytes(&self) -> usize {
-        let condition = self.condition.as_ref();
-        SELECTION_BYTES
-            + condition.map_or(0, |condition| condition.sql.len() + condition.params.bytes())
-            + self
-                .columns
-                .as_ref()
-                .map_or(0, |names| names.len() + names.bytes() / JSON_BYTES_PER_BYTE)
-    }
-
-    pub fn whole(table: TableName) -> Selection {
-        Selection { table, condition: None, columns: None, with_rows: true }
-    }
 }
 
 /// The table, if it is offered to clients and the role may use its schema.
@@ -109,6 +47,34 @@ pub fn enabled_table<'a>(
         table.exposed && table.grants.get(role).is_some_and(|grant| grant.may_use_schema)
     };
     catalog.named(name).filter(is_offered).ok_or_else(|| name.forbidden_to(role))
+}
+
+/// Those of an enabled table.
+pub fn nameable_columns<'a>(
+    catalog: &'a Catalog,
+    name: &TableName,
+    role: &'a str,
+) -> Result<Columns<'a>, ProtocolError> {
+    let table = enabled_table(catalog, name, role)?;
+    let grant = Some(&table.grants[role]).filter(|grant| grant.may_read_any());
+    Ok(Columns { catalog, table, role, grant: grant.ok_or_else(|| name.forbidden_to(role))? })
+}
+
+fn plan_of(
+    own: Columns<'_>,
+    selection: &Selection,
+    shown: &[usize],
+) -> Result<Option<Arc<Plan>>, ProtocolError> {
+    let Some(clauses) = &selection.clauses else { return Ok(None) };
+    let parent = selection.parents().and_then(|parent| {
+        let clauses = parent.clauses.as_ref()?;
+        Some(
+            nameable_columns(own.catalog, &parent.table, own.role)
+                .map(|columns| Parent { columns, clauses }),
+        )
+    });
+    let shown = Vec::from_iter(shown.iter().map(|&index| own.table.columns[index].name.as_str()));
+    Ok(Some(Plan::bind(own, clauses, parent.transpose()?.as_ref(), &shown)?.into()))
 }
 
 fn state_of(column: &Column) -> (&str, u32, &str) {
@@ -172,11 +138,7 @@ impl View {
         selection: &Selection,
         role: &str,
     ) -> Result<View, ProtocolError> {
-        let table = enabled_table(catalog, &selection.table, role)?;
-        let grant = &table.grants[role];
-        if !grant.may_read_any() {
-            return Err(selection.table.forbidden_to(role));
-        }
+        let own @ Columns { table, grant, .. } = nameable_columns(catalog, &selection.table, role)?;
         table.require_followable()?;
 
         let named = selection.columns.iter().flat_map(Texts::iter);
@@ -201,9 +163,13 @@ impl View {
             .collect();
         let is_wanted =
             |column: &Column| selection.columns.is_none() || wanted.contains(column.name.as_str());
-        let (shown, withheld): (Vec<usize>, Vec<usize>) = (0..table.columns.len())
+        let (mut shown, withheld): (Vec<usize>, Vec<usize>) = (0..table.columns.len())
             .filter(|&index| is_wanted(&table.columns[index]))
             .partition(|&index| grant.may_read(&table.columns[index].name));
+        let plan = plan_of(own, selection, &shown)?;
+        if let Some(plan) = &plan {
+            shown = plan.projection.positions().collect();
+        }
         // By what is left, so that a new column which the role may not read changes nothing.
         let narrowed = (!withheld.is_empty()).then(|| {
             (
@@ -214,15 +180,17 @@ impl View {
         let shape = Vec::from_iter(shown.iter().map(|&index| state_of(&table.columns[index])));
         let fingerprint = Fingerprint {
             enrolment: short_digest_of(&table.enrolment),
-            schema: short_digest_of(&(&table.revision, &table.key, shape)),
+            schema: short_digest_of(&(&table.revision, &table.key, shape))
+                ^ plan.as_ref().map_or(0, |plan| plan.digest()),
             access: short_digest_of(&narrowed),
         };
-        let is_whole = selection.columns.is_none() && grant.readable.is_none();
+        let is_whole = selection.columns.is_none() && grant.readable.is_none() && plan.is_none();
         Ok(View {
             table: table.clone(),
             fingerprint,
             shown: (!is_whole).then_some(shown),
             rule: None,
+            plan,
             policy: 0,
             condition: 0,
             catalog: catalog.clone(),
@@ -274,6 +242,8 @@ impl View {
         let names = self.columns().map(|column| column.name.as_str()).chain(tested);
         self.fingerprint.access ^ self.policy == other.fingerprint.access ^ other.policy
             && self.table.key == other.table.key
+            && self.plan.as_ref().map(|plan| plan.digest())
+                == other.plan.as_ref().map(|plan| plan.digest())
             && self.table.has_the_values_of(&other.table, names)
             && self.has_the_rule_of(other)
     }
@@ -282,6 +252,12 @@ impl View {
         let rules = self.rule.as_ref().zip(other.rule.as_ref());
         (self.policy, self.condition) == (other.policy, other.condition)
             || rules.is_some_and(|(own, theirs)| own.is_equivalent_to(theirs))
+    }
+
+    /// Its `where`, for a query under its role.
+    pub fn condition_sql(&self) -> String {
+        let condition = self.rule.as_ref().and_then(|rule| rule.condition.as_ref());
+        condition.map_or("true".into(), |condition| condition.sql())
     }
 
     pub fn role(&self) -> &str {
@@ -310,12 +286,12 @@ impl View {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.table.writable && self.table.grants[&self.role].may_write
+        !self.has_totals() && self.table.writable && self.table.grants[&self.role].may_write
     }
 
     /// Those of which the role can see both ends.
     pub fn foreign_keys(&self) -> impl Iterator<Item = ForeignKey> {
-        self.table.foreign_keys.iter().filter_map(|key| {
+        self.table.foreign_keys.iter().filter(|_| !self.has_totals()).filter_map(|key| {
             let table = self.catalog.get(key.table)?.name();
             let grant = &enabled_table(&self.catalog, &table, &self.role).ok()?.grants[&self.role];
             let is_shown = |name: &String| self.columns().any(|column| column.name == *name);
@@ -331,10 +307,21 @@ impl View {
         })
     }
 
+    pub fn has_totals(&self) -> bool {
+        self.plan.as_ref().is_some_and(|plan| plan.totals.is_some())
+    }
+
+    /// That of the rows which its client gets.
+    pub fn key(&self) -> Vec<String> {
+        let of_plan = |plan: &Arc<Plan>| plan.key.iter().map(|field| field.name.clone()).collect();
+        self.plan.as_ref().map_or_else(|| self.table.key.clone(), of_plan)
+    }
+
     pub fn has_whole_rows(&self) -> bool {
         self.shown.is_none()
     }
 
+    /// Those that it reads of its table. Its client gets them, unless it gets totals.
     pub fn columns(&self) -> impl Iterator<Item = &Column> + Clone {
         let is_shown = |index: &usize| {
             self.shown.as_ref().is_none_or(|shown| shown.binary_search(index).is_ok())

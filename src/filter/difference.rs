@@ -37,6 +37,12 @@ impl Transition {
         Transition { before: before.clone(), after, changes: Vec::new() }
     }
 
+    /// Between two moments at which its sets are the same.
+    pub fn without_change(filter: &Filter) -> Transition {
+        let changes = vec![Some(Arc::default()); filter.sets.len()];
+        Transition { before: filter.clone(), after: filter.clone(), changes }
+    }
+
     /// `None` if it may be any row.
     pub fn difference(&self, level: usize) -> Option<Difference> {
         let range = self.before.program.level(level).range;
@@ -133,9 +139,10 @@ impl Difference {
 }
 
 impl Interests {
-    pub fn of(filter: &Filter) -> Result<Interests, Fault> {
-        let levels =
-            (0..=filter.sets.len()).map(|level| Ok((Arc::new(filter.interest(level)?), None)));
+    /// Without `has_main`, only those of its sets.
+    pub fn of(filter: &Filter, has_main: bool) -> Result<Interests, Fault> {
+        let levels = 0..filter.sets.len() + usize::from(has_main);
+        let levels = levels.map(|level| Ok((filter.interest(level)?, None)));
         levels.collect::<Result<_, _>>().map(Interests)
     }
 
@@ -154,7 +161,7 @@ impl Interests {
             {
                 return Ok((base.clone(), Some(Arc::new(more))));
             }
-            Ok((Arc::new(transition.after.interest(level)?), None))
+            Ok((transition.after.interest(level)?, None))
         });
         levels.collect::<Result<_, _>>().map(Interests)
     }
@@ -166,7 +173,8 @@ impl Interests {
 
 impl Filter {
     /// So that a large transaction is not read whole for each who has a few rows in it.
-    pub fn interest(&self, level: usize) -> Result<Interest, Fault> {
-        Ok(Interest::new(self.program.level(level).source.table.oid, self.index_keys(level)?))
+    pub fn interest(&self, level: usize) -> Result<Arc<Interest>, Fault> {
+        Ok(Interest::new(self.program.level(level).source.table.oid, self.index_keys(level)?)
+            .into())
     }
 }

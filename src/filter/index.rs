@@ -69,11 +69,11 @@ impl Interest {
         self.terms.iter().flatten().any(|(route, _)| !route.path.is_empty())
     }
 
-    pub(super) fn values(&self) -> usize {
+    pub fn values(&self) -> usize {
         self.terms.iter().flatten().map(|(_, hashes)| hashes.len()).sum()
     }
 
-    pub(super) fn joined(mut self, other: Option<&Interest>) -> Interest {
+    pub fn joined(mut self, other: Option<&Interest>) -> Interest {
         let theirs = other.and_then(|other| other.terms.as_ref());
         if let Some((terms, theirs)) = self.terms.as_mut().zip(theirs) {
             for (route, hashes) in theirs {

@@ -4,7 +4,7 @@
 use super::evaluate::Scope;
 use super::expr::{Expr, Op, Test};
 use super::kind::Kind;
-use super::node::RangeId;
+use super::node::{Field, RangeId};
 use super::parents::Route;
 use super::probe::Probe;
 use super::set::Key;
@@ -59,6 +59,10 @@ impl IndexKeys {
                 .unwrap_or("true".into())
         });
         tests.chain(["false".into()]).collect::<Vec<_>>().join(" or ")
+    }
+
+    pub fn of_column(field: &Field, values: impl Iterator<Item = Value>) -> IndexKeys {
+        IndexKeys::of(Probe::of_column(field), values)
     }
 
     fn of(probe: Probe, values: impl Iterator<Item = Value>) -> IndexKeys {

@@ -24,7 +24,7 @@ mod live;
 mod node;
 mod packed;
 mod parents;
-mod parse;
+pub mod parse;
 mod plan;
 mod plpgsql;
 mod print;
@@ -40,6 +40,7 @@ pub use difference::{Difference, Interests, Transition};
 pub use directory::{Directory, Place};
 pub use index::{Index, Interest, MAX_PROBED_BYTES};
 pub use index_keys::IndexKeys;
+pub use kind::{Kind, Target};
 pub use level::Level;
 pub use live::Filter;
 pub use node::{Field, Form, Node, RangeId, TableSource};
@@ -51,7 +52,7 @@ pub use set::{ChangedKeys, Delta, Key, Set, Size};
 pub use texts::Texts;
 pub use typing::{Answers, Question};
 pub use value::text::CaseMap;
-pub use value::{Fault, Fuel};
+pub use value::{Fault, Fuel, Value};
 
 /// For each level of a recursion over a tree that a client may have made as deep as it is allowed.
 fn with_stack<T>(work: impl FnOnce() -> T) -> T {

@@ -1,7 +1,8 @@
 //! The allow-listed tree of a condition, with its names resolved and its helpers inlined.
 
 use super::kind::{Kind, Target};
-use crate::catalog::{Collation, Grant, Table};
+use crate::catalog::{Collation, Column, Grant, SchemaObjects, Table};
+use crate::log::label_of;
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 use std::hash::{Hash, Hasher};
@@ -162,6 +163,21 @@ impl Eq for Range {}
 impl Hash for Range {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         self.id.hash(hasher);
+    }
+}
+
+impl Field {
+    pub fn of(column: &Column, position: usize, library: &SchemaObjects) -> Field {
+        Field {
+            range: RangeId::MAIN,
+            name: column.name.clone(),
+            kind: Kind::of(column.type_oid, &column.type_name, library),
+            collation: library.collation(column.collation).cloned(),
+            is_composite: column.is_composite,
+            label: label_of(&column.name),
+            position,
+            type_oid: column.type_oid,
+        }
     }
 }
 

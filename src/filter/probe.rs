@@ -30,8 +30,7 @@ impl Probe {
         loop {
             match &expr.op {
                 Op::Column(field) if field.range == range => {
-                    let field = Arc::new(Field { range: RangeId::MAIN, ..Field::clone(field) });
-                    return Some(Probe { field, steps });
+                    return Some(Probe { steps, ..Probe::of_column(field) });
                 }
                 Op::Conversion(Conversion::Cast(_, to)) if !to.modifiers.is_empty() => return None,
                 Op::Conversion(step) if steps.len() < MAX_STEPS && !step.can_fault() => {
@@ -40,6 +39,13 @@ impl Probe {
                 _ => return None,
             }
             expr = &expr.args[0];
+        }
+    }
+
+    pub(super) fn of_column(field: &Field) -> Probe {
+        Probe {
+            field: Arc::new(Field { range: RangeId::MAIN, ..field.clone() }),
+            steps: Vec::new(),
         }
     }
 

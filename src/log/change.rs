@@ -11,9 +11,10 @@
 
 use super::Damaged;
 use crate::catalog::TableOid;
-use crate::postgres::value::{RowEncoder, RowError, require_room_for};
+use crate::postgres::value::{RowEncoder, RowError, push_json_string, require_room_for};
 use crate::protocol::ChangeKind;
 use bytes::{Buf, BufMut};
+use smallvec::SmallVec;
 
 const KINDS: [ChangeKind; 4] =
     [ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete, ChangeKind::Truncate];
@@ -46,6 +47,19 @@ pub struct Row<'a> {
 pub struct RowBuf(Box<[u8]>);
 
 impl RowBuf {
+    /// From each field's label and JSON, which is `None` for SQL NULL.
+    pub fn of<'l, 'v>(fields: impl Iterator<Item = (&'l [u8], Option<&'v [u8]>)>) -> RowBuf {
+        let (mut json, mut ends) = (Vec::new(), Vec::new());
+        for (label, value) in fields {
+            json.push(if json.is_empty() { b'{' } else { b',' });
+            json.extend_from_slice(label);
+            json.extend_from_slice(value.unwrap_or(b"null"));
+            ends.put_u32_le(json.len() as u32 | if value.is_none() { SQL_NULL } else { 0 });
+        }
+        json.extend_from_slice(if json.is_empty() { b"{}" } else { b"}" });
+        Row { json: &json, field_ends: &ends, post: &[] }.to_buf()
+    }
+
     pub fn row(&self) -> Row<'_> {
         Row::read(&mut &*self.0).expect("it was written as a row")
     }
@@ -237,17 +251,23 @@ impl<'a> Row<'a> {
 
     /// Just these fields, each given as for [`Row::value`]. `None` if it lacks one.
     pub fn part<'l>(self, fields: impl Iterator<Item = (&'l [u8], usize)>) -> Option<RowBuf> {
-        let (mut json, mut ends) = (Vec::new(), Vec::new());
-        for (label, hint) in fields {
-            let value = self.value(label, hint)?;
-            json.push(if json.is_empty() { b'{' } else { b',' });
-            json.extend_from_slice(label);
-            json.extend_from_slice(value.unwrap_or(b"null"));
-            ends.put_u32_le(json.len() as u32 | if value.is_none() { SQL_NULL } else { 0 });
-        }
-        json.push(b'}');
-        Some(Row { json: &json, field_ends: &ends, post: &[] }.to_buf())
+        let fields = fields.map(|(label, hint)| Some((label, self.value(label, hint)?)));
+        Some(RowBuf::of(fields.collect::<Option<SmallVec<[_; 16]>>>()?.into_iter()))
     }
+
+    /// Each field's JSON, or `None` for SQL NULL.
+    pub fn values(self) -> impl Iterator<Item = Option<&'a [u8]>> {
+        let fields = (0..).map_while(move |index| self.field(index));
+        fields.map(|(field, is_null)| (!is_null).then(|| &field[name_of(field).len() + 1..]))
+    }
+}
+
+/// `"name":`, with which a row's JSON starts that column's field.
+pub fn label_of(name: &str) -> Vec<u8> {
+    let mut label = Vec::new();
+    push_json_string(name, &mut label);
+    label.push(b':');
+    label
 }
 
 /// The `"name"` that a field starts with.

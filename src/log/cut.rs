@@ -35,8 +35,8 @@ impl Cut {
     }
 
     /// The stretch of the log in which both cuts lie.
-    pub fn span_to(&self, later: &Cut) -> [Lsn; 2] {
-        [self.start, later.end().max(self.end())]
+    pub fn span_to(&self, other: &Cut) -> [Lsn; 2] {
+        [other.start.min(self.start), other.end().max(self.end())]
     }
 
     /// `None` for a snapshot.

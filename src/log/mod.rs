@@ -16,7 +16,7 @@ mod scratch;
 pub mod shared;
 
 pub use block::{Block, BlockBuilder, Commit, Gap, GapKind, Part, Span};
-pub use change::{Change, Row, RowBuf, name_of, visit_object};
+pub use change::{Change, Row, RowBuf, label_of, name_of, visit_object};
 pub use cursor::{Blocks, Commits};
 pub use cut::Cut;
 pub use projection::Projection;

@@ -1,8 +1,7 @@
 //! Some of a table's columns. A row of them has the same bytes from the log as from a query.
 
-use super::{Row, RowBuf};
+use super::{Row, RowBuf, label_of};
 use crate::catalog::{Catalog, Column, Table};
-use crate::postgres::value::push_json_string;
 use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -18,19 +17,17 @@ impl Projection {
     pub fn new<'a>(table: &Arc<Table>, names: impl IntoIterator<Item = &'a str>) -> Projection {
         let names: HashSet<&str> = names.into_iter().collect();
         let columns = table.columns.iter().enumerate();
-        let fields = columns.filter(|(_, column)| names.contains(column.name.as_str())).map(
-            |(position, column)| {
-                let mut label = Vec::new();
-                push_json_string(&column.name, &mut label);
-                label.push(b':');
-                (label, position)
-            },
-        );
+        let columns = columns.filter(|(_, column)| names.contains(column.name.as_str()));
+        let fields = columns.map(|(position, column)| (label_of(&column.name), position));
         Projection { table: table.clone(), fields: fields.collect() }
     }
 
     pub fn columns(&self) -> impl Iterator<Item = &Column> + Clone {
         self.fields.iter().map(|(_, position)| &*self.table.columns[*position])
+    }
+
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.fields.iter().map(|(_, position)| *position)
     }
 
     /// `None` if the row was written under other columns.

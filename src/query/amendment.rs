@@ -36,7 +36,7 @@ pub struct Amendment<'a> {
 }
 
 /// What a subset shows, and what its filter reads.
-fn projection(view: &View, transition: &Transition) -> Projection {
+pub(super) fn projection(view: &View, transition: &Transition) -> Projection {
     let columns = view.columns().chain(transition.before.program.main.projection.columns());
     Projection::new(&view.table, columns.map(|column| column.name.as_str()))
 }
@@ -131,7 +131,8 @@ impl Queries {
         let wants = |row: Row<'_>| difference.term_of(row) != Ok(None);
         let selector = Selector { projection, interests: &[], wants: &wants };
         let (condition, limit) = (difference.sql(), Some(MAX_SET_ROWS));
-        let request = ScanRequest { selector, condition, limit, reader: None, at: to.end() };
+        let at = to.position().ok_or(QueryError::Overtaken)?;
+        let request = ScanRequest { selector, condition, limit, reader: None, at };
         let (mut scan, mut rows) =
             (Box::pin(self.scan(&self.snapshots, asker, request)).await?, NetChange::default());
         while let Some(row) = scan.next().await? {
@@ -190,6 +191,30 @@ impl Queries {
         Ok(keys)
     }
 
+    /// Of rows that are there at only one of the cuts.
+    pub(super) async fn judge_written(
+        &self,
+        asker: &Asker,
+        transition: &Transition,
+        written: &NetChange,
+        cuts @ [from, to]: [&Cut; 2],
+    ) -> Result<Vec<Membership>, QueryError> {
+        let (rows, mut changed) = (Vec::from_iter(written.counts.keys()), Vec::new());
+        for rows in rows.chunks(MAX_KEYS) {
+            let level = (transition, transition.changes.len());
+            let parents = self.parents_of_rows(asker, level, rows, cuts).await?;
+            for &row in rows {
+                let is_gained = written.counts[row] > 0;
+                let (filter, cut) =
+                    if is_gained { (&transition.after, to) } else { (&transition.before, from) };
+                if filter.admits(row.row(), ParentsAt(&parents, cut))? {
+                    changed.push(Membership { is_gained, row: row.clone() });
+                }
+            }
+        }
+        Ok(changed)
+    }
+
     /// Of rows that are there at both cuts.
     async fn judge(
         &self,
@@ -234,7 +259,8 @@ impl Amendment<'_> {
     /// they ended up, if it has them.
     pub async fn next(&mut self) -> Result<Option<Vec<Membership>>, QueryError> {
         if std::mem::take(&mut self.is_written_due) {
-            return self.written().await.map(Some);
+            let Amendment { queries, asker, transition, cuts, .. } = *self;
+            return queries.judge_written(asker, transition, &self.written, cuts).await.map(Some);
         }
         let (mut rows, mut bytes) = (Vec::new(), 0);
         while bytes < BATCH_BYTES
@@ -253,23 +279,5 @@ impl Amendment<'_> {
             return Ok(None);
         }
         self.queries.judge(self.asker, self.transition, rows, self.cuts).await.map(Some)
-    }
-
-    async fn written(&self) -> Result<Vec<Membership>, QueryError> {
-        let Amendment { queries, asker, transition, cuts: cuts @ [from, to], .. } = *self;
-        let (rows, mut changed) = (Vec::from_iter(self.written.counts.keys()), Vec::new());
-        for rows in rows.chunks(MAX_KEYS) {
-            let level = (transition, transition.changes.len());
-            let parents = queries.parents_of_rows(asker, level, rows, cuts).await?;
-            for &row in rows {
-                let is_gained = self.written.counts[row] > 0;
-                let (filter, cut) =
-                    if is_gained { (&transition.after, to) } else { (&transition.before, from) };
-                if filter.admits(row.row(), ParentsAt(&parents, cut))? {
-                    changed.push(Membership { is_gained, row: row.clone() });
-                }
-            }
-        }
-        Ok(changed)
     }
 }

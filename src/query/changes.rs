@@ -21,7 +21,7 @@ pub struct NetChange {
 pub struct Selector<'a> {
     pub projection: &'a Projection,
     /// Spares reading the changes that are outside it.
-    pub interests: &'a [Interest],
+    pub interests: &'a [Arc<Interest>],
     pub wants: &'a (dyn Fn(Row<'_>) -> bool + Sync),
 }
 
@@ -69,7 +69,7 @@ impl Queries {
     pub(super) async fn each_change(
         &self,
         projection: &Projection,
-        interests: &[Interest],
+        interests: &[Arc<Interest>],
         cuts: [&Cut; 2],
         mut visit: impl FnMut(&Part, &Change<'_>, i64) -> Result<(), QueryError>,
     ) -> Result<(), QueryError> {
@@ -146,14 +146,19 @@ impl Queries {
     fn each_concerning(
         &self,
         block: &Block,
-        interests: &[Interest],
+        interests: &[Arc<Interest>],
         mut visit: impl FnMut(&Part, &Change<'_>) -> Result<(), QueryError>,
     ) -> Result<(), QueryError> {
         let is_worth_it = !interests.is_empty()
             && block.is_worth_looking_up(interests.len())
-            && !interests.iter().any(Interest::needs_parents);
-        let look_up =
-            || self.source.directory.look_up(block, &Parents::default(), interests.iter());
+            && !interests.iter().any(|interest| interest.needs_parents());
+        let look_up = || {
+            self.source.directory.look_up(
+                block,
+                &Parents::default(),
+                interests.iter().map(Arc::as_ref),
+            )
+        };
         let Some(mut places) = is_worth_it.then(look_up).flatten() else {
             let mut parts = block.parts.iter();
             return parts.try_for_each(|part| {

@@ -44,6 +44,10 @@ impl Asker {
         self.identity.as_ref().map_or(User::NOBODY, |identity| identity.user())
     }
 
+    pub(super) fn is_in_a_hurry(&self) -> bool {
+        self.deadline.is_some()
+    }
+
     pub fn patient(identity: &Arc<Identity>) -> Asker {
         Asker { identity: Some(identity.clone()), deadline: None, lag: Duration::ZERO }
     }
@@ -66,9 +70,13 @@ impl<T> Weighter<u128, T> for ByRows<T> {
 
 impl<T: Clone> Memo<T> {
     pub fn new(rows: fn(&T) -> usize) -> Memo<T> {
+        Memo::with_room_for(CAPACITY, rows)
+    }
+
+    pub fn with_room_for(capacity: u64, rows: fn(&T) -> usize) -> Memo<T> {
         // With several shards, each would refuse an answer that is large for its share.
         let mut options = OptionsBuilder::new();
-        options.shards(1).estimated_items_capacity(1_024).weight_capacity(CAPACITY);
+        options.shards(1).estimated_items_capacity(1_024).weight_capacity(capacity);
         let options = options.build().expect("both capacities are given");
         let (hasher, lifecycle) = (DefaultHashBuilder::default(), DefaultLifecycle::default());
         let answers = Cache::with_options(options, ByRows(rows), hasher, lifecycle);

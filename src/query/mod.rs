@@ -13,6 +13,7 @@
 //! | `parents` | the parents that some rows name |
 //! | `sets` | a filter's sets at a position, and how they change between two |
 //! | `amendment` | which rows a subset then gains and loses |
+//! | `screen` | windows, related rows and totals at a position |
 //! | `router` | whom a block concerns by its rows' parents |
 
 mod amendment;
@@ -24,12 +25,14 @@ mod read_ahead;
 mod router;
 mod row_cache;
 mod scan;
+mod screen;
 mod sets;
 
 pub use amendment::{Amendment, Membership};
 pub use error::QueryError;
 pub use memo::Asker;
 pub use scan::MAX_LAG;
+pub use screen::{Advanced, Member, MemberError, Reader};
 
 use crate::catalog::Watcher;
 use crate::filter::{Parents, Set};
@@ -48,6 +51,8 @@ pub struct Queries {
     /// For scans of any size, and for lookups by key, which must not wait behind those.
     snapshots: Pool,
     lookups: Pool,
+    /// For what screens read within the stream. Such a read may itself need a lookup.
+    steps: Pool,
     /// One change can send everyone to a slow scan, which must leave room for loads.
     amendments: Turns,
     row_caches: row_cache::RowCaches,
@@ -55,6 +60,7 @@ pub struct Queries {
     sets: Memo<Option<Set>>,
     set_changes: Memo<sets::SetChange>,
     memberships: Memo<Arc<Vec<Membership>>>,
+    screens: screen::Screens,
 }
 
 impl Queries {
@@ -63,7 +69,7 @@ impl Queries {
         source: Arc<LogSource>,
         watcher: Watcher,
         limits: Limits,
-        [snapshots, lookups]: [Pool; 2],
+        [snapshots, lookups, steps]: [Pool; 3],
     ) -> Arc<Queries> {
         let queries = Arc::new(Queries {
             amendments: Turns::new(limits.max_snapshots.div_ceil(2)),
@@ -72,6 +78,8 @@ impl Queries {
             limits,
             snapshots,
             lookups,
+            steps,
+            screens: screen::Screens::default(),
             row_caches: row_cache::RowCaches::default(),
             parents: Memo::new(|parents| parents.memory() / ROW_BYTES),
             sets: Memo::new(|set| set.as_ref().map_or(0, |set| set.size().weight())),

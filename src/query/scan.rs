@@ -17,7 +17,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// An open snapshot waits this long for the stream, and is taken again once that has caught up.
-const STREAM_TIMEOUT: Duration = Duration::from_secs(1);
+pub(super) const STREAM_TIMEOUT: Duration = Duration::from_secs(1);
 const ATTEMPTS: usize = 3;
 /// For one who is further behind, each answer would mean reading all the log since.
 pub const MAX_LAG: Duration = Duration::from_secs(5);
@@ -63,7 +63,7 @@ impl Queries {
         self.source.describes(&reading).then_some(reading).ok_or(QueryError::LogEnded)
     }
 
-    async fn snapshot_from(
+    pub(super) async fn snapshot_from(
         &self,
         pool: &Pool,
         identity: Option<&Arc<Identity>>,

@@ -32,7 +32,7 @@ impl SetChange {
 }
 
 /// The same for two filters in which this level finds the same rows at one position.
-fn state_of(filter: &Filter, level: usize) -> u128 {
+pub(super) fn state_of(filter: &Filter, level: usize) -> u128 {
     let plan = filter.program.level(level);
     let inner = plan.inner.iter().map(|&set| match &filter.sets[set] {
         Some(held) => held.identity(),
@@ -83,7 +83,7 @@ impl Queries {
         Ok(filter)
     }
 
-    /// `before` holds at the first cut, and the second is a position. Without `tells_keys`, it does not
+    /// `before` holds at the first cut, which may be the later one. Without `tells_keys`, it does not
     /// find out how the sets change that are not held.
     pub async fn transition(
         &self,
@@ -128,7 +128,7 @@ impl Queries {
         let Some(difference) =
             difference.filter(|keys| keys.0.is_empty() || plan.source.reader.is_none())
         else {
-            return Box::pin(self.read_again(asker, held, after, to.end())).await;
+            return Box::pin(self.read_again(asker, held, after, to)).await;
         };
 
         let (mut written, interests) = (NetChange::default(), [before.interest(level)?]);
@@ -141,7 +141,7 @@ impl Queries {
         };
         let affected = match affected.await {
             Err(QueryError::TooMuch | QueryError::Altered) if held.is_some() => {
-                return Box::pin(self.read_again(asker, held, after, to.end())).await;
+                return Box::pin(self.read_again(asker, held, after, to)).await;
             }
             affected => affected?,
         };
@@ -177,10 +177,11 @@ impl Queries {
         asker: &Asker,
         held: Option<&Set>,
         after: &Filter,
-        at: Lsn,
+        to: &Cut,
     ) -> Result<SetChange, QueryError> {
         let Some(held) = held else { return Ok(SetChange { set: None, changed: None }) };
-        let set = self.next_set_at(asker, after, at).await?;
+        let set =
+            self.next_set_at(asker, after, to.position().ok_or(QueryError::Overtaken)?).await?;
         let changed = set.as_ref().map(|set| {
             let keys: HashSet<_> = held.keys().chain(set.keys()).collect();
             held.changes_to(set, keys.into_iter()).into()
@@ -218,7 +219,7 @@ fn query_for_next_set(filter: &Filter) -> Result<SetQuery, QueryError> {
     let level = filter.sets.len();
     let plan = &filter.program.sets[level];
     let keys = filter.index_keys(level).map_err(|Fault| fails(plan))?;
-    Ok(if !filter.paths(level).is_empty() {
+    Ok(if !filter.paths(level).is_empty() || (plan.join.is_some() && filter.max_parents == 0) {
         SetQuery::Needless(None)
     } else if keys.is_nothing() {
         SetQuery::Needless(Some(Set::default()))

@@ -48,6 +48,7 @@ use transport::spool::Spools;
 
 const COMPILER_CONNECTIONS: usize = 2;
 const LOOKUP_CONNECTIONS: usize = 4;
+const STEP_CONNECTIONS: usize = 4;
 /// After a restart every client comes at once, and one that finds no room waits a second or more.
 /// The system lowers this to its own limit.
 const LISTEN_BACKLOG: i32 = 65_535;
@@ -82,6 +83,7 @@ struct Shared {
     watcher: Watcher,
     snapshots: Pool,
     lookups: Pool,
+    steps: Pool,
     /// Those of the log that is followed, once a connection has needed them.
     queries: Mutex<Weak<Queries>>,
     compiler: Compiler,
@@ -137,7 +139,7 @@ impl Shared {
         current.upgrade().filter(|queries| Arc::ptr_eq(&queries.source, source)).unwrap_or_else(
             || {
                 source.log.in_use().fit_to_rows_of(self.limits.max_row_bytes);
-                let pools = [self.snapshots.clone(), self.lookups.clone()];
+                let pools = [&self.snapshots, &self.lookups, &self.steps].map(Pool::clone);
                 let queries = Queries::start(
                     source.clone(),
                     self.watcher.clone(),
@@ -221,14 +223,20 @@ pub async fn run(
     };
     let (following, mut status) = watch::channel(None);
     // Separate pools, so that slow snapshots hold up no write.
-    let sizes =
-        [limits.max_snapshots, LOOKUP_CONNECTIONS, COMPILER_CONNECTIONS, limits.max_writers, 1];
+    let sizes = [
+        limits.max_snapshots,
+        LOOKUP_CONNECTIONS,
+        STEP_CONNECTIONS,
+        COMPILER_CONNECTIONS,
+        limits.max_writers,
+        1,
+    ];
     // `COPY` doubles each backslash, and a constant can be as long as a message.
     let max_message_bytes = 2 * limits.max_row_bytes + limits.readable_bytes();
     let pool_limits = PoolLimits { timeout: limits.queue_timeout, max_message_bytes };
     let pool = |size| Pool::new(database.clone(), size, pool_limits);
     let pools: Vec<Pool> = sizes.into_iter().map(pool).collect::<Result<_>>()?;
-    let [snapshots, lookups, compilers, writers, scrapes] =
+    let [snapshots, lookups, steps, compilers, writers, scrapes] =
         std::array::from_fn(|place| pools[place].clone());
     let shared = Arc::new(Shared {
         gate,
@@ -241,6 +249,7 @@ pub async fn run(
         watcher: watcher.clone(),
         snapshots,
         lookups,
+        steps,
         queries: Mutex::default(),
         compiler: Compiler::new(compilers),
         unindexed: Arc::new(Semaphore::new(limits.max_unindexed as usize)),

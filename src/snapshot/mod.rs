@@ -16,7 +16,7 @@ use crate::limits::Limits;
 use crate::log::{Projection, Row};
 use crate::offload::off_thread_if_large;
 use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
-use crate::postgres::value::RowError;
+use crate::postgres::value::{RowEncoder, RowError};
 use crate::postgres::{ServerError, Visibility, explain, sqlstate};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
@@ -96,32 +96,42 @@ impl Snapshot {
         })
     }
 
-    /// If this error is the time limit's. One that comes sooner is an operator's doing.
-    pub fn overtime(&self, error: &anyhow::Error) -> Option<ProtocolError> {
-        let is_late = self.last_query_began.elapsed() >= self.timeout;
-        (is_late && sqlstate(error) == Some(&SqlState::QUERY_CANCELED)).then(|| {
-            Code::TooLarge.because(format!(
+    /// For an error that concerns this view alone, and that would come again. Any other is returned.
+    pub fn refusal_of(&self, error: anyhow::Error, view: &View) -> Result<ProtocolError> {
+        // A cancelling that comes sooner is an operator's doing.
+        let is_late = self.last_query_began.elapsed() >= self.timeout
+            && sqlstate(&error) == Some(&SqlState::QUERY_CANCELED);
+        let reported = error.downcast_ref::<ServerError>();
+        Ok(match reported.map(|error| (error.code.code(), refusal(error))) {
+            _ if is_late => Code::TooLarge.because(format!(
                 "reading its rows takes more than {}; narrow it with `where`, or add an index",
                 humantime::format_duration(self.timeout)
-            ))
-        })
-    }
-
-    pub fn oversize(&self, error: &anyhow::Error) -> Option<ProtocolError> {
-        is_oversized(error).then(|| {
-            Code::TooLarge.because(format!(
+            )),
+            _ if is_oversized(&error) => Code::TooLarge.because(format!(
                 "one of its rows has more than the {} bytes of --max-row-bytes; \
                  leave that out with `columns` or `where`",
                 self.max_row_bytes
-            ))
+            )),
+            Some(("22021" | "22P05", _)) => Code::Unsupported.because(format!(
+                "table \"{}\" or the subset's `where` holds text that is not valid in both UTF-8 \
+                 and the database's encoding",
+                view.table.name()
+            )),
+            // Such a message can quote a value that a policy reads and the user may not.
+            Some((sqlstate, Some(ProtocolError { code, .. })))
+                if view.is_under_policies() && !sqlstate.starts_with("42") =>
+            {
+                let places = view.rule.as_ref().map(|rule| rule.places()).unwrap_or_default();
+                code.because(format!("{places}: it fails on a row, with SQLSTATE {sqlstate}"))
+            }
+            Some((_, Some(refusal))) if view.rule.is_some() || view.plan.is_some() => refusal,
+            _ => error.downcast()?,
         })
     }
 
     /// Under the user's role, so that Postgres itself applies the policies and the `where`.
     pub async fn rows(&mut self, view: &View) -> Result<Rows> {
-        let condition = view.rule.as_ref().and_then(|rule| rule.condition.as_ref());
-        let condition = condition.map_or("true".into(), |condition| condition.sql());
-        self.copy(view.role(), &view.table, view.columns().collect(), &condition).await
+        self.copy(view.role(), &view.table, view.columns().collect(), &view.condition_sql()).await
     }
 
     /// As the role `reader`, or else as the server's own. `condition` may end in a `LIMIT`.
@@ -157,6 +167,14 @@ impl Snapshot {
         columns: Vec<&Column>,
         condition: &str,
     ) -> Result<Rows> {
+        let names: Vec<String> =
+            columns.iter().map(|column| escape_identifier(&column.name)).collect();
+        let (names, table, alias) = (names.join(", "), table.sql_rows(), RangeId::MAIN);
+        let select = format!("select {names} from {table} {alias} where {condition}");
+        self.select(role, &select, catalog::row_encoder(columns)).await
+    }
+
+    pub async fn select(&mut self, role: &str, sql: &str, encoder: RowEncoder) -> Result<Rows> {
         if self.acting.as_deref() != Some(role) {
             let claims = self.identity.as_ref().map_or("{}", |identity| &identity.claims);
             let (acting, saved) =
@@ -164,16 +182,12 @@ impl Snapshot {
             acting.map_err(explain).and(saved)?;
             self.acting = Some(role.into());
         }
-        let names: Vec<String> =
-            columns.iter().map(|column| escape_identifier(&column.name)).collect();
-        let (names, table, alias) = (names.join(", "), table.sql_rows(), RangeId::MAIN);
-        let copy =
-            format!("copy (select {names} from {table} {alias} where {condition}) to stdout");
+        let copy = format!("copy ({sql}) to stdout");
         self.last_query_began = Instant::now();
         let lines = Box::pin(self.lease.copy_out(&copy).await.map_err(explain)?);
         // Only now are the rows of an unfinished earlier `COPY` out of the way.
         let pace = self.lease.pace();
-        let decoder = CopyDecoder::new(catalog::row_encoder(columns)).within(self.max_row_bytes);
+        let decoder = CopyDecoder::new(encoder).within(self.max_row_bytes);
         Ok(Rows { lines, decoder, pace, last_bytes: 0 })
     }
 }

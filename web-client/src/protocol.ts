@@ -32,7 +32,7 @@ export type Resume = { lsn: Lsn, handles?: Record<SubsetId, Handle>, history?: H
 
 export type LastTxn = { lsn: Lsn, time: string };
 
-export type Subset = { id?: SubsetId, table: TableName, where?: string, params?: unknown[], columns?: Array<string>, from?: Cached };
+export type Subset = { id?: SubsetId, table: TableName, where?: string, params?: unknown[], columns?: Array<string>, orderBy?: string, limit?: number, offset?: number, parent?: SubsetId, on?: Record<string, string>, groupBy?: Array<string>, aggregates?: Record<string, string>, from?: Cached };
 
 export type Cached = { lsn: Lsn, handle: Handle };
 
@@ -59,9 +59,9 @@ export type Response =
 
 export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<Change>, more?: boolean };
 
-export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row, key?: Row, set?: Row };
+export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row, key?: Row, set?: Row, after?: Row | null };
 
-export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey> };
+export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey>, order?: OrderTerm[], on?: Record<string, string>, single?: boolean };
 
 export type ColumnInfo = { name: string, type: string, baseType?: string, nullable: boolean, generated?: boolean, default?: ColumnDefault };
 
@@ -75,13 +75,15 @@ export type Alter = { subset: SubsetId, key: Array<string>, columns: Array<Colum
 
 export type ForeignKey = { columns: Array<string>, table: TableName, references: Array<string>, onUpdate: Action, onDelete: Action };
 
+export type OrderTerm = { column: string, descending: boolean, nullsFirst: boolean, collated: boolean, labels?: string[] };
+
 export type Action = "no_action" | "restrict" | "cascade" | "set_null" | "set_default";
 
 export type Condition = { "op": "and", of: Array<Condition> } | { "op": "or", of: Array<Condition> } | { "op": "not", of: Condition } | { "op": "null", column: string } | { "op": "in", column: string, kind: ValueKind, values: Array<string> } | { "op": "less", column: string, kind: ValueKind, value: string } | { "op": "greater", column: string, kind: ValueKind, value: string } | { "op": "unknown" };
 
 export type ValueKind = "boolean" | "number" | "text" | "uuid" | "date" | "timestamp" | "timestamptz";
 
-export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[] };
+export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[], after?: (Row | null)[] };
 
 export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, conditions?: Record<SubsetId, Condition>, time?: string, ref?: unknown };
 

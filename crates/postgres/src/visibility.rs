@@ -20,6 +20,11 @@ impl Visibility {
         committed < self.first_unseen && self.running.binary_search(&committed).is_err()
     }
 
+    /// Whether every transaction that had ended for `other` has ended for this one.
+    pub fn covers(&self, other: &Visibility) -> bool {
+        self.first_unseen >= other.first_unseen && !self.running.iter().any(|xid| other.sees(*xid))
+    }
+
     /// Whether that transaction, and no other, has ended since `earlier`.
     pub fn adds_only(&self, xid: Xid, earlier: &Visibility) -> bool {
         let ended = |snapshot: &Visibility| snapshot.first_unseen.0 - snapshot.running.len() as u64;

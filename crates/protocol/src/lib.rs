@@ -20,7 +20,8 @@ pub use request::{
 };
 pub use response::{
     Accepted, Action, Alter, AuthOk, Change, Code, ColumnDefault, ColumnInfo, ErrorReport,
-    ForeignKey, ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot, Txn,
+    ForeignKey, OrderTerm, ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot,
+    Txn,
 };
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,20 @@ pub const MAX_UNINDEXED_SUBSETS: usize = 100;
 pub const MAX_SET_ROWS: usize = 100_000;
 pub const MAX_SET_BYTES: usize = 16 << 20;
 pub const MAX_SET_ROWS_PER_CONNECTION: usize = 500_000;
+
+/// `limit` and `offset` together.
+pub const MAX_WINDOW: usize = 100_000;
+/// Of one subset, with those beyond its `limit`.
+pub const MAX_GROUPS: usize = 100_000;
+/// A subset and its ancestors.
+pub const MAX_DEPTH: usize = 8;
+/// A subset and its descendants.
+pub const MAX_SCREEN_SUBSETS: usize = 100;
+/// What the server holds for a connection's windows, related rows and totals.
+pub const MAX_SCREEN_BYTES: usize = 64 << 20;
+/// Entries in each of `orderBy`, `on`, `groupBy` and `aggregates`, and the text of them all.
+pub const MAX_TERMS: usize = 32;
+pub const MAX_CLAUSE_BYTES: usize = 8 << 10;
 
 pub type Row = BTreeMap<String, Box<RawValue>>;
 

@@ -6,7 +6,7 @@
 use super::count::Count;
 use super::{
     ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_COLUMNS, MAX_PARAMS,
-    MAX_SUBSET_ID_BYTES, ProtocolError, Rejected, Row, SubsetId, TableName, TxnId,
+    MAX_SUBSET_ID_BYTES, MAX_TERMS, ProtocolError, Rejected, Row, SubsetId, TableName, TxnId,
 };
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -92,6 +92,22 @@ pub struct Subset {
     #[cfg_attr(test, ts(optional, type = "unknown[]"))]
     pub params: Option<Vec<Box<RawValue>>>,
     pub columns: Option<Vec<String>>,
+    #[serde(rename = "orderBy", skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offset: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<SubsetId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Record<string, string>"))]
+    pub on: Option<BTreeMap<String, String>>,
+    #[serde(rename = "groupBy", skip_serializing_if = "Option::is_none")]
+    pub group_by: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Record<string, string>"))]
+    pub aggregates: Option<BTreeMap<String, String>>,
     pub from: Option<Cached>,
 }
 
@@ -168,7 +184,21 @@ impl Request {
 
 impl Subset {
     pub fn whole(table: TableName) -> Subset {
-        Subset { id: None, table, condition: None, params: None, columns: None, from: None }
+        Subset {
+            id: None,
+            table,
+            condition: None,
+            params: None,
+            columns: None,
+            order_by: None,
+            limit: None,
+            offset: None,
+            parent: None,
+            on: None,
+            group_by: None,
+            aggregates: None,
+            from: None,
+        }
     }
 
     fn parse(json: &str) -> Result<Subset, ProtocolError> {
@@ -177,12 +207,20 @@ impl Subset {
         struct Counts {
             params: Count,
             columns: Count,
+            on: Count,
+            #[serde(rename = "groupBy")]
+            group_by: Count,
+            aggregates: Count,
         }
 
-        let (Counts { params, columns }, _) = parse_object(json, "subset", &[])?;
-        for (Count(count), most, what) in
-            [(params, MAX_PARAMS, "params"), (columns, MAX_COLUMNS, "columns")]
-        {
+        let (counts, _) = parse_object::<Counts>(json, "subset", &[])?;
+        for (Count(count), most, what) in [
+            (counts.params, MAX_PARAMS, "params"),
+            (counts.columns, MAX_COLUMNS, "columns"),
+            (counts.on, MAX_TERMS, "on"),
+            (counts.group_by, MAX_TERMS, "groupBy"),
+            (counts.aggregates, MAX_TERMS, "aggregates"),
+        ] {
             if count > most {
                 return Err(Code::TooLarge.because(format!("`{what}` has at most {most} entries")));
             }

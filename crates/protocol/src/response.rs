@@ -4,7 +4,7 @@
 //! types only as their description; clients parse into them.
 
 use super::{ChangeKind, Envelope, Handle, HistoryId, Lsn, Row, SubsetId, TableName, TxnId, Xid};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
@@ -73,6 +73,15 @@ pub struct Change {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional, type = "Row"))]
     pub set: Option<Box<RawValue>>,
+    /// The key of the row that it now follows, or JSON null for the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Row | null"))]
+    #[serde(default, deserialize_with = "even_if_null")]
+    pub after: Option<Box<RawValue>>,
+}
+
+fn even_if_null<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Box::deserialize(input).map(Some)
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -86,6 +95,31 @@ pub struct Reset {
     pub reason: ResetReason,
     pub writable: bool,
     pub foreign_keys: Vec<ForeignKey>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "OrderTerm[]"))]
+    pub order: Vec<OrderTerm>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "Record<string, string>"))]
+    pub on: BTreeMap<String, String>,
+    /// A parent has at most one of its rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[cfg_attr(test, ts(optional, type = "boolean"))]
+    pub single: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
+#[serde(rename_all = "camelCase")]
+pub struct OrderTerm {
+    pub column: String,
+    pub descending: bool,
+    pub nulls_first: bool,
+    /// It is text in a language's order, not in that of its code points.
+    pub collated: bool,
+    /// Those of an enum, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "string[]"))]
+    pub labels: Vec<String>,
 }
 
 /// A new description for rows that stay.
@@ -172,6 +206,10 @@ pub struct Snapshot {
     pub gone: Vec<Row>,
     #[cfg_attr(test, ts(type = "Row[]"))]
     pub rows: Vec<Row>,
+    /// For each row, as in a [`Change`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "(Row | null)[]"))]
+    pub after: Vec<Option<Row>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -32,7 +32,7 @@ fn the_typescript_types_are_current() {
         declarations!(Request, Auth, Subscribe, Resume, LastTxn, Subset, Cached),
         declarations!(Write, ChangeRequest, Check),
         declarations!(Response, Txn, Change, Reset, ColumnInfo, ColumnDefault, ResetReason),
-        declarations!(AuthOk, Alter, ForeignKey, Action, Condition, ValueKind),
+        declarations!(AuthOk, Alter, ForeignKey, OrderTerm, Action, Condition, ValueKind),
         declarations!(Snapshot, Ready, Accepted, Rejected, ErrorReport, Code),
     ]
     .concat();

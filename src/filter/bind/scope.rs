@@ -6,7 +6,6 @@ use crate::filter::Texts;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Field, Form, Node, RangeId};
 use crate::filter::plpgsql::Conflict;
-use crate::postgres::value::push_json_string;
 use crate::protocol::{Code, ProtocolError};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -202,19 +201,7 @@ impl Binder<'_> {
             Columns::Table(table, range, _) => {
                 let (column, library) = (&table.columns[position], &self.catalog.library);
                 let field = self.fields.entry((*range, position)).or_insert_with(|| {
-                    let mut label = Vec::new();
-                    push_json_string(name, &mut label);
-                    label.push(b':');
-                    Arc::new(Field {
-                        range: *range,
-                        name: name.into(),
-                        kind: Kind::of(column.type_oid, &column.type_name, library),
-                        collation: library.collation(column.collation).cloned(),
-                        is_composite: column.is_composite,
-                        label,
-                        position,
-                        type_oid: column.type_oid,
-                    })
+                    Arc::new(Field { range: *range, ..Field::of(column, position, library) })
                 });
                 Form::Column(field.clone()).leaf()
             }

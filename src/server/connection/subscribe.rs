@@ -1,6 +1,8 @@
 //! Works out what a `SUBSCRIBE` comes to.
 
 use super::state::{Admitted, Subscriber};
+use crate::access::Selection;
+use crate::catalog::Catalog;
 use crate::offload::{JSON_BYTES_PER_BYTE, offload};
 use crate::protocol::{Code, ProtocolError, Response, Resume, Subscribe, SubsetId};
 use crate::server::close::{CloseReason, log_ended};
@@ -8,6 +10,7 @@ use crate::server::load::{LoadContext, replay_start, restore};
 use crate::server::subset::admission::{Admission, Asked, take_memory};
 use crate::server::subset::subscription::Subscription;
 use crate::server::subset::subscriptions::Options;
+use crate::server::subset::{linking, screens};
 use crate::server::transport::outbox::Outbox;
 use std::collections::{HashMap, HashSet};
 
@@ -88,9 +91,14 @@ pub async fn subscribe(
         None => None,
     };
 
+    let asked = linked(asked, subscriber, stays, (&reading.catalog, &identity.role)).await;
+
     // Those that the request drops are freed before any new one is bound.
     let wanted: HashMap<_, _> = asked.iter().map(|asked| (&asked.id, &asked.selection)).collect();
     let is_wanted = |held: &Subscription| match wanted.get(&held.id) {
+        Some(Ok(asked)) if held.member.is_some() => {
+            asked.is_a_window_onto(&held.selection) && !removed.contains(&held.id)
+        }
         Some(asked) => asked.as_ref() == Ok(&*held.selection) && !removed.contains(&held.id),
         None => stays(&held.id),
     };
@@ -103,8 +111,14 @@ pub async fn subscribe(
     let mut kept = HashMap::<_, _>::from_iter(kept.into_iter().map(|held| (held.id.clone(), held)));
     let rules = kept.values().chain(&subscriptions).filter_map(|held| held.view().rule.as_ref());
     let mut memory_bytes = rules.map(|rule| rule.memory_bytes()).sum();
-    let mut admit = |Asked { id, selection, cached }| {
-        if let Some(held) = kept.remove(&id) {
+    let position = subscriber.position();
+    let mut admit = |Asked { id, selection, cached }, out: &mut Outbox| {
+        if let Some(mut held) = kept.remove(&id) {
+            if let Some(selection) =
+                selection.ok().filter(|own| held.member.is_some() && *own != *held.selection)
+            {
+                held.move_window(selection, position, out)?;
+            }
             return Ok((held, None));
         }
         let mut admitted = match &replay {
@@ -131,7 +145,7 @@ pub async fn subscribe(
         let admit_batch = || {
             for next in batch {
                 let id = next.id.clone();
-                match admit(next) {
+                match admit(next, out) {
                     Ok((subscription, start)) => {
                         starts.extend(start);
                         subscriptions.push(subscription);
@@ -157,4 +171,28 @@ pub async fn subscribe(
         (replay.is_none().then(|| reading.as_ref().into()), request.reference);
     subscriber.admit(Admitted { subscriptions, start, resumed, horizon, reference }, out);
     Ok(())
+}
+
+/// With the subsets that stay and share a screen with one that is asked for, since those may change too.
+async fn linked(
+    mut asked: Vec<Asked>,
+    subscriber: &Subscriber,
+    stays: impl Fn(&SubsetId) -> bool,
+    (catalog, role): (&Catalog, &str),
+) -> Vec<Asked> {
+    let named = HashSet::<_>::from_iter(asked.iter().map(|asked| asked.id.clone()));
+    let parents = asked.iter().filter_map(|asked| asked.selection.as_ref().ok()?.parent.as_ref());
+    let parents = HashSet::<_>::from_iter(parents.map(|parent| parent.id.clone()));
+    let is_involved = |held: &Subscription| named.contains(&held.id) || parents.contains(&held.id);
+    let groups = screens::groups(subscriber.feed.subscriptions.all());
+    let involved = groups.filter(|group| group.iter().any(is_involved)).flatten();
+    asked.extend(involved.filter(|held| stays(&held.id) && !named.contains(&held.id)).map(
+        |held| Asked {
+            id: held.id.clone(),
+            selection: Ok(Selection::clone(&held.selection)),
+            cached: None,
+        },
+    ));
+    let bytes = asked.iter().map(Asked::text_bytes).sum::<usize>() / JSON_BYTES_PER_BYTE;
+    offload(subscriber.user, bytes, || linking::link(asked, catalog, role)).await
 }

@@ -1,7 +1,7 @@
 //! A connection's jobs, each in a task of its own.
 
 use super::pipe::{Item, Pipe};
-use super::{LoadContext, amender, loader};
+use super::{LoadContext, amender, loader, screen_loader};
 use crate::server::close::CloseReason;
 use crate::server::subset::job::{Job, Report, Ticket, Work};
 use crate::server::transport::outbox::Outbox;
@@ -41,6 +41,7 @@ impl RunningJobs {
                 match work {
                     Work::Load(tasks, quota) => loader::load(context, tasks, &quota, &mut pipe).await,
                     Work::Amend(tasks, horizon) => amender::amend(context, tasks, horizon, &mut pipe).await,
+                    Work::Screens(tasks, horizon, room) => screen_loader::load(context, tasks, horizon, room, &mut pipe).await,
                 }
             };
             let run = std::panic::AssertUnwindSafe(shared.unless_outage(run));

@@ -7,15 +7,14 @@ use crate::catalog::{Table, TableOid};
 use crate::failpoint;
 use crate::filter::{Answers, Filter, Program};
 use crate::log::Cut;
-use crate::postgres::ServerError;
-use crate::protocol::{Code, ProtocolError};
+use crate::protocol::ProtocolError;
 use crate::query::QueryError;
 use crate::server::close::CloseReason;
 use crate::server::subset::filter_state::{FilterState, Quota};
 use crate::server::subset::job::{Outcome, Reached, Report, Task};
 use crate::server::subset::kind;
 use crate::server::transport::frames::SnapshotFrames;
-use crate::snapshot::{self, Snapshot};
+use crate::snapshot::Snapshot;
 use crate::turns::Turn;
 use anyhow::anyhow;
 use std::collections::{HashSet, VecDeque};
@@ -109,7 +108,7 @@ async fn find_locked(
 }
 
 /// Returns only if a snapshot that began then has to end, so that others get a connection.
-async fn until_it_must_give_way(
+pub(super) async fn until_it_must_give_way(
     context: LoadContext<'_>,
     began: Instant,
     has_rows: &AtomicBool,
@@ -262,7 +261,7 @@ impl Loading<'_> {
             if let Some(snapshot) = &mut snapshot {
                 filter = self.context.queries.filter_in(snapshot, filter).await?;
             }
-            filter_state.set(filter, self.quota).map_err(QueryError::Refused)?;
+            filter_state.set(filter, view, self.quota).map_err(QueryError::Refused)?;
         }
         pipe.report(Report::Started(ticket.clone(), Box::new(view.clone())));
         if let Some(snapshot) = snapshot.filter(|_| kind::of(selection).holds_rows()) {
@@ -286,29 +285,10 @@ async fn refusal_of(
     snapshot: &mut Snapshot,
     view: &View,
 ) -> Result<ProtocolError, QueryError> {
-    let error = match error {
-        QueryError::Refused(refusal) => refusal.into(),
-        QueryError::Failed(error) => error,
+    let refusal = match error {
+        QueryError::Refused(refusal) => refusal,
+        QueryError::Failed(error) => snapshot.refusal_of(error, view)?,
         other => return Err(other),
-    };
-    let table = view.table.name();
-    let reported = error.downcast_ref::<ServerError>();
-    let refusal = match reported.map(|error| (error.code.code(), snapshot::refusal(error))) {
-        _ if let Some(refusal) = snapshot.overtime(&error) => refusal,
-        _ if let Some(refusal) = snapshot.oversize(&error) => refusal,
-        Some(("22021" | "22P05", _)) => Code::Unsupported.because(format!(
-            "table \"{table}\" or the subset's `where` holds text that is not valid in both UTF-8 \
-             and the database's encoding"
-        )),
-        // Such a message can quote a value that a policy reads and the user may not.
-        Some((sqlstate, Some(ProtocolError { code, .. })))
-            if view.is_under_policies() && !sqlstate.starts_with("42") =>
-        {
-            let places = view.rule.as_ref().map(|rule| rule.places()).unwrap_or_default();
-            code.because(format!("{places}: it fails on a row, with SQLSTATE {sqlstate}"))
-        }
-        Some((_, Some(refusal))) if view.rule.is_some() => refusal,
-        _ => error.downcast()?,
     };
     snapshot.recover().await?;
     Ok(refusal)

@@ -2,8 +2,8 @@
 //!
 //! | file | runs | for |
 //! | --- | --- | --- |
-//! | `loader`, `amender` | as `jobs` beside the stream, each with a `pipe` | rows, in any number |
-//! | `step` | while the stream waits | one transaction that changes a subset's sets, and parents |
+//! | `loader`, `amender`, `screen_loader` | as `jobs` beside the stream, each with a `pipe` | rows, in any number |
+//! | `step`, `screen_step` | while the stream waits | one transaction that changes a subset's sets or a screen, and parents |
 //! | `revalidation` | likewise | the filter of a subset that resumes, or has new claims |
 //! | `replay_start`, `restore` | likewise | a `SUBSCRIBE` |
 
@@ -14,12 +14,16 @@ pub mod pipe;
 pub mod replay_start;
 pub mod restore;
 pub mod revalidation;
+mod screen_loader;
+mod screen_step;
 pub mod step;
 
 use crate::access::{Identity, View};
 use crate::filter::{Answers, Program, Rule};
-use crate::query::Queries;
+use crate::log::Commit;
+use crate::query::{Queries, QueryError};
 use crate::server::Shared;
+use crate::server::subset::subscription::Subscription;
 use std::sync::Arc;
 
 /// What the loading of subsets draws on.
@@ -40,5 +44,22 @@ impl LoadContext<'_> {
     ) -> anyhow::Result<Arc<Program>> {
         let user = (self.identity.user(), self.identity.claims.as_str());
         self.shared.compiler.compile(rule, view.library(), user, answers).await
+    }
+
+    /// The stream tells of DDL on a table only with that table's next change, so the log's catalog is
+    /// not enough for rows that the transaction does not write.
+    async fn require_its_view(
+        self,
+        subscription: &Subscription,
+        commit: &Commit,
+    ) -> Result<(), QueryError> {
+        let mut latest = self.shared.watcher.latest();
+        if !latest.visibility.sees(commit.xid) {
+            latest = self.queries.fresh_catalog().await?;
+        }
+        let (view, role) = (subscription.view(), &self.identity.role);
+        view.holds_under(&latest.catalog, &subscription.selection, role)
+            .then_some(())
+            .ok_or(QueryError::Altered)
     }
 }

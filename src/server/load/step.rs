@@ -2,18 +2,18 @@
 //!
 //! A subset with rows waits only briefly, since it can fall behind and be amended beside the stream.
 
-use super::LoadContext;
+use super::{LoadContext, screen_step};
 use crate::filter::{Filter, Parents};
 use crate::log::{Commit, Cut};
-use crate::protocol::{ProtocolError, SubsetId};
+use crate::protocol::ProtocolError;
 use crate::query::{Asker, MAX_LAG, QueryError};
 use crate::server::close::{CloseReason, refusal_for};
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::filter_state::SetBudget;
-use crate::server::subset::job::Step;
+use crate::server::subset::job::{Step, Steps};
+use crate::server::subset::screens;
 use crate::server::subset::subscription::Subscription;
 use crate::server::subset::subscriptions::Subscriptions;
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 /// For a subset that has no other way to go on.
@@ -21,6 +21,8 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(200);
 /// Further behind, one amendment for all that has happened since is quicker than one for each step.
 const MAX_LAG_TO_AMEND: Duration = Duration::from_millis(500);
+/// Of the rows that one transaction changes in a connection's screens. More are sent beside the stream.
+const MAX_DELTA_BYTES: usize = 4 << 20;
 
 /// With why some are missing, if they are.
 pub async fn parents(
@@ -47,18 +49,30 @@ pub async fn steps(
     context: LoadContext<'_>,
     subscriptions: &Subscriptions,
     commit: &Commit,
-) -> Result<HashMap<SubsetId, Result<Step, ProtocolError>>, CloseReason> {
+) -> Result<Steps, CloseReason> {
     let mut budget = SetBudget::default();
-    let (askers, mut steps) = (Askers::at(context, commit), HashMap::new());
-    for subscription in subscriptions.iter().filter(|subscription| subscription.waiting().is_none())
+    let (askers, mut steps) = (Askers::at(context, commit), Steps::default());
+    let mut room = MAX_DELTA_BYTES;
+    let is_awaiting =
+        |it: &Subscription| it.waiting().is_none() && it.awaited_step() == Some(*commit);
+    for group in screens::groups(subscriptions.all()).filter(|group| group.iter().any(is_awaiting))
     {
-        let known = subscription.filter_state.known();
-        if let Some(known) = known.filter(|known| known.awaited_step == Some(*commit)) {
-            let ask = |asker| step(context, asker, subscription, &known.filter, commit);
-            let step = askers.ask(!subscription.kind.holds_rows(), ask).await?;
+        let (first, id) = (&group[0], group[0].id.clone());
+        let outcome = if first.member.is_some() {
+            // One that keeps falling behind has to get to its `READY`.
+            let ask = |asker| screen_step::step(context, asker, group, commit, room);
+            askers.ask(first.setbacks > 1, ask).await?.map(|(nexts, bytes)| {
+                room -= bytes;
+                steps.of_screens.insert(id, nexts);
+            })
+        } else {
+            let Some(filter) = first.filter_state.filter() else { continue };
+            let ask = |asker| step(context, asker, first, filter, commit);
+            let step = askers.ask(!first.kind.holds_rows(), ask).await?;
             let step = step.and_then(|step| budget.take(&step.transition.after).map(|()| step));
-            steps.insert(subscription.id.clone(), step);
-        }
+            step.map(|step| drop(steps.of_sets.insert(id, step)))
+        };
+        steps.failures.extend(outcome.err().map(|refusal| (first.id.clone(), refusal)));
     }
     Ok(steps)
 }
@@ -87,25 +101,9 @@ async fn step(
         if asker.lag > MAX_LAG_TO_AMEND {
             return Err(QueryError::Late);
         }
-        require_its_view(context, subscription, commit).await?;
+        context.require_its_view(subscription, commit).await?;
     }
     Ok(Step { transition, memberships })
-}
-
-/// The stream tells of DDL on a table only with that table's next change, so the log's catalog is not
-/// enough for rows that the transaction does not write.
-async fn require_its_view(
-    LoadContext { shared, queries, identity }: LoadContext<'_>,
-    subscription: &Subscription,
-    commit: &Commit,
-) -> Result<(), QueryError> {
-    let mut latest = shared.watcher.latest();
-    if !latest.visibility.sees(commit.xid) {
-        latest = queries.fresh_catalog().await?;
-    }
-    let holds =
-        subscription.view().holds_under(&latest.catalog, &subscription.selection, &identity.role);
-    if holds { Ok(()) } else { Err(QueryError::Altered) }
 }
 
 struct Askers {

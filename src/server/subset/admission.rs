@@ -1,6 +1,7 @@
 //! How each subset of a `SUBSCRIBE` starts: resumed, amended, replayed or loaded. No I/O.
 
 use super::kind::{self, Resumption, Start};
+use super::member::Held;
 use super::subscription::{Need, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
 use crate::catalog::{Catalog, CatalogSnapshot};
@@ -161,6 +162,13 @@ impl Admission<'_> {
             Start::Load(view, reason) => {
                 let phase = Phase::waiting_for(Need::Rows(reason), true);
                 (Subscription::new(id, selection, view, phase, None), None)
+            }
+            Start::Amend(view, receipt) => {
+                let need = Need::Difference { from: Cut::at(lsn), to: None };
+                let mut subscription =
+                    Subscription::new(id, selection, view, Phase::waiting_for(need, true), None);
+                subscription.hold(Held::AsOf(lsn, receipt.constants));
+                (subscription, None)
             }
             Start::Resume(view, Receipt { loaded_at, fingerprint, constants, .. }) => {
                 let phase = if is_cached {

@@ -136,8 +136,10 @@ impl FilterState {
         }
     }
 
-    pub fn set(&mut self, filter: Filter, quota: &Quota) -> Result<(), ProtocolError> {
-        let interests = aside(cost_bytes(&filter), || Interests::of(&filter));
+    pub fn set(&mut self, filter: Filter, view: &View, quota: &Quota) -> Result<(), ProtocolError> {
+        // A child's rows are found by their parents.
+        let has_parent = view.plan.as_ref().is_some_and(|plan| plan.has_parent());
+        let interests = aside(cost_bytes(&filter), || Interests::of(&filter, !has_parent));
         self.replace(filter, interests, None, quota)
     }
 

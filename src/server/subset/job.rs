@@ -3,12 +3,15 @@
 
 use super::filter_state::{FilterState, Quota};
 use super::kind::Interruption;
+use super::member::{Held, Next};
 use crate::access::{Identity, Selection, View};
 use crate::catalog::CatalogSnapshot;
 use crate::filter::{Filter, Transition};
 use crate::log::{Cut, Offset};
 use crate::protocol::{Lsn, ProtocolError, ResetReason, SubsetId};
 use crate::query::Membership;
+use crate::screen::Node;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -26,6 +29,23 @@ pub enum Work {
     Load(Vec<Task>, Quota),
     /// Each from its cut, under its filter there. Without a horizon, to the present.
     Amend(Vec<(Task, Filter, Cut)>, Option<Horizon>),
+    /// Likewise. Together they may hold so many bytes.
+    Screens(Vec<ScreenTask>, Option<Horizon>, usize),
+}
+
+pub struct ScreenTask {
+    pub ticket: Ticket,
+    pub members: Vec<MemberTask>,
+    /// The position of the members' filters and nodes, if all have one.
+    pub from: Option<Lsn>,
+}
+
+pub struct MemberTask {
+    pub id: SubsetId,
+    pub selection: Arc<Selection>,
+    pub view: View,
+    pub filter: Option<Filter>,
+    pub held: Held,
 }
 
 pub struct Task {
@@ -35,8 +55,8 @@ pub struct Task {
     pub view: View,
 }
 
-/// Stands for one subset's place in one job.
-#[derive(Clone)]
+/// Stands for the place of one subset, or one screen, in one job.
+#[derive(Default, Clone)]
 pub struct Ticket(Arc<(AtomicBool, CancellationToken)>);
 
 /// The subset's half. Dropping it tells the job that the work is no longer wanted.
@@ -56,13 +76,17 @@ pub struct Horizon {
 pub enum Report {
     /// Its `RESET` is due, and its rows follow.
     Started(Ticket, Box<View>),
+    /// Likewise for a member of a screen, with the reason if it was to get only a difference.
+    MemberStarted(Ticket, SubsetId, Box<View>, ResetReason),
     Done(Ticket, Box<Outcome>),
+    ScreenDone(Ticket, Vec<(SubsetId, Outcome)>),
     Ended(JobId),
 }
 
 pub enum Outcome {
     Loaded(FilterState, Reached),
     Amended(Filter, Reached),
+    Shown(View, Option<Filter>, Arc<Node>, Reached),
     Refused(ProtocolError),
     Locked,
     /// The difference cannot be told.
@@ -76,6 +100,15 @@ pub struct Reached {
     /// The log has all that they lack from here on.
     pub offset: Offset,
     pub horizon: Horizon,
+}
+
+/// What one transaction does to the subsets that awaited it. A screen goes by its first member's id.
+#[derive(Default)]
+pub struct Steps {
+    pub of_sets: HashMap<SubsetId, Step>,
+    pub of_screens: HashMap<SubsetId, Vec<Next>>,
+    /// Those that cannot follow it within the stream.
+    pub failures: HashMap<SubsetId, ProtocolError>,
 }
 
 /// What one transaction does to a subset's sets, and to rows that it does not write.
@@ -96,14 +129,14 @@ impl Work {
         match self {
             Work::Load(tasks, _) => tasks.iter().map(|task| task.ticket.clone()).collect(),
             Work::Amend(tasks, _) => tasks.iter().map(|(task, ..)| task.ticket.clone()).collect(),
+            Work::Screens(tasks, ..) => tasks.iter().map(|task| task.ticket.clone()).collect(),
         }
     }
 }
 
 impl Stub {
-    pub fn new() -> Stub {
-        let ticket = Ticket(Arc::default());
-        Stub { _void_on_drop: ticket.0.1.clone().drop_guard(), ticket }
+    pub fn of(ticket: &Ticket) -> Stub {
+        Stub { _void_on_drop: ticket.0.1.clone().drop_guard(), ticket: ticket.clone() }
     }
 }
 

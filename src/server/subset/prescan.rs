@@ -1,5 +1,5 @@
 //! Looks through a transaction before any of it is sent, for what a filter cannot simply pass on: a
-//! change to its sets, or a row on which it fails. No I/O.
+//! change to its sets or to a screen, or a row on which it fails. No I/O.
 
 use super::subscriptions::Subscriptions;
 use crate::log::{Commit, Part};
@@ -14,6 +14,8 @@ pub struct Prescan(HashMap<usize, Finding>);
 /// Each outweighs those before it.
 pub enum Finding {
     Fault,
+    /// It is a screen's member, whose rows may change.
+    Rows,
     /// Its sets may change.
     Step,
     /// The parents that it needs could not be had, for this reason.
@@ -24,7 +26,7 @@ impl Prescan {
     pub fn note_gaps(&mut self, subscriptions: &Subscriptions, part: &Part, position: Lsn) {
         for gap in part.gaps.iter().filter(|gap| gap.hides_changes()) {
             for (place, subscription) in subscriptions.iter().enumerate() {
-                let filter = subscription.filter_state.yet_to_step(&part.commit);
+                let filter = subscription.yet_to_step(&part.commit);
                 if filter.is_some_and(|filter| filter.reads(gap.table))
                     && subscription.lacks(&part.commit, position)
                 {
@@ -55,8 +57,16 @@ impl Prescan {
         if self.0.is_empty() {
             return true;
         }
-        let (mut findings, mut places, mut behind) =
-            (std::mem::take(&mut self.0), 0.., HashMap::new());
+        let mut findings = std::mem::take(&mut self.0);
+        let of_members = findings.extract_if(|place, _| subscriptions.get(*place).member.is_some());
+        let of_members = Vec::from_iter(
+            of_members.map(|(place, found)| (place, matches!(found, Finding::Step))),
+        );
+        subscriptions.await_screens(*commit, of_members.into_iter());
+        if findings.is_empty() {
+            return false;
+        }
+        let (mut places, mut behind) = (0.., HashMap::new());
         subscriptions.retain(out, |subscription, _, out| {
             match places.next().and_then(|place| findings.remove(&place)) {
                 Some(Finding::Fault) => subscription.leave_to_postgres(commit, out)?,
@@ -64,7 +74,7 @@ impl Prescan {
                 Some(Finding::Behind(refusal)) => {
                     drop(behind.insert(subscription.id.clone(), refusal))
                 }
-                None => {}
+                Some(Finding::Rows) | None => {}
             }
             Ok(())
         });

@@ -6,14 +6,16 @@
 //! | loading | `SNAPSHOT`s for what its rows lack | live at `READY`, or waiting |
 //! | live | `TXN`s | loading, when rows come or go with its sets; waiting, when it cannot go on |
 
-use super::filter_state::{FilterState, faulted};
+use super::filter_state::{FilterState, Quota, faulted};
 use super::job::{Horizon, Stub, Task, Ticket};
 use super::kind::{self, Interruption, Kind, Recovery};
+use super::member::{Held, Member, MemberStep};
 use crate::access::{Fingerprint, Receipt, Selection, View};
 use crate::catalog::Catalog;
-use crate::filter::Interest;
+use crate::filter::{Filter, Interest};
 use crate::log::{Commit, Cut, Gap};
 use crate::protocol::{Code, Lsn, ProtocolError, ResetReason, Response, SubsetId};
+use crate::screen::Node;
 use crate::server::transport::descriptions::{alter, reset};
 use crate::server::transport::frames::{Shape, SnapshotFrames};
 use crate::server::transport::outbox::Outbox;
@@ -79,6 +81,8 @@ pub struct Subscription {
     pub kind: &'static dyn Kind,
     pub phase: Phase,
     pub filter_state: FilterState,
+    /// If it is part of a screen.
+    pub member: Option<Box<Member>>,
     /// The view's, except just after resuming changes only, when it is still the client's.
     pub fingerprint: Fingerprint,
     /// The transaction whose change to its sets has ended its being live.
@@ -146,6 +150,7 @@ impl Subscription {
             is_described: false,
             faults: Vec::new(),
             filter_state: FilterState::of(&view, constants),
+            member: view.plan.as_ref().map(|_| Box::default()),
             whole_table: Arc::new(Interest::in_all_of(view.table.oid)),
             id,
             kind: kind::of(&selection),
@@ -173,6 +178,7 @@ impl Subscription {
         self.shape = Shape::new(&self.id, &view);
         if !view.has_the_rule_of(&self.view) || !view.has_the_constraints_of(&self.view) {
             self.filter_state = FilterState::of(&view, None);
+            self.member.iter_mut().for_each(|member| member.step = MemberStep::None);
         }
         if view.table.oid != self.whole_table.table {
             self.whole_table = Arc::new(Interest::in_all_of(view.table.oid));
@@ -183,8 +189,42 @@ impl Subscription {
     pub fn interests(&self) -> impl Iterator<Item = &Arc<Interest>> + Clone {
         let is_fed = self.waiting().is_none();
         let known = self.filter_state.known().filter(|_| is_fed);
-        let whole_table = (is_fed && known.is_none()).then_some(&self.whole_table);
-        known.into_iter().flat_map(|known| known.interests()).chain(whole_table)
+        let by_parent = self.node().filter(|_| is_fed).and_then(|node| node.interests());
+        let whole_table =
+            (is_fed && known.is_none() && by_parent.is_none()).then_some(&self.whole_table);
+        let of_filter = known.into_iter().flat_map(|known| known.interests());
+        of_filter.chain(by_parent.into_iter().flatten()).chain(whole_table)
+    }
+
+    pub fn set_filter(&mut self, filter: Filter, quota: &Quota) -> Result<(), ProtocolError> {
+        self.filter_state.set(filter, &self.view, quota)
+    }
+
+    /// The rows of a screen's member that its client has.
+    pub fn node(&self) -> Option<&Arc<Node>> {
+        self.member.as_ref()?.held.node()
+    }
+
+    pub fn hold(&mut self, held: Held) {
+        if let Some(member) = &mut self.member {
+            **member = Member { held, step: MemberStep::None };
+        }
+    }
+
+    /// Its filter, unless it has taken this transaction in already.
+    pub fn yet_to_step(&self, commit: &Commit) -> Option<&Filter> {
+        self.filter_state.yet_to_step(commit).filter(|_| !self.has_found(commit))
+    }
+
+    pub fn has_found(&self, commit: &Commit) -> bool {
+        self.member.as_ref().is_some_and(|member| member.step.found_at() == Some(commit.lsn))
+    }
+
+    pub fn awaited_step(&self) -> Option<Commit> {
+        match &self.member {
+            Some(member) => member.step.awaited(),
+            None => self.filter_state.known()?.awaited_step,
+        }
     }
 
     pub fn is_live(&self) -> bool {
@@ -234,8 +274,9 @@ impl Subscription {
     }
 
     pub fn awaits_revalidation(&self) -> bool {
-        let is_to_be_loaded =
-            self.waiting().is_some_and(|waiting| matches!(waiting.need, Need::Rows(_)));
+        let is_to_be_loaded = self
+            .waiting()
+            .is_some_and(|waiting| matches!(waiting.need, Need::Rows(_)) || self.member.is_some());
         !is_to_be_loaded
             && match &self.filter_state {
                 FilterState::Everything => false,
@@ -336,6 +377,7 @@ impl Subscription {
     fn alter_to(&self, now: &View, circumstances: Circumstances) -> Option<Response> {
         let is_possible = circumstances.may_alter
             && self.kind.holds_rows()
+            && self.member.is_none()
             && self.fingerprint == self.view.fingerprint;
         let fill = self.view.fill_for(now).filter(|_| is_possible)?;
         // Changes could have a label that was renamed before the catalog was read.
@@ -363,10 +405,8 @@ impl Subscription {
             // Its filter has taken in a transaction that its rows have not.
             Recovery::Amend if self.filter_state.is_in_a_step() => self.reload(ResetReason::Access),
             Recovery::Amend => {
-                let from = Cut::at(position);
-                self.phase = Phase::waiting_for(Need::Difference { from, to: None }, false);
+                self.await_difference(Cut::at(position), out);
                 self.setbacks = self.setbacks.saturating_add(1);
-                SnapshotFrames::announced(self.id.clone()).flush(out);
             }
             Recovery::Mark(reason) => {
                 if reason == ResetReason::Access {
@@ -381,7 +421,40 @@ impl Subscription {
         Ok(Owed::Nothing)
     }
 
+    /// Its rows are those of this cut.
+    pub fn await_difference(&mut self, from: Cut, out: &mut Outbox) {
+        self.phase = Phase::waiting_for(Need::Difference { from, to: None }, false);
+        SnapshotFrames::announced(self.id.clone()).flush(out);
+    }
+
+    /// For a selection that differs only in its window, or in an ancestor's.
+    pub fn move_window(
+        &mut self,
+        selection: Selection,
+        position: Lsn,
+        out: &mut Outbox,
+    ) -> Result<(), ProtocolError> {
+        self.set_view(View::new(self.view.catalog(), &selection, self.view.role())?);
+        self.selection = Arc::new(selection);
+        match self.waiting() {
+            Some(_) => self.leave_job(),
+            None => self.await_difference(Cut::at(self.holds_up_to(position)), out),
+        }
+        Ok(())
+    }
+
+    /// Its job has found that it cannot tell a difference.
+    pub fn start_over(&mut self, reason: ResetReason) {
+        let waiting = self.waiting_mut().filter(|it| matches!(it.need, Need::Difference { .. }));
+        if let Some(waiting) = waiting {
+            waiting.need = Need::Rows(reason);
+            self.is_described = false;
+            self.hold(Held::Nothing);
+        }
+    }
+
     pub fn reload(&mut self, reason: ResetReason) {
+        self.hold(Held::Nothing);
         self.is_reloading |= self.is_live();
         self.is_described = false;
         self.phase = Phase::waiting_for(Need::Rows(reason), self.waiting().is_none());
@@ -406,7 +479,7 @@ impl Subscription {
 
     /// Hands it to a job.
     pub fn task(&mut self) -> Option<Task> {
-        let ticket = self.waiting_mut()?.stub.insert(Stub::new()).ticket.clone();
+        let ticket = self.waiting_mut()?.stub.insert(Stub::of(&Ticket::default())).ticket.clone();
         let (id, selection) = (self.id.clone(), self.selection.clone());
         Some(Task { ticket, id, selection, view: self.view.clone() })
     }

@@ -4,13 +4,16 @@ use super::filter_state::{Quota, cost_bytes};
 use super::interests::InterestIndex;
 use super::job::Ticket;
 use super::kind::Interruption;
+use super::member::{Held, MemberStep, Next};
+use super::screens;
 use super::subscription::{Circumstances, Owed, Phase, Subscription, Waiting};
 use crate::access::{Identity, Signer};
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::Path;
 use crate::log::{Block, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
-use crate::protocol::{Code, Lsn, ProtocolError, Ready, Response, SubsetId};
+use crate::protocol::{Code, Lsn, MAX_SCREEN_BYTES, ProtocolError, Ready, Response, SubsetId};
+use crate::screen::Delta;
 use crate::server::transport::outbox::Outbox;
 use jiff::tz::Offset;
 use serde_json::value::RawValue;
@@ -36,6 +39,7 @@ pub struct Subscriptions {
     needs: Needs,
     are_all_live: bool,
     is_any_in_a_step: bool,
+    has_screens: bool,
     /// The catalog that every view was bound under, for this role.
     bound_under: Option<Arc<Catalog>>,
     /// Of all subsets together.
@@ -93,6 +97,7 @@ impl Subscriptions {
             needs: Needs::default(),
             are_all_live: true,
             is_any_in_a_step: false,
+            has_screens: false,
             paths: Vec::new(),
             bound_under: None,
             text_bytes: 0,
@@ -120,17 +125,13 @@ impl Subscriptions {
         all.iter().filter_map(Subscription::waiting)
     }
 
-    /// For what concerns only a waiting subset, and so no index. `None` if the ticket is void.
-    pub fn with_ticket<T>(
-        &mut self,
-        ticket: &Ticket,
-        change: impl FnOnce(&mut Subscription) -> T,
-    ) -> Option<T> {
-        let holder =
-            self.all.iter_mut().find(|subscription| subscription.ticket() == Some(ticket))?;
-        let outcome = change(holder);
+    /// For what concerns only waiting subsets, and so no index. Returns false if the ticket is void.
+    pub fn with_ticket(&mut self, ticket: &Ticket, change: impl FnMut(&mut Subscription)) -> bool {
+        let holders =
+            self.all.iter_mut().filter(|subscription| subscription.ticket() == Some(ticket));
+        let is_held = holders.map(change).count() > 0;
         self.needs.job = self.needs.job && self.all.iter().any(Subscription::holds_the_feed);
-        Some(outcome)
+        is_held
     }
 
     /// The parents that it takes to pass the block on, each with whether its subset can wait for them.
@@ -167,6 +168,7 @@ impl Subscriptions {
         self.retain(out, |subscription, _, out| {
             let goes_along = is_again
                 && subscription.kind.holds_rows()
+                && subscription.member.is_none()
                 && subscription.waiting().is_none()
                 && subscription
                     .filter_state
@@ -193,6 +195,81 @@ impl Subscriptions {
                 all.iter_mut().for_each(|subscription| subscription.filter_state.end_step(lsn))
             });
         }
+    }
+
+    /// Each member is given by its place, and with whether the transaction touches its sets.
+    pub fn await_screens(&mut self, commit: Commit, members: impl Iterator<Item = (usize, bool)>) {
+        for (place, touches_sets) in members {
+            if let Some(member) = &mut self.all[place].member {
+                member.step = MemberStep::Awaited { commit, touches_sets };
+            }
+        }
+        screens::drop_partial_work(&mut self.all);
+        self.note_awaited_step();
+    }
+
+    /// For each screen, by the id of its first member.
+    pub fn note_next(&mut self, mut found: HashMap<SubsetId, Vec<Next>>) {
+        for screen in screens::each_mut(&mut self.all) {
+            let nexts = found.remove(&screen[0].id).into_iter().flatten();
+            for (member, next) in screen.iter_mut().flat_map(|it| &mut it.member).zip(nexts) {
+                member.step = MemberStep::Found(next.into());
+            }
+        }
+        self.note_awaited_step();
+    }
+
+    fn note_awaited_step(&mut self) {
+        let mut fed = self.all.iter().filter(|subscription| subscription.waiting().is_none());
+        self.needs.step = fed.find_map(Subscription::awaited_step);
+    }
+
+    /// Those members that the transaction changes, each with how.
+    pub fn deltas(&self, commit: &Commit) -> impl Iterator<Item = (&Subscription, &Delta)> {
+        let all = if self.has_screens { self.all.as_slice() } else { &[] };
+        all.iter().filter_map(|subscription| match &subscription.member.as_ref()?.step {
+            MemberStep::Found(next)
+                if next.lsn == commit.lsn && subscription.waiting().is_none() =>
+            {
+                (!next.delta.is_empty()).then_some((subscription, &*next.delta))
+            }
+            _ => None,
+        })
+    }
+
+    /// Once the transaction's deltas have been sent. Few of them need more than the index mended.
+    pub fn advance_screens(&mut self, commit: &Commit, out: &mut Outbox) {
+        if !self.has_screens {
+            return;
+        }
+        let (mut transitions, mut is_any_found) = (HashMap::new(), false);
+        for subscription in
+            self.all.iter_mut().filter(|it| it.has_found(commit) && it.waiting().is_none())
+        {
+            let step = subscription.member.as_mut().map(|member| std::mem::take(&mut member.step));
+            let Some(MemberStep::Found(next)) = step else { continue };
+            subscription.hold(Held::Node(next.node));
+            transitions
+                .extend(next.transition.map(|transition| (subscription.id.clone(), transition)));
+            is_any_found = true;
+        }
+        if !is_any_found {
+            return;
+        } else if transitions.is_empty() && screens::bytes(self.iter()) <= MAX_SCREEN_BYTES {
+            self.edits += 1;
+            return self.interests.update(&self.all);
+        }
+        let quota = self.quota.clone();
+        self.retain(out, |subscription, _, _| {
+            let Some(transition) = transitions.remove(&subscription.id) else { return Ok(()) };
+            subscription.filter_state.step(transition, commit.lsn, &quota)?;
+            subscription.filter_state.end_step(commit.lsn);
+            Ok(())
+        });
+    }
+
+    pub fn all(&self) -> &[Subscription] {
+        &self.all
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Subscription> {
@@ -261,6 +338,8 @@ impl Subscriptions {
         // The change may free every subset, or bind it again.
         let outcome = aside(self.upkeep_bytes(), || change(&mut self.all));
         self.all.shrink_to_fit();
+        screens::drop_partial_work(&mut self.all);
+        self.has_screens = self.all.iter().any(|subscription| subscription.member.is_some());
         self.edits += 1;
         self.text_bytes = self.iter().map(Subscription::text_bytes).sum();
         let filters = self.iter().filter_map(|subscription| subscription.filter_state.filter());
@@ -274,6 +353,10 @@ impl Subscriptions {
             });
         (self.prescanned, self.paths) = Default::default();
         for (place, subscription) in fed() {
+            if subscription.member.is_some() {
+                self.prescanned.extend(subscription.view().tables().map(|table| table.oid));
+                continue;
+            }
             let Some(filter) = subscription.filter_state.filter() else { continue };
             let own = (filter.program.can_fault || filter.fetches_parents())
                 .then_some(&filter.program.main);
@@ -284,8 +367,7 @@ impl Subscriptions {
         self.needs = Needs {
             job: self.all.iter().any(Subscription::holds_the_feed),
             revalidation: self.all.iter().any(Subscription::awaits_revalidation),
-            step: fed()
-                .find_map(|(_, subscription)| subscription.filter_state.known()?.awaited_step),
+            step: fed().find_map(|(_, subscription)| subscription.awaited_step()),
         };
         self.is_any_in_a_step =
             all.iter().any(|subscription| subscription.filter_state.is_in_a_step());
@@ -311,6 +393,7 @@ impl Subscriptions {
                     })
                     .is_ok()
             });
+            screens::align(all, out);
         });
     }
 

@@ -40,13 +40,12 @@ impl Batch {
         self.shared_bytes = 0;
     }
 
-    /// `bytes` must be part of `block`.
+    /// `bytes` must be part of `block`, if there is one.
     #[inline]
-    pub fn push_from(&mut self, block: &Arc<Block>, bytes: &[u8]) {
-        if bytes.len() < MIN_SHARED_BYTES {
-            self.own.extend_from_slice(bytes);
-        } else {
-            self.push_shared(block.share(bytes));
+    pub fn push_from(&mut self, block: Option<&Arc<Block>>, bytes: &[u8]) {
+        match block.filter(|_| bytes.len() >= MIN_SHARED_BYTES) {
+            Some(block) => self.push_shared(block.share(bytes)),
+            None => self.own.extend_from_slice(bytes),
         }
     }
 

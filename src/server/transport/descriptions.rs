@@ -2,14 +2,27 @@
 
 use crate::access::View;
 use crate::catalog::{Column, DefaultValue};
-use crate::protocol::{Alter, ColumnDefault, ColumnInfo, Reset, ResetReason, Response, SubsetId};
+use crate::protocol::{
+    Alter, ColumnDefault, ColumnInfo, OrderTerm, Reset, ResetReason, Response, SubsetId,
+};
 use serde_json::value::RawValue;
 
 pub fn reset(id: &SubsetId, view: &View, reason: ResetReason) -> Response {
+    let plan = view.plan.as_deref();
+    let order = plan.iter().flat_map(|plan| &plan.order).map(|term| OrderTerm {
+        column: term.field.name.clone(),
+        descending: term.is_descending,
+        nulls_first: term.has_nulls_first,
+        collated: term.is_collated(),
+        labels: term.labels(),
+    });
     Response::Reset(Reset {
+        order: order.collect(),
+        on: plan.map(|plan| plan.link.on()).unwrap_or_default(),
+        single: plan.is_some_and(|plan| plan.is_single()),
         subset: id.clone(),
         table: view.table.name(),
-        key: view.table.key.clone(),
+        key: view.key(),
         columns: columns_of(view),
         reason,
         writable: view.is_writable(),
@@ -24,7 +37,7 @@ pub fn alter(id: &SubsetId, view: &View, fill: &[(&Column, &str)]) -> Option<Res
     });
     Some(Response::Alter(Alter {
         subset: id.clone(),
-        key: view.table.key.clone(),
+        key: view.key(),
         columns: columns_of(view),
         writable: view.is_writable(),
         foreign_keys: view.foreign_keys().collect(),
@@ -33,7 +46,11 @@ pub fn alter(id: &SubsetId, view: &View, fill: &[(&Column, &str)]) -> Option<Res
 }
 
 fn columns_of(view: &View) -> Vec<ColumnInfo> {
-    let columns = view.columns().map(|column| ColumnInfo {
+    let columns = match &view.plan {
+        Some(plan) => plan.columns.iter().map(|column| &**column).collect(),
+        None => Vec::from_iter(view.columns()),
+    };
+    let columns = columns.into_iter().map(|column| ColumnInfo {
         name: column.name.clone(),
         type_name: column.type_name.clone(),
         base_type: column.base_type.clone(),

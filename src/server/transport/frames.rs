@@ -3,16 +3,18 @@
 use super::batch::Batch;
 use super::outbox::{BATCH_BYTES, Outbox};
 use crate::access::View;
+use crate::catalog::TableOid;
 use crate::log::{Block, Change, Part, Row, name_of, visit_object};
 use crate::postgres::value::push_json_string;
 use crate::protocol::{ChangeKind, MAX_FRAME_BYTES, SubsetId};
+use crate::screen::{Delta, Item, Put};
 use std::io::Write;
 use std::sync::Arc;
 
 const TXN_END: &[u8] = b"]}}";
 const TXN_PART_END: &[u8] = br#"],"more":true}}"#;
 /// What a change has besides its rows and its address, at most.
-const CHANGE_OVERHEAD: usize = 64;
+const CHANGE_OVERHEAD: usize = 80;
 
 /// Some of a row's columns, each by its `"name"` in JSON.
 pub struct Columns(Vec<Vec<u8>>);
@@ -47,6 +49,8 @@ pub struct Shape {
     address: Vec<u8>,
     shown: Option<Columns>,
     key: Columns,
+    /// Its client is told which row each one follows.
+    is_ordered: bool,
 }
 
 impl Shape {
@@ -56,9 +60,10 @@ impl Shape {
         if id.0 != table.0 {
             address.extend([&br#","subset":"#[..], &json_string(&id.0)].concat());
         }
-        let shown = (!view.has_whole_rows())
+        let shown = (!view.has_whole_rows() && view.plan.is_none())
             .then(|| Columns::new(view.columns().map(|column| &column.name)));
-        Shape { address, shown, key: Columns::new(&view.table.key) }
+        let is_ordered = view.plan.as_ref().is_some_and(|plan| !plan.order.is_empty());
+        Shape { address, shown, key: Columns::new(&view.key()), is_ordered }
     }
 
     pub fn row(&self, row: Row<'_>) -> Vec<u8> {
@@ -71,6 +76,11 @@ impl Shape {
         let mut json = Vec::new();
         self.key.pick(row, |piece| json.extend_from_slice(piece));
         json
+    }
+
+    /// The JSON of its `after`.
+    fn place_of<'p>(&self, put: &'p Put) -> Option<&'p [u8]> {
+        self.is_ordered.then(|| put.after.as_ref().map_or(&b"null"[..], |item| &item.key))
     }
 
     #[inline]
@@ -96,9 +106,10 @@ impl Shape {
         &self,
         block: &Arc<Block>,
         change: &Change<'_>,
-        Style { number, is_patch }: Style,
+        Style { number, is_patch, held }: Style<'_>,
         out: &mut Batch,
     ) {
+        let block = Some(block).filter(|_| held.is_none());
         out.own.extend_from_slice(match change.kind {
             ChangeKind::Insert => br#"{"type":"INSERT""#,
             ChangeKind::Update => br#"{"type":"UPDATE""#,
@@ -108,6 +119,9 @@ impl Shape {
         out.own.extend_from_slice(&self.address);
         if let Some(number) = number {
             let _ = write!(out.own, r#","number":{number}"#);
+        }
+        if let Some(HeldRow { after: Some(after) }) = held {
+            out.own.extend([&br#","after":"#[..], after].into_iter().flatten());
         }
         if let Some(prior) = change.prior.filter(|_| is_patch) {
             return self.end_as_patch(block, prior, change.post, out);
@@ -123,7 +137,7 @@ impl Shape {
 
     fn end_as_patch(
         &self,
-        block: &Arc<Block>,
+        block: Option<&Arc<Block>>,
         prior: Row<'_>,
         post: Option<Row<'_>>,
         out: &mut Batch,
@@ -148,9 +162,16 @@ impl Shape {
 
 /// How a connection wants a change written.
 #[derive(Clone, Copy)]
-pub struct Style {
+pub struct Style<'a> {
     pub number: Option<u32>,
     pub is_patch: bool,
+    /// For a screen's row, which is not part of a block.
+    pub held: Option<HeldRow<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct HeldRow<'a> {
+    after: Option<&'a [u8]>,
 }
 
 /// The `TXN` being written.
@@ -168,11 +189,12 @@ impl TxnFrame {
         (block, part): (&Arc<Block>, &Part),
         shape: &Shape,
         change: &Change<'_>,
-        style: Style,
+        style: Style<'_>,
         out: &mut Outbox,
     ) {
         let frame = &mut self.frame;
-        let room = MAX_FRAME_BYTES.saturating_sub(frame.len() + TXN_PART_END.len());
+        let after = style.held.and_then(|held| held.after).map_or(0, <[u8]>::len);
+        let room = MAX_FRAME_BYTES.saturating_sub(frame.len() + after + TXN_PART_END.len());
         if !frame.is_empty() && !shape.fits(change, room) {
             out.push_batch(frame, TXN_PART_END);
             frame.clear();
@@ -181,6 +203,30 @@ impl TxnFrame {
         frame.own.reserve(512);
         frame.own.extend_from_slice(if frame.is_empty() { block.opening(part) } else { b"," });
         shape.push_change(block, change, style, frame);
+    }
+
+    pub fn push_delta(
+        &mut self,
+        part: (&Arc<Block>, &Part),
+        (table, shape): (TableOid, &Shape),
+        delta: &Delta,
+        is_patch: bool,
+        out: &mut Outbox,
+    ) {
+        let mut push = |kind, [prior, post]: [Option<&Arc<Item>>; 2], after| {
+            let [prior, post] = [prior, post].map(|item| item.map(|item| item.row.row()));
+            let style = Style { number: None, is_patch, held: Some(HeldRow { after }) };
+            self.push(part, shape, &Change { kind, table, prior, post }, style, out);
+        };
+        delta.gone.iter().for_each(|item| push(ChangeKind::Delete, [Some(item), None], None));
+        for put in &delta.puts {
+            let kind = if put.prior.is_some() { ChangeKind::Update } else { ChangeKind::Insert };
+            push(
+                kind,
+                [put.prior.as_ref(), Some(&put.post)],
+                shape.place_of(put).filter(|_| put.has_moved),
+            );
+        }
     }
 
     pub fn has_shared_rows(&self) -> bool {
@@ -217,13 +263,15 @@ pub struct SnapshotFrames {
     pub subset: SubsetId,
     gone: Vec<u8>,
     rows: Vec<u8>,
+    after: Vec<u8>,
     /// A frame is due even if it is empty.
     is_owed: bool,
 }
 
 impl SnapshotFrames {
     pub fn new(subset: SubsetId) -> SnapshotFrames {
-        SnapshotFrames { subset, gone: Vec::new(), rows: Vec::new(), is_owed: false }
+        let [gone, rows, after] = Default::default();
+        SnapshotFrames { subset, gone, rows, after, is_owed: false }
     }
 
     /// Writes at least one frame, which tells the client that the subset is loading.
@@ -239,6 +287,17 @@ impl SnapshotFrames {
             return self.push_frame(row, out);
         }
         push_item(&mut self.rows, row);
+    }
+
+    /// For a screen's row.
+    pub fn place(&mut self, shape: &Shape, put: &Put, out: &mut Outbox) {
+        let (row, after) = (put.post.row.row().to_json(), shape.place_of(put));
+        let bytes = self.gone.len() + self.rows.len() + self.after.len();
+        if bytes + row.len() + after.map_or(0, <[u8]>::len) > BATCH_BYTES {
+            self.flush(out);
+        }
+        push_item(&mut self.rows, &row);
+        after.into_iter().for_each(|after| push_item(&mut self.after, after));
     }
 
     pub fn remove(&mut self, key: &[u8], out: &mut Outbox) {
@@ -264,6 +323,7 @@ impl SnapshotFrames {
             self.push_frame(&self.rows, out);
             self.gone.clear();
             self.rows.clear();
+            self.after.clear();
         }
     }
 
@@ -272,7 +332,11 @@ impl SnapshotFrames {
             (br#"{"type":"SNAPSHOT","payload":{"subset":"#, json_string(&self.subset.0));
         let gone: &[&[u8]] =
             if self.gone.is_empty() { &[] } else { &[br#","gone":["#, &self.gone, b"]"] };
-        out.push_text(&[&[&opening[..], &subset], gone, &[br#","rows":["#, rows, b"]}}"]].concat());
+        let after: &[&[u8]] =
+            if self.after.is_empty() { &[] } else { &[br#","after":["#, &self.after, b"]"] };
+        out.push_text(
+            &[&[&opening[..], &subset], gone, after, &[br#","rows":["#, rows, b"]}}"]].concat(),
+        );
     }
 }
 

@@ -2,10 +2,12 @@
 
 use crate::access::Identity;
 use crate::catalog::Catalog;
-use crate::protocol::{ProtocolError, ResetReason};
-use crate::server::subset::feed::Feed;
+use crate::protocol::{MAX_SCREEN_BYTES, ProtocolError, ResetReason, SubsetId};
+use crate::server::subset::feed::{Feed, Goal};
 use crate::server::subset::filter_state::Quota;
 use crate::server::subset::job::{Horizon, Job, JobId, Outcome, Reached, Ticket, Work};
+use crate::server::subset::member::Held;
+use crate::server::subset::screens;
 use crate::server::subset::subscription::{Need, Phase, Subscription, Waiting};
 use crate::server::subset::subscriptions::Subscriptions;
 use crate::server::transport::outbox::Outbox;
@@ -27,7 +29,7 @@ pub struct Jobs {
     running: Vec<Running>,
     started: u64,
     /// They are taken in together, since each time the feed goes back in the log.
-    outcomes: Vec<(Ticket, Box<Outcome>)>,
+    outcomes: Vec<(Ticket, Option<SubsetId>, Outcome)>,
     /// The connection's claims have changed since a running job started.
     pub have_old_claims: bool,
 }
@@ -39,6 +41,26 @@ struct Running {
     begun: usize,
 }
 
+/// The kinds of [`Work`].
+#[derive(Clone, Copy, PartialEq)]
+enum Sort {
+    Load,
+    Amend,
+    Screens,
+}
+
+fn wants_a_job(subscription: &Subscription) -> bool {
+    subscription.waiting().is_some_and(Waiting::wants_a_job)
+}
+
+fn sort_of(subscription: &Subscription) -> Sort {
+    match subscription.waiting().map(|waiting| &waiting.need) {
+        _ if subscription.member.is_some() => Sort::Screens,
+        Some(Need::Rows(_)) => Sort::Load,
+        _ => Sort::Amend,
+    }
+}
+
 pub fn is_slow(waiting: &Waiting) -> bool {
     waiting.ticks >= SLOW_TICKS
 }
@@ -48,26 +70,21 @@ impl Jobs {
         subscriptions.waiting().any(Waiting::wants_a_job) && self.running.len() < MAX_JOBS
     }
 
-    pub fn start_next(
-        &mut self,
-        subscriptions: &mut Subscriptions,
-        identity: &Arc<Identity>,
-    ) -> Option<Job> {
-        let first = subscriptions.waiting().find(|waiting| waiting.wants_a_job());
-        let is_load =
-            matches!(first.filter(|_| self.can_start(subscriptions))?.need, Need::Rows(_));
+    pub fn start_next(&mut self, feed: &mut Feed, identity: &Arc<Identity>) -> Option<Job> {
+        let Feed { subscriptions, goal, .. } = feed;
+        if !self.can_start(subscriptions) {
+            return None;
+        }
+        let sort = sort_of(subscriptions.iter().find(|it| wants_a_job(it))?);
         let quota = subscriptions.quota.clone();
         let work = subscriptions.edit(|all| {
-            let fits = |waiting: &Waiting| {
-                waiting.wants_a_job() && matches!(waiting.need, Need::Rows(_)) == is_load
-            };
-            let due =
-                all.iter_mut().filter(|subscription| subscription.waiting().is_some_and(fits));
-            let due = due.take(MAX_TASKS);
-            if is_load {
-                Work::Load(due.filter_map(Subscription::task).collect(), quota)
-            } else {
-                amendments(due)
+            let due = all.iter_mut().filter(|it| wants_a_job(it) && sort_of(it) == sort);
+            match sort {
+                Sort::Load => {
+                    Work::Load(due.take(MAX_TASKS).filter_map(Subscription::task).collect(), quota)
+                }
+                Sort::Amend => amendments(due.take(MAX_TASKS)),
+                Sort::Screens => screen_tasks(all, goal.as_ref()),
             }
         });
         self.started += 1;
@@ -76,8 +93,9 @@ impl Jobs {
         Some(Job { id, identity: identity.clone(), work })
     }
 
-    pub fn note_outcome(&mut self, ticket: Ticket, outcome: Box<Outcome>) {
-        self.outcomes.push((ticket, outcome));
+    /// The members of a screen, which share a ticket, are told apart by `id`.
+    pub fn note_outcome(&mut self, ticket: Ticket, id: Option<SubsetId>, outcome: Outcome) {
+        self.outcomes.push((ticket, id, outcome));
     }
 
     /// What it has left undone goes to another.
@@ -118,14 +136,15 @@ impl Jobs {
         let has_outcomes = !outcomes.is_empty();
         feed.subscriptions.retain(out, |subscription, role, out| {
             let Some(ticket) = subscription.ticket() else { return Ok(()) };
-            let Some(place) = outcomes.iter().position(|(its_ticket, _)| its_ticket == ticket)
-            else {
+            let Some(place) = outcomes.iter().position(|(its_ticket, id, _)| {
+                its_ticket == ticket && id.as_ref().is_none_or(|id| *id == subscription.id)
+            }) else {
                 if released.contains(ticket) {
                     subscription.leave_job();
                 }
                 return Ok(());
             };
-            reached.extend(take_in(*outcomes.swap_remove(place).1, subscription, &quota)?);
+            reached.extend(take_in(outcomes.swap_remove(place).2, subscription, &quota)?);
             if self.have_old_claims {
                 subscription.doubt_claims();
             }
@@ -160,6 +179,21 @@ fn amendments<'a>(due: impl Iterator<Item = &'a mut Subscription>) -> Work {
     Work::Amend(tasks, horizon)
 }
 
+fn screen_tasks(all: &mut [Subscription], goal: Option<&Goal>) -> Work {
+    let is_due = |screen: &[Subscription]| screen.iter().any(wants_a_job);
+    let others = screens::each(all).filter(|screen| !is_due(screen)).flatten();
+    let room = MAX_SCREEN_BYTES.saturating_sub(screens::bytes(others));
+    // The present was read for the `SUBSCRIBE`, which will do unless time has passed since.
+    let is_new = |member: &Subscription| {
+        member.setbacks == 0 && member.waiting().is_some_and(|it| it.ticks == 0)
+    };
+    let are_new = screens::each(all).filter(|screen| is_due(screen)).flatten().all(is_new);
+    let horizon =
+        goal.filter(|goal| are_new && !goal.references.is_empty()).map(|goal| goal.horizon);
+    let due = screens::each_mut(all).filter(|screen| is_due(screen)).take(MAX_TASKS);
+    Work::Screens(due.map(screens::task).collect(), horizon, room)
+}
+
 /// Returns where the feed must take the subset up, if it now can.
 fn take_in(
     outcome: Outcome,
@@ -178,7 +212,13 @@ fn take_in(
             reached
         }
         Outcome::Amended(filter, reached) => {
-            subscription.filter_state.set(filter, quota)?;
+            subscription.set_filter(filter, quota)?;
+            reached
+        }
+        Outcome::Shown(view, filter, node, reached) => {
+            subscription.set_view(view);
+            filter.map(|filter| subscription.set_filter(filter, quota)).transpose()?;
+            subscription.hold(Held::Node(node));
             reached
         }
         Outcome::Refused(refusal) => return Err(refusal),

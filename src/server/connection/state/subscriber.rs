@@ -2,17 +2,18 @@
 
 use super::Action;
 use super::jobs::{Jobs, is_slow};
-use crate::access::{Identity, Signer};
+use crate::access::{Identity, Signer, View};
 use crate::catalog::Catalog;
 use crate::fanout::Head;
 use crate::filter::Directory;
 use crate::log::{Block, Commit, Cut, Offset};
 use crate::offload::SMALL_BYTES;
-use crate::protocol::{Lsn, ProtocolError, ResetReason, SubsetId};
+use crate::protocol::{Lsn, ResetReason, SubsetId};
 use crate::server::subset::feed::{Feed, Pause};
 use crate::server::subset::filter_state::{FilterState, Quota};
-use crate::server::subset::job::{Horizon, Report, Revalidated, Step, Ticket};
-use crate::server::subset::subscription::{Owed, Phase, Subscription, Waiting};
+use crate::server::subset::job::{Horizon, Report, Revalidated, Step, Steps, Ticket};
+use crate::server::subset::screens;
+use crate::server::subset::subscription::{Need, Owed, Phase, Subscription, Waiting};
 use crate::server::subset::subscriptions::{Occasion, Subscriptions};
 use crate::server::transport::frames::SnapshotFrames;
 use crate::server::transport::outbox::Outbox;
@@ -133,7 +134,19 @@ impl Subscriber {
         if let Some(resumed) = resumed {
             (self.feed.position, self.has_old_handles) = resumed;
         }
-        self.feed.subscriptions.edit(|all| *all = subscriptions);
+        self.feed.subscriptions.edit(|all| {
+            *all = subscriptions;
+            // Those of a screen that resumes. Until they are told, they would hold the feed.
+            for subscription in all.iter_mut() {
+                if let Some(Waiting {
+                    need: Need::Difference { from, .. }, is_trusted: true, ..
+                }) = subscription.waiting()
+                {
+                    subscription.await_difference(from.clone(), out);
+                }
+            }
+            screens::align(all, out);
+        });
         match horizon {
             Some(horizon) => self.feed.aim_at(horizon).references.push(reference),
             None => {
@@ -226,7 +239,7 @@ impl Subscriber {
         let needs = self.feed.subscriptions.needs();
         if needs.revalidation {
             Some(Action::Revalidate)
-        } else if let Some(job) = self.jobs.start_next(&mut self.feed.subscriptions, identity) {
+        } else if let Some(job) = self.jobs.start_next(&mut self.feed, identity) {
             Some(Action::Start(Box::new(job)))
         } else if needs.job {
             Some(Action::Hold)
@@ -244,7 +257,7 @@ impl Subscriber {
                 return Ok(());
             };
             match (filter, subscription.filter_state.known_mut()) {
-                (Some(filter), _) => subscription.filter_state.set(filter, &quota)?,
+                (Some(filter), _) => subscription.set_filter(filter, &quota)?,
                 (None, Some(known)) => known.is_doubted = false,
                 (None, None) => {}
             }
@@ -260,17 +273,19 @@ impl Subscriber {
     pub fn stepped(
         &mut self,
         commit: &Commit,
-        steps: HashMap<SubsetId, Result<Step, ProtocolError>>,
+        Steps { mut of_sets, of_screens, failures }: Steps,
         out: &mut Outbox,
     ) {
-        let failures =
-            steps.iter().filter_map(|(id, step)| Some((id.clone(), step.as_ref().err()?.clone())));
-        self.feed.subscriptions.fall_behind(failures.collect(), commit, self.feed.position, out);
-        let (quota, mut steps, mut is_amended) =
-            (self.feed.subscriptions.quota.clone(), steps, false);
+        self.feed.subscriptions.note_next(of_screens);
+        self.feed.subscriptions.fall_behind(failures, commit, self.feed.position, out);
+        if of_sets.is_empty() {
+            return;
+        }
+        let (quota, mut is_amended) = (self.feed.subscriptions.quota.clone(), false);
         self.feed.subscriptions.retain(out, |subscription, _, out| {
-            let step = steps.remove(&subscription.id).filter(|_| subscription.waiting().is_none());
-            let Some(Ok(Step { transition, memberships })) = step else { return Ok(()) };
+            let step =
+                of_sets.remove(&subscription.id).filter(|_| subscription.waiting().is_none());
+            let Some(Step { transition, memberships }) = step else { return Ok(()) };
             subscription.filter_state.step(transition, commit.lsn, &quota)?;
             if let Some(memberships) = &memberships {
                 let mut frames = SnapshotFrames::announced(subscription.id.clone());
@@ -302,13 +317,25 @@ impl Subscriber {
     }
 
     pub fn report(&mut self, report: Report, catalog: &Arc<Catalog>, out: &mut Outbox) {
+        let subscriptions = &mut self.feed.subscriptions;
         match report {
             Report::Started(ticket, view) => {
-                self.feed
-                    .subscriptions
-                    .with_ticket(&ticket, |subscription| subscription.announce(*view, out));
+                subscriptions.with_ticket(&ticket, |own| own.announce(View::clone(&view), out));
             }
-            Report::Done(ticket, outcome) => self.jobs.note_outcome(ticket, outcome),
+            Report::MemberStarted(ticket, id, view, reason) => {
+                subscriptions.with_ticket(&ticket, |member| {
+                    if member.id == id {
+                        member.start_over(reason);
+                        member.announce(View::clone(&view), out);
+                    }
+                });
+            }
+            Report::Done(ticket, outcome) => self.jobs.note_outcome(ticket, None, *outcome),
+            Report::ScreenDone(ticket, outcomes) => {
+                for (id, outcome) in outcomes {
+                    self.jobs.note_outcome(ticket.clone(), Some(id), outcome);
+                }
+            }
             Report::Ended(id) => self.jobs.end(id, &mut self.feed, catalog, out),
         }
     }
@@ -316,8 +343,8 @@ impl Subscriber {
     /// Whether frames that a job has made are still to be sent.
     pub fn takes_frames(&mut self, ticket: &Ticket) -> bool {
         let note =
-            |subscription: &mut Subscription| subscription.waiting_mut().map(Waiting::note_frames);
-        self.feed.subscriptions.with_ticket(ticket, note).is_some()
+            |own: &mut Subscription| own.waiting_mut().into_iter().for_each(Waiting::note_frames);
+        self.feed.subscriptions.with_ticket(ticket, note)
     }
 
     /// A client that sends no `ref` would take any `READY` for its answer, so only a lock is reason

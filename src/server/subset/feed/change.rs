@@ -22,7 +22,10 @@ impl Feed {
         change: &Change<'_>,
         out: &mut Outbox,
     ) {
+        let is_member = self.subscriptions.get(place).member.is_some();
         let is_due = match pass {
+            Pass::Prescan if is_member => return self.prescan_member(part, place, change),
+            _ if is_member => false,
             Pass::Prescan => self.prescan_change(part, place, change),
             Pass::Amending => {
                 let subscription = self.subscriptions.get(place);
@@ -53,7 +56,8 @@ impl Feed {
             }
             (Ok(Some(seen)), Pass::Delivering) => {
                 let number = self.subscriptions.numbered_at.map(|_| self.changes_before + 1);
-                let style = Style { number, is_patch: self.subscriptions.options.patches };
+                let style =
+                    Style { number, is_patch: self.subscriptions.options.patches, held: None };
                 self.txn.push((block, part), subscription.shape(), &seen, style, out)
             }
         }
@@ -74,6 +78,50 @@ impl Feed {
             self.prescan.note(place, Finding::Step);
         }
         (filter.program.can_fault || filter.fetches_parents()) && !self.prescan.has_settled(place)
+    }
+
+    /// Without its rows' parents, a filter errs towards a step, which then has them.
+    fn prescan_member(&mut self, part: &Part, place: usize, change: &Change<'_>) {
+        let subscription = self.subscriptions.get(place);
+        if self.prescan.has_settled(place) || subscription.has_found(&part.commit) {
+            return;
+        }
+        let filter = subscription.filter_state.filter();
+        let passes =
+            |row: Row<'_>| filter.map_or(Some(true), |it| it.admits(row, ParentsAt::none()).ok());
+        if filter.is_some_and(|filter| filter.is_touched_by(change, ParentsAt::none())) {
+            self.prescan.note(place, Finding::Step);
+        } else if change.table == subscription.view().table.oid
+            && subscription.node().is_some_and(|node| node.is_touched_by(change, passes))
+        {
+            self.prescan.note(place, Finding::Rows);
+        }
+    }
+
+    /// What the transaction does to the screens that are live, or else to those that are loading.
+    pub(super) fn send_deltas(
+        &mut self,
+        pass: Pass,
+        (block, part): (&Arc<Block>, &Part),
+        out: &mut Outbox,
+    ) {
+        for (subscription, delta) in self.subscriptions.deltas(&part.commit) {
+            let shape = subscription.shape();
+            match (pass, subscription.is_live()) {
+                (Pass::Delivering, true) => {
+                    let (table, is_patch) =
+                        (subscription.view().table.oid, self.subscriptions.options.patches);
+                    self.txn.push_delta((block, part), (table, shape), delta, is_patch, out);
+                }
+                (Pass::Amending, false) => {
+                    let mut frames = SnapshotFrames::new(subscription.id.clone());
+                    delta.gone.iter().for_each(|item| frames.remove(&item.key, out));
+                    delta.puts.iter().for_each(|put| frames.place(shape, put, out));
+                    frames.flush(out);
+                }
+                _ => {}
+            }
+        }
     }
 
     pub(super) fn flush_amendment(&mut self, out: &mut Outbox) {

@@ -171,18 +171,23 @@ impl Feed {
             }
             Pass::Amending => {
                 self.flush_amendment(out);
+                self.send_deltas(pass, (block, part), out);
                 self.subscriptions.note_amended(part.commit.lsn);
                 Some(Pass::Delivering)
             }
             Pass::Delivering => {
+                self.send_deltas(pass, (block, part), out);
                 self.txn.finish((block, part), out);
                 self.position = self.position.max(part.commit.lsn);
                 self.subscriptions.end_steps(part.commit.lsn);
-                return self.prescan.conclude(
+                let can_go_on = self.prescan.conclude(
                     &mut self.subscriptions,
                     (&part.commit, self.position),
                     out,
                 );
+                // Last, since it may end a subset, and findings go by the subsets' places.
+                self.subscriptions.advance_screens(&part.commit, out);
+                return can_go_on;
             }
         };
         self.next_part = open.first_part;

@@ -3,6 +3,7 @@
 
 mod changes;
 mod rows;
+mod screen;
 
 use crate::access::{Fingerprint, Receipt, Selection, View};
 use crate::log::{Gap, GapKind};
@@ -41,6 +42,8 @@ pub enum Start {
     Load(View, ResetReason),
     /// The receipt says what the client has.
     Resume(View, Receipt),
+    /// Likewise, and it gets the difference to the present in place of the transactions.
+    Amend(View, Receipt),
 }
 
 pub enum Interruption {
@@ -64,7 +67,12 @@ pub enum Recovery {
 }
 
 pub fn of(selection: &Selection) -> &'static dyn Kind {
-    if selection.with_rows { &rows::Rows } else { &changes::Changes }
+    match selection {
+        Selection { parent: Some(_), .. } => &screen::Screen { has_parent: true },
+        Selection { clauses: Some(_), .. } => &screen::Screen { has_parent: false },
+        Selection { with_rows: true, .. } => &rows::Rows,
+        Selection { with_rows: false, .. } => &changes::Changes,
+    }
 }
 
 /// For a subset that has yet to be live. Whatever its kind, it has nothing to lose by starting again.

@@ -184,7 +184,7 @@ fn load(program: &Arc<Program>, cell: &str, count: fn(TableOid) -> usize) -> Opt
 }
 
 fn assert_index_misses_nothing(filter: &Filter, items: &[Vec<u8>]) {
-    if let Ok(interests) = Interests::of(filter) {
+    if let Ok(interests) = Interests::of(filter, true) {
         assert_interests_miss_nothing(&interests, filter, items);
     }
 }
@@ -216,7 +216,7 @@ fn assert_sets_follow_an_insert(later: &Filter, cell: &str, items: &[Vec<u8>]) {
     let is_same = transition.changes.iter().flatten().all(|changed| changed.keys.is_empty());
     assert!(is_touched || is_same, "a change of the sets would go unnoticed");
     if let Ok(interests) =
-        Interests::of(&earlier).and_then(|interests| interests.after(&transition))
+        Interests::of(&earlier, true).and_then(|interests| interests.after(&transition))
     {
         assert_interests_miss_nothing(&interests, later, items);
     }

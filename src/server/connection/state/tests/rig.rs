@@ -12,7 +12,9 @@ use crate::protocol::{
 use crate::server::connection::state::{Action, Admitted, Connection, Subscriber};
 use crate::server::metrics::Metrics;
 use crate::server::subset::filter_state::{FilterState, Quota};
-use crate::server::subset::job::{Horizon, Job, Outcome, Reached, Report, Task, Ticket, Work};
+use crate::server::subset::job::{
+    Horizon, Job, Outcome, Reached, Report, Steps, Task, Ticket, Work,
+};
 use crate::server::subset::subscription::{Need, Phase, Subscription};
 use crate::server::transport::outbox::Outbox;
 use serde_json::value::RawValue;
@@ -42,6 +44,7 @@ fn tasks(job: &Job) -> Vec<&Task> {
     match &job.work {
         Work::Load(tasks, _) => tasks.iter().collect(),
         Work::Amend(tasks, _) => tasks.iter().map(|(task, ..)| task).collect(),
+        Work::Screens(..) => Vec::new(),
     }
 }
 
@@ -231,8 +234,9 @@ impl Rig {
     }
 
     pub fn fail_step(&mut self, commit: &Commit, id: &str) {
-        let failure = (SubsetId(id.into()), Err(Code::Unavailable.because("late")));
-        self.state.subscriber.as_mut().unwrap().stepped(commit, [failure].into(), &mut self.out);
+        let failure = (SubsetId(id.into()), Code::Unavailable.because("late"));
+        let steps = Steps { failures: [failure].into(), ..Steps::default() };
+        self.state.subscriber.as_mut().unwrap().stepped(commit, steps, &mut self.out);
     }
 
     pub fn heard(&mut self) -> Vec<String> {
@@ -289,9 +293,12 @@ impl Rig {
         });
         let outcome = match &job.work {
             Work::Amend(..) => Outcome::Amended(filter.unwrap(), reached),
+            Work::Screens(..) => unreachable!("a screen has no tasks of this kind"),
             Work::Load(_, quota) => {
                 let mut filter_state = FilterState::Everything;
-                filter.into_iter().for_each(|filter| filter_state.set(filter, quota).unwrap());
+                filter
+                    .into_iter()
+                    .for_each(|filter| filter_state.set(filter, &task.view, quota).unwrap());
                 Outcome::Loaded(filter_state, reached)
             }
         };

@@ -1,0 +1,150 @@
+//! A screen at a position: from one at another position and the log, and only otherwise from Postgres.
+
+mod reader;
+mod sharing;
+mod signed_rows;
+
+pub use reader::Reader;
+pub(super) use sharing::Screens;
+
+use super::{Queries, QueryError};
+use crate::access::View;
+use crate::filter::Transition;
+use crate::log::{Cut, Row};
+use crate::offload::offload;
+use crate::protocol::Lsn;
+use crate::screen::{Delta, Draft, Node, Plan};
+use std::sync::{Arc, Weak};
+
+/// One subset of a screen. Parents come before their children.
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub view: &'a View,
+    /// Its place among the members.
+    pub parent: Option<usize>,
+    /// Of its filter, from the position of `base` to the one that is wanted.
+    pub transition: Option<&'a Transition>,
+    pub base: Option<&'a Arc<Node>>,
+}
+
+#[derive(Clone)]
+pub struct Advanced {
+    pub node: Arc<Node>,
+    /// From the base that it was made from, if there was one.
+    delta: Option<(Weak<Node>, Arc<Delta>)>,
+}
+
+/// With the place of the member that was being worked on.
+pub type MemberError = (usize, QueryError);
+
+impl Member<'_> {
+    fn plan(&self) -> &Arc<Plan> {
+        self.view.plan.as_ref().expect("only subsets with a plan are in a screen")
+    }
+}
+
+impl Advanced {
+    /// What takes a client there from the rows that it has.
+    pub fn delta_from(&self, held: Option<&Arc<Node>>) -> Arc<Delta> {
+        match (held, &self.delta) {
+            (Some(held), _) if Arc::ptr_eq(held, &self.node) => Arc::default(),
+            (Some(held), Some((base, delta))) if base.as_ptr() == Arc::as_ptr(held) => {
+                delta.clone()
+            }
+            _ => Delta::between(held.map(Arc::as_ref), &self.node).into(),
+        }
+    }
+}
+
+impl Queries {
+    /// The members' bases are at the first position, which may be the later one.
+    pub async fn screen_between(
+        &self,
+        reader: &mut Reader<'_>,
+        members: &[Member<'_>],
+        positions: [Lsn; 2],
+    ) -> Result<Vec<Advanced>, MemberError> {
+        let mut done = Vec::<Advanced>::new();
+        for (place, member) in members.iter().enumerate() {
+            let parent = member.parent.map(|parent| &done[parent]);
+            let advanced = self.advance(reader, member, parent, positions).await;
+            done.push(advanced.map_err(|error| (place, error))?);
+        }
+        Ok(done)
+    }
+
+    async fn advance(
+        &self,
+        reader: &mut Reader<'_>,
+        member: &Member<'_>,
+        parent: Option<&Advanced>,
+        positions @ [_, to]: [Lsn; 2],
+    ) -> Result<Advanced, QueryError> {
+        use QueryError::{Altered, Fault, Overtaken, TooMuch};
+        let followed = match self.draft_from_base(reader, member, parent, positions).await {
+            Err(TooMuch | Altered | Overtaken | Fault) => None,
+            followed => followed?,
+        };
+        let base = member.base.filter(|_| followed.is_some());
+        let mut draft = match (followed, base) {
+            (Some(draft), Some(base)) if draft.is_untouched() => {
+                let delta = Some((Arc::downgrade(base), Arc::default()));
+                return Ok(Advanced { node: base.clone(), delta });
+            }
+            (Some(draft), _) => draft,
+            (None, _) => {
+                let parents = parent.iter().flat_map(|parent| parent.node.rows());
+                Draft::new(member.plan(), None, parents.map(|row| (row, 1)))?
+            }
+        };
+        if !draft.reading.is_empty() {
+            let (rows, lost) = Box::pin(reader.read(member, &draft.reading, to)).await?;
+            let bytes = rows.iter().map(|row| 8 * row.memory()).sum();
+            let take = |comparer: &_| draft.with_answer(&rows, &lost, comparer);
+            draft = reader.with_ranks(member.view, bytes, take).await?;
+        }
+        let finish = || {
+            let (node, delta) = draft.finish(base.map(Arc::as_ref)).map_err(QueryError::Refused)?;
+            let delta = member.base.map(|held| {
+                let delta = delta.unwrap_or_else(|| Delta::between(Some(held), &node));
+                (Arc::downgrade(held), delta.into())
+            });
+            Ok(Advanced { node: node.into(), delta })
+        };
+        offload(reader.asker.user(), member.base.map_or(0, |base| base.cost_bytes()), finish).await
+    }
+
+    /// `None` if it is better read anew.
+    async fn draft_from_base(
+        &self,
+        reader: &mut Reader<'_>,
+        member: &Member<'_>,
+        parent: Option<&Advanced>,
+        positions: [Lsn; 2],
+    ) -> Result<Option<Draft>, QueryError> {
+        let plan = member.plan();
+        let Some(base) = member.base.filter(|base| base.plan.identity == plan.identity) else {
+            return Ok(None);
+        };
+        let parents = match parent.map(|parent| &parent.delta) {
+            Some(None) => return Ok(None),
+            delta => delta.into_iter().flatten().flat_map(|(_, delta)| delta.signed_items()),
+        };
+        // A membership can bring any number of rows, of which a screen shows few.
+        if plan.totals.is_none() && member.transition.is_some_and(Transition::changes_a_membership)
+        {
+            return Ok(None);
+        }
+        let draft = Draft::new(plan, Some(base), parents)?;
+        let (wants, cuts) = (|row: Row<'_>| draft.takes(row), positions.map(Cut::at));
+        let interests = base.interests().map(|interests| interests.cloned().collect());
+        let rows =
+            self.signed_rows(reader.asker, member, (&wants, interests), cuts.each_ref()).await?;
+        if rows.is_empty() && draft.is_untouched() {
+            return Ok(Some(draft));
+        }
+        let bytes = base.bytes + rows.iter().map(|(row, _)| 8 * row.memory()).sum::<usize>();
+        let take = |comparer: &_| draft.with_changes(&rows, comparer);
+        reader.with_ranks(member.view, bytes, take).await.map(Some)
+    }
+}

@@ -1,0 +1,213 @@
+//! What one screen reads from Postgres, as its user and in one snapshot, which begins at the first need.
+
+use super::Member;
+use crate::access::{Selection, View};
+use crate::filter::{Fault, Filter};
+use crate::log::{Cut, Row, RowBuf};
+use crate::offload::offload;
+use crate::pool::Pool;
+use crate::postgres::value::{Encoding, RowEncoder};
+use crate::protocol::{Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
+use crate::query::scan::STREAM_TIMEOUT;
+use crate::query::{Asker, Queries, QueryError};
+use crate::screen::sql::{self, Query, Since};
+use crate::screen::{
+    BYTES_PER_SQL_BYTE, Comparer, Draft, Reading, too_many_bytes, too_many_groups,
+};
+use crate::snapshot::Snapshot;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// Further behind, one difference for all that has happened since is quicker than a query for each step.
+const MAX_LAG_TO_READ: Duration = Duration::from_millis(100);
+/// Postgres is told the keys of those rows.
+const MAX_ROWS_SINCE: usize = 50_000;
+
+pub struct Reader<'a> {
+    queries: &'a Queries,
+    pub(super) asker: &'a Asker,
+    pool: &'a Pool,
+    subsets: Vec<(&'a View, &'a Selection)>,
+    open: Option<(Snapshot, Cut)>,
+    /// Its screen has lately been too slow for the stream to wait for.
+    pub(super) is_barred: bool,
+}
+
+impl Queries {
+    /// For a job.
+    pub fn reader<'a>(
+        &'a self,
+        asker: &'a Asker,
+        subsets: Vec<(&'a View, &'a Selection)>,
+    ) -> Reader<'a> {
+        Reader {
+            queries: self,
+            asker,
+            pool: &self.snapshots,
+            subsets,
+            open: None,
+            is_barred: false,
+        }
+    }
+
+    pub fn reader_for_a_step<'a>(
+        &'a self,
+        asker: &'a Asker,
+        subsets: Vec<(&'a View, &'a Selection)>,
+    ) -> Reader<'a> {
+        Reader { pool: &self.steps, ..self.reader(asker, subsets) }
+    }
+}
+
+impl Reader<'_> {
+    pub fn is_open(&self) -> bool {
+        self.open.is_some()
+    }
+
+    /// `filter` has no sets yet.
+    pub async fn filter_at(
+        &mut self,
+        view: &View,
+        filter: Filter,
+        at: Lsn,
+    ) -> Result<Filter, QueryError> {
+        if filter.program.sets.is_empty() {
+            return Ok(filter);
+        }
+        let (queries, asker) = (self.queries, self.asker);
+        let (snapshot, cut) = self.open().await?;
+        let filter = queries.filter_in(snapshot, filter).await;
+        let filter = filter.map_err(|error| explained(error, snapshot, view))?;
+        Ok(queries.transition(asker, &filter, [cut, &Cut::at(at)], false).await?.after)
+    }
+
+    /// Call it unless a query may be under way, which dropping it cancels.
+    pub fn end(&mut self) {
+        if let Some((snapshot, _)) = self.open.take() {
+            tokio::spawn(snapshot.end());
+        }
+    }
+
+    /// Postgres's answer, and the rows that were there at the position and are not in it.
+    pub(super) async fn read(
+        &mut self,
+        member: &Member<'_>,
+        reading: &Reading,
+        at: Lsn,
+    ) -> Result<(Vec<RowBuf>, Vec<RowBuf>), QueryError> {
+        let (queries, asker, plan) = (self.queries, self.asker, member.plan());
+        let (at, cut) = (Cut::at(at), self.open().await?.1.clone());
+        let mut transition = None;
+        if let Some(own) = member.transition {
+            transition = Some(queries.transition(asker, &own.after, [&at, &cut], true).await?);
+        }
+        let onward = Member { transition: transition.as_ref(), ..*member };
+        let wants = |row: Row<'_>| reading.covers(plan, row);
+        let interests = plan.has_parent().then(Vec::new);
+        let rows = queries.signed_rows(asker, &onward, (&wants, interests), [&at, &cut]).await?;
+        if rows.len() > MAX_ROWS_SINCE {
+            return Err(QueryError::TooMuch);
+        }
+        let mut since = Since::default();
+        for (row, sign) in rows {
+            if sign > 0 { &mut since.gained } else { &mut since.lost }.push(row);
+        }
+        let query = sql::reading(plan, &member.view.condition_sql(), reading, &since)?;
+        Ok((self.select(member.view, query).await?, since.lost))
+    }
+
+    /// Does the work again until Postgres has ranked all that only it can order. `bytes` is its size.
+    pub(super) async fn with_ranks(
+        &mut self,
+        view: &View,
+        bytes: usize,
+        work: impl Fn(&Comparer) -> Result<Draft, Fault>,
+    ) -> Result<Draft, QueryError> {
+        let mut comparer = Comparer::default();
+        loop {
+            let (work, comparer) = (&work, &mut comparer);
+            let attempt = || (work(comparer), comparer.take_questions());
+            let (draft, questions) =
+                offload(self.asker.user(), bytes / BYTES_PER_SQL_BYTE, attempt).await;
+            if questions.is_empty() {
+                return Ok(draft?);
+            }
+            for (term, values) in questions {
+                let encoder = RowEncoder::new([("rank", &Encoding::Number)]);
+                let query =
+                    Query { sql: sql::ranking(&term, &values)?, encoder, has_groups: false };
+                let rank =
+                    |row: &RowBuf| str::from_utf8(row.row().values().next()??).ok()?.parse().ok();
+                let ranks = Box::pin(self.select(view, query)).await?;
+                let ranks = ranks.iter().map(rank).collect::<Option<Vec<i64>>>();
+                let ranks = ranks.filter(|ranks| ranks.len() == values.len()).ok_or(Fault)?;
+                comparer.answer(term, values.into_iter().zip(ranks));
+            }
+        }
+    }
+
+    async fn select(&mut self, view: &View, query: Query) -> Result<Vec<RowBuf>, QueryError> {
+        self.open().await?;
+        // Taken out, so that a query that is given up does not outlive its snapshot.
+        let (mut snapshot, cut) = self.open.take().expect("it was just opened");
+        let read = async {
+            let mut rows = snapshot.select(view.role(), &query.sql, query.encoder).await?;
+            let (mut found, mut bytes) = (Vec::new(), 0);
+            while let Some(row) = rows.next_row().await?.map(Row::to_buf) {
+                bytes += row.memory();
+                if bytes > MAX_SCREEN_BYTES {
+                    let has_too_many = query.has_groups && found.len() > MAX_GROUPS;
+                    return Err(QueryError::Refused(if has_too_many {
+                        too_many_groups()
+                    } else {
+                        too_many_bytes()
+                    }));
+                }
+                found.push(row);
+            }
+            Ok(found)
+        };
+        let found = read.await.map_err(|error| explained(error, &snapshot, view))?;
+        self.open = Some((snapshot, cut));
+        Ok(found)
+    }
+
+    async fn open(&mut self) -> Result<&mut (Snapshot, Cut), QueryError> {
+        if self.open.is_none() {
+            Box::pin(self.begin()).await?;
+        }
+        Ok(self.open.as_mut().expect("it has begun"))
+    }
+
+    async fn begin(&mut self) -> Result<(), QueryError> {
+        let Reader { queries, asker, pool, .. } = *self;
+        if asker.is_in_a_hurry() && (self.is_barred || asker.lag > MAX_LAG_TO_READ) {
+            return Err(QueryError::Late);
+        }
+        let tables = self.subsets.iter().flat_map(|(view, _)| view.tables()).collect();
+        let (snapshot, cut, reading) =
+            queries.snapshot_from(pool, asker.identity.as_ref(), tables).await?;
+        let holds = |(view, selection): &(&View, &Selection)| {
+            view.holds_under(&reading.catalog, selection, view.role())
+        };
+        let reach = || queries.source.fanout.reach(reading.lsn);
+        let outcome = match self.subsets.iter().all(holds) {
+            true => timeout(STREAM_TIMEOUT, reach()).await.map(drop).map_err(|_| QueryError::Late),
+            false => Err(QueryError::Altered),
+        };
+        self.open = Some((snapshot, cut));
+        if outcome.is_err() {
+            self.end();
+        }
+        outcome
+    }
+}
+
+fn explained(error: QueryError, snapshot: &Snapshot, view: &View) -> QueryError {
+    match error {
+        QueryError::Failed(error) => {
+            snapshot.refusal_of(error, view).map_or_else(QueryError::Failed, QueryError::Refused)
+        }
+        other => other,
+    }
+}

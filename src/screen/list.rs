@@ -1,0 +1,133 @@
+//! The rows of one parent, or of a subset without one, in order from the first up to a frontier.
+
+use super::order::Comparer;
+use super::plan::Plan;
+use crate::filter::{Fault, Value};
+use crate::log::{Row, RowBuf};
+use foldhash::HashMap;
+use std::sync::Arc;
+
+/// What holding a row takes besides its text.
+pub const ITEM_BYTES: usize = 192;
+/// For a longer list, Postgres is first asked only whether new rows come before the frontier.
+const FEW_ROWS: usize = 256;
+
+pub struct Item {
+    pub row: RowBuf,
+    /// As a JSON object.
+    pub key: Box<[u8]>,
+    pub(super) place: Box<[Value]>,
+}
+
+#[derive(Default, Clone)]
+pub struct List {
+    pub items: Vec<Arc<Item>>,
+    /// It has every row up to this one, which may since have gone. `None` if it has them all.
+    pub frontier: Option<Arc<Item>>,
+    pub bytes: usize,
+}
+
+impl Item {
+    pub fn new(plan: &Plan, row: RowBuf) -> Result<Arc<Item>, Fault> {
+        let (key, place) = (Item::key_of(plan, row.row())?, Item::place_of(plan, row.row())?);
+        Ok(Arc::new(Item { row, key, place }))
+    }
+
+    pub(super) fn key_of(plan: &Plan, row: Row<'_>) -> Result<Box<[u8]>, Fault> {
+        let key = row.part(plan.key.iter().map(|field| (field.label.as_slice(), field.position)));
+        Ok(key.ok_or(Fault)?.row().to_json().into())
+    }
+
+    pub(super) fn place_of(plan: &Plan, row: Row<'_>) -> Result<Box<[Value]>, Fault> {
+        if plan.order.is_empty() {
+            // Any order will do that needs no Postgres.
+            let text = |field: &crate::filter::Field| {
+                Ok(Value::Text(field.json(row)?.unwrap_or_default().into()))
+            };
+            return plan.key.iter().map(text).collect();
+        }
+        plan.order.iter().map(|term| term.read(row)).collect()
+    }
+
+    pub fn memory(&self) -> usize {
+        let texts = self.place.iter().map(Value::text_len).sum::<usize>();
+        ITEM_BYTES + self.row.row().json_bytes() + self.key.len() + texts
+    }
+}
+
+impl List {
+    /// They are in order.
+    pub fn of(items: Vec<Arc<Item>>, is_whole: bool) -> List {
+        let bytes = items.iter().map(|item| item.memory()).sum();
+        List { frontier: items.last().filter(|_| !is_whole).cloned(), items, bytes }
+    }
+
+    pub fn visible(&self, plan: &Plan) -> &[Arc<Item>] {
+        &self.items[plan.window(self.items.len())]
+    }
+
+    /// Whether rows beyond its frontier belong in the window.
+    pub fn is_short(&self, plan: &Plan) -> bool {
+        self.frontier.is_some() && plan.end().is_none_or(|end| self.items.len() < end)
+    }
+
+    /// The rows may be anywhere in the order, also beyond the frontier.
+    pub fn with(
+        &self,
+        plan: &Plan,
+        [removed, added]: [&[Arc<Item>]; 2],
+        comparer: &Comparer,
+    ) -> List {
+        let compare = |a: &Item, b: &Item| comparer.rows(&plan.order, &a.place, &b.place);
+        // Each with the row that takes its very place, if one does.
+        let mut successors =
+            HashMap::from_iter(removed.iter().map(|item| (&*item.key, (item, None))));
+        let mut arrivals = Vec::new();
+        for item in added {
+            match successors.get_mut(&*item.key).filter(|(prior, _)| prior.place == item.place) {
+                Some((_, successor)) => *successor = Some(item),
+                None => arrivals.push(item),
+            }
+        }
+
+        let guesses = comparer.guesses();
+        arrivals.retain(|item| {
+            let before = comparer.guesses();
+            let is_within = self.frontier.as_ref().is_none_or(|last| compare(item, last).is_le());
+            is_within || comparer.guesses() > before
+        });
+        if comparer.guesses() > guesses && self.items.len() > FEW_ROWS {
+            return List::default();
+        }
+        let mut bytes = self.bytes + arrivals.iter().map(|item| item.memory()).sum::<usize>();
+        let kept = self.items.iter().filter_map(|item| {
+            let Some((_, successor)) = successors.get(&*item.key) else { return Some(item) };
+            bytes = bytes + successor.map_or(0, |successor| successor.memory()) - item.memory();
+            *successor
+        });
+        let kept = Vec::from_iter(kept);
+
+        arrivals.sort_by(|a, b| compare(a, b));
+        let (mut items, mut rest) = (Vec::with_capacity(kept.len() + arrivals.len()), &kept[..]);
+        for item in arrivals {
+            let (before, after) =
+                rest.split_at(rest.partition_point(|it| compare(it, item).is_lt()));
+            items.extend(before.iter().chain([&item]).map(|it| Arc::clone(it)));
+            rest = after;
+        }
+        items.extend(rest.iter().map(|it| Arc::clone(it)));
+        if comparer.guesses() > guesses {
+            items.iter().for_each(|item| comparer.foresee(&plan.order, &item.place));
+        }
+        List { items, frontier: self.frontier.clone(), bytes }
+    }
+
+    /// Lets go of rows far behind the window.
+    pub fn trim(&mut self, plan: &Plan) {
+        let most = plan.end().map_or(usize::MAX, |end| end + 2 * plan.spare_rows());
+        if self.items.len() > most {
+            self.bytes -= self.items.drain(most..).map(|item| item.memory()).sum::<usize>();
+            self.frontier = self.items.last().cloned();
+        }
+    }
+}

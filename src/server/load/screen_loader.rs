@@ -1,0 +1,356 @@
+//! Brings screens to one position, with just what their clients lack of it.
+
+use super::LoadContext;
+use super::loader::until_it_must_give_way;
+use super::pipe::Pipe;
+use crate::filter::{Answers, Filter, Transition};
+use crate::log::Cut;
+use crate::offload::offload;
+use crate::protocol::{Code, Lsn, ProtocolError, ResetReason, SubsetId};
+use crate::query::{Asker, Member, MemberError, QueryError, Reader};
+use crate::screen::{Delta, Node, too_many_bytes};
+use crate::server::close::{CloseReason, log_ended};
+use crate::server::subset::job::{
+    Horizon, MemberTask, Outcome, Reached, Report, ScreenTask, Ticket,
+};
+use crate::server::subset::kind;
+use crate::server::subset::member::Held;
+use crate::server::transport::frames::{Shape, SnapshotFrames};
+use crate::turns::Turn;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+/// A migration, or a change to what the user may see, can get between the position and a snapshot.
+const RETRIES: usize = 3;
+
+struct Loader<'a> {
+    context: LoadContext<'a>,
+    horizon: Horizon,
+    /// The bytes that further screens may hold.
+    room: usize,
+    answers: Answers,
+    long_turn: Option<Turn>,
+}
+
+struct Screen {
+    members: Vec<MemberTask>,
+    from: Option<Lsn>,
+    /// Why these have lost what their clients hold.
+    resets: HashMap<SubsetId, ResetReason>,
+    refused: Vec<(SubsetId, Outcome)>,
+}
+
+/// A member at the position.
+struct Found {
+    filter: Option<Filter>,
+    node: Arc<Node>,
+    /// What its client has, or why that is of no use.
+    held: Result<Arc<Node>, ResetReason>,
+}
+
+pub async fn load(
+    context: LoadContext<'_>,
+    tasks: Vec<ScreenTask>,
+    horizon: Option<Horizon>,
+    room: usize,
+    pipe: &mut Pipe,
+) -> Result<(), CloseReason> {
+    let horizon = match horizon {
+        Some(horizon) => horizon,
+        None => context.queries.fresh_catalog().await?.as_ref().into(),
+    };
+    let mut loader =
+        Loader { context, horizon, room, answers: Answers::default(), long_turn: None };
+    for ScreenTask { ticket, members, from } in tasks.into_iter().filter(|task| task.ticket.take())
+    {
+        let screen = Screen { members, from, resets: HashMap::new(), refused: Vec::new() };
+        tokio::select! {
+            biased;
+            loaded = loader.load(screen, &ticket, pipe) => loaded?,
+            () = ticket.voided() => {}
+        }
+    }
+    Ok(())
+}
+
+impl Loader<'_> {
+    async fn load(
+        &mut self,
+        mut screen: Screen,
+        ticket: &Ticket,
+        pipe: &mut Pipe,
+    ) -> Result<(), CloseReason> {
+        let Some(found) = self.find(&mut screen).await? else {
+            screen
+                .refused
+                .extend(screen.members.into_iter().map(|member| (member.id, Outcome::Locked)));
+            pipe.report(Report::ScreenDone(ticket.clone(), screen.refused));
+            return Ok(());
+        };
+        let members = || screen.members.iter().zip(&found);
+        for (MemberTask { id, view, .. }, Found { held, .. }) in members() {
+            if let Err(reason) = held {
+                pipe.report(Report::MemberStarted(
+                    ticket.clone(),
+                    id.clone(),
+                    view.clone().into(),
+                    *reason,
+                ));
+            }
+        }
+        for (MemberTask { id, view, .. }, Found { node, held, .. }) in members() {
+            let differ = || Delta::between(held.as_deref().ok(), node);
+            let delta = offload(self.context.identity.user(), node.cost_bytes(), differ).await;
+            let (shape, mut frames) = (Shape::new(id, view), SnapshotFrames::new(id.clone()));
+            for item in &delta.gone {
+                frames.remove(&item.key, &mut pipe.out);
+                pipe.pass_on_if_full(ticket).await?;
+            }
+            for put in &delta.puts {
+                frames.place(&shape, put, &mut pipe.out);
+                pipe.pass_on_if_full(ticket).await?;
+            }
+            frames.flush(&mut pipe.out);
+        }
+        pipe.pass_on(ticket).await?;
+
+        let (horizon, log) = (self.horizon, &self.context.queries.source.log);
+        let reached =
+            Reached { cut: Cut::at(horizon.lsn), offset: log.seek(horizon.lsn).await?, horizon };
+        let shown =
+            screen.members.into_iter().zip(found).map(|(member, Found { filter, node, .. })| {
+                (member.id, Outcome::Shown(member.view, filter, node, reached.clone()))
+            });
+        pipe.report(Report::ScreenDone(ticket.clone(), shown.chain(screen.refused).collect()));
+        Ok(())
+    }
+
+    /// For each member that is not refused. `None` if it is to be tried again later.
+    async fn find(&mut self, screen: &mut Screen) -> Result<Option<Vec<Found>>, CloseReason> {
+        let (context, mut failures) = (self.context, 0);
+        loop {
+            let latest = context.shared.watcher.latest();
+            screen.take_up_views(context, &latest.catalog);
+            let lsn = latest.catalog_lsn.max(screen.from.unwrap_or_default());
+            self.horizon = self.horizon.max(Horizon { lsn, announced: latest.announced });
+            context.queries.source.fanout.reach(self.horizon.lsn).await.ok_or_else(log_ended)?;
+
+            let (attempt, has_rows) =
+                (screen.at(context, self.horizon.lsn, &mut self.answers), AtomicBool::new(false));
+            let outcome = tokio::select! {
+                biased;
+                outcome = attempt => Some(outcome),
+                () = until_it_must_give_way(context, Instant::now(), &has_rows, &mut self.long_turn) => None,
+            };
+            match outcome.map(|outcome| outcome.and_then(|found| self.take_room(found))) {
+                None => {
+                    self.long_turn =
+                        Some(context.shared.snapshots.long_turn(context.identity.user()).await?)
+                }
+                Some(Ok(found)) => return Ok(Some(found)),
+                Some(Err((place, QueryError::Refused(refusal)))) => screen.refuse(place, refusal),
+                Some(Err((_, QueryError::Locked))) => return Ok(None),
+                Some(Err(_)) if failures < RETRIES => {
+                    (failures, screen.from) = (failures + 1, None);
+                    self.horizon =
+                        self.horizon.max(context.queries.fresh_catalog().await?.as_ref().into());
+                }
+                Some(Err((place, error @ QueryError::Fault))) => {
+                    screen.refuse(place, Code::Unsupported.because(error.to_string()));
+                }
+                Some(Err((_, error @ (QueryError::Failed(_) | QueryError::LogEnded)))) => {
+                    return Err(error.into());
+                }
+                Some(Err(_)) => return Ok(None),
+            }
+        }
+    }
+
+    fn take_room(&mut self, found: Vec<Found>) -> Result<Vec<Found>, MemberError> {
+        self.room = found.iter().enumerate().try_fold(self.room, |room, (place, member)| {
+            room.checked_sub(member.node.bytes)
+                .ok_or((place, QueryError::Refused(too_many_bytes())))
+        })?;
+        Ok(found)
+    }
+}
+
+fn parent_of(member: &MemberTask, members: &[&MemberTask]) -> Option<usize> {
+    let parent = member.selection.parent.as_ref()?;
+    members.iter().position(|other| other.id == parent.id)
+}
+
+impl Screen {
+    /// Its descendants get no outcome, since they end with it.
+    fn refuse(&mut self, place: usize, refusal: ProtocolError) {
+        let mut ended = vec![self.members[place].id.clone()];
+        self.refused.push((self.members.remove(place).id, Outcome::Refused(refusal)));
+        self.members.retain(|member| {
+            let ends =
+                member.selection.parent.as_ref().is_some_and(|parent| ended.contains(&parent.id));
+            ended.extend(ends.then(|| member.id.clone()));
+            !ends
+        });
+    }
+
+    fn take_up_views(&mut self, context: LoadContext<'_>, catalog: &Arc<crate::catalog::Catalog>) {
+        let mut place = 0;
+        while let Some(member) = self.members.get_mut(place) {
+            let today = match member.view.under(catalog, &member.selection, &context.identity.role)
+            {
+                Ok(today) => today,
+                Err(refusal) => {
+                    self.refuse(place, refusal);
+                    continue;
+                }
+            };
+            let difference = member.view.fingerprint.difference(today.fingerprint);
+            if let Some(reason) = difference.filter(|_| !member.view.is_equivalent_to(&today)) {
+                self.resets.insert(member.id.clone(), reason);
+                member.held = Held::Nothing;
+            }
+            if !today.has_the_rule_of(&member.view) || !today.has_the_constraints_of(&member.view) {
+                member.filter = None;
+            }
+            (member.view, place) = (today, place + 1);
+        }
+    }
+
+    async fn at(
+        &self,
+        context: LoadContext<'_>,
+        to: Lsn,
+        answers: &mut Answers,
+    ) -> Result<Vec<Found>, MemberError> {
+        let asker = Asker::patient(context.identity);
+        let subsets = self.members.iter().map(|member| (&member.view, &*member.selection));
+        let mut reader = context.queries.reader(&asker, subsets.collect());
+        let found = self.read(context, (&asker, &mut reader), to, answers).await;
+        reader.end();
+        found
+    }
+
+    async fn read(
+        &self,
+        context: LoadContext<'_>,
+        (asker, reader): (&Asker, &mut Reader<'_>),
+        to: Lsn,
+        answers: &mut Answers,
+    ) -> Result<Vec<Found>, MemberError> {
+        let can_follow = |it: &MemberTask| {
+            it.held.node().is_some() && it.filter.is_some() == it.view.rule.is_some()
+        };
+        let from = self.from.filter(|_| self.members.iter().all(can_follow));
+        let mut transitions = Vec::new();
+        for (place, member) in self.members.iter().enumerate() {
+            let transition = match (from.map(Cut::at), &member.filter) {
+                (Some(from), Some(filter)) => context
+                    .queries
+                    .transition(asker, filter, [&from, &Cut::at(to)], true)
+                    .await
+                    .map(Some),
+                _ => {
+                    let filter = filter_at(context, reader, member, to, answers).await;
+                    filter.map(|filter| filter.as_ref().map(Transition::without_change))
+                }
+            };
+            transitions.push(transition.map_err(|error| (place, error))?);
+        }
+        let tasks = Vec::from_iter(&self.members);
+        let members =
+            Vec::from_iter(tasks.iter().zip(&transitions).map(|(task, transition)| Member {
+                view: &task.view,
+                parent: parent_of(task, &tasks),
+                transition: transition.as_ref(),
+                base: task.held.node().filter(|_| from.is_some()),
+            }));
+        let advanced =
+            context.queries.screen_at(reader, &members, [from.unwrap_or(to), to]).await?;
+
+        let found =
+            tasks.iter().zip(transitions).zip(advanced).map(|((task, transition), advanced)| {
+                let reason = self.resets.get(&task.id).copied().unwrap_or(ResetReason::New);
+                let held = task.held.node().cloned().ok_or(reason);
+                Found { filter: transition.map(|it| it.after), node: advanced.node, held }
+            });
+        let mut found = Vec::from_iter(found);
+        self.rebuild_resumed(context, (asker, reader), to, &mut found).await;
+        Ok(found)
+    }
+
+    /// Works out the rows of members that resume, by going back from the position to their clients'.
+    async fn rebuild_resumed(
+        &self,
+        context: LoadContext<'_>,
+        (asker, reader): (&Asker, &mut Reader<'_>),
+        to: Lsn,
+        found: &mut [Found],
+    ) {
+        let Some(&Held::AsOf(then, _)) = self.members.first().map(|root| &root.held) else {
+            return;
+        };
+        let (mut tasks, mut resumed) = (Vec::new(), Vec::new());
+        for (task, found) in self.members.iter().zip(found) {
+            let Held::AsOf(lsn, constants) = task.held else { continue };
+            let has_its_parent =
+                task.selection.parent.is_none() || parent_of(task, &tasks).is_some();
+            if constants != found.filter.as_ref().map_or(0, |filter| filter.program.digest) {
+                found.held = Err(ResetReason::Access);
+            } else if lsn == then && has_its_parent && found.node.plan.is_repeatable() {
+                tasks.push(task);
+                resumed.push(found);
+            }
+        }
+        let rebuild = async {
+            let (cuts, mut transitions) = ([to, then].map(Cut::at), Vec::new());
+            for Found { filter, .. } in resumed.iter().map(|found| &**found) {
+                transitions.push(match filter {
+                    Some(filter) => Some(
+                        context.queries.transition(asker, filter, cuts.each_ref(), true).await?,
+                    ),
+                    None => None,
+                });
+            }
+            let members =
+                tasks.iter().zip(&resumed).zip(&transitions).map(|((task, found), transition)| {
+                    let (parent, transition) = (parent_of(task, &tasks), transition.as_ref());
+                    Member { view: &task.view, parent, transition, base: Some(&found.node) }
+                });
+            let members = Vec::from_iter(members);
+            context
+                .queries
+                .screen_between(reader, &members, [to, then])
+                .await
+                .map_err(|(_, error)| error)
+        };
+        let rebuilt = rebuild.await;
+        for (place, found) in resumed.into_iter().enumerate() {
+            found.held = match &rebuilt {
+                Ok(rebuilt) => Ok(rebuilt[place].node.clone()),
+                Err(QueryError::Altered) => Err(ResetReason::Schema),
+                Err(_) => Err(ResetReason::Expired),
+            };
+        }
+    }
+}
+
+/// `None` for a member that has every row.
+async fn filter_at(
+    context: LoadContext<'_>,
+    reader: &mut Reader<'_>,
+    MemberTask { view, selection, .. }: &MemberTask,
+    at: Lsn,
+    answers: &mut Answers,
+) -> Result<Option<Filter>, QueryError> {
+    let Some(rule) = &view.rule else { return Ok(None) };
+    if rule.is_pending {
+        return Err(QueryError::Locked);
+    }
+    let program = context.compile(view, rule, answers).await;
+    let program = program
+        .map_err(|error| error.downcast().map_or_else(QueryError::Failed, QueryError::Refused))?;
+    let max_parents = kind::of(selection).max_parents(context.shared.limits.max_held_parents);
+    reader.filter_at(view, Filter::without_sets(program, max_parents), at).await.map(Some)
+}
