@@ -34,7 +34,7 @@ create table task (
     position double precision not null default 0,
     assignee text references person on delete set null
 );
-create index on task (board);
+create index on task (board, status, position);
 
 create function me() returns text language sql stable as $$
     select nullif(current_setting('request.jwt.claims', true), '')::jsonb ->> 'sub'

@@ -3,6 +3,7 @@
 
 use super::evaluate::Scope;
 use super::expr::{Expr, Op, Test};
+use super::index::MAX_INDEXED_VALUES;
 use super::kind::Kind;
 use super::node::{Field, RangeId};
 use super::parents::Route;
@@ -46,6 +47,16 @@ impl IndexKeys {
             }
             _ => IndexKeys::Unindexed,
         }
+    }
+
+    /// The column, if it is just some values of one that an ordinary index can find.
+    pub fn column(&self) -> Option<&str> {
+        let IndexKeys::Terms(terms) = self else { return None };
+        let (route, values) = terms.iter().next().filter(|_| terms.len() == 1)?;
+        let fits = route.path.is_empty()
+            && route.probe.fits_an_index()
+            && values.len() <= MAX_INDEXED_VALUES;
+        fits.then_some(&route.probe.field().name)
     }
 
     /// A condition that every row within it passes.

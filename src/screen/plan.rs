@@ -8,6 +8,7 @@ use crate::catalog::{Catalog, Collation, Column, Grant, Table};
 use crate::digest::{identity_of, short_digest_of};
 use crate::filter::{Field, Kind, Target};
 use crate::log::Projection;
+use crate::postgres::value::Encoding;
 use crate::protocol::{Code, ProtocolError};
 use std::ops::Range;
 use std::sync::Arc;
@@ -96,8 +97,19 @@ impl<'a> Columns<'a> {
                 && may_use(&collation.schema)
                 && schema.as_ref().is_none_or(|schema| *schema == collation.schema)
         });
+        // The catalog leaves out Postgres's hundreds of languages. It will say if there is no such one.
+        let built_in = || Collation {
+            oid: 0,
+            schema: "pg_catalog".into(),
+            name: name.clone(),
+            is_deterministic: true,
+            orders_by_bytes: false,
+            folds_only_ascii: false,
+        };
         let found = found.min_by_key(|collation| collation.schema != "pg_catalog").cloned();
-        found.ok_or_else(|| Code::Invalid.because(format!("there is no collation \"{name}\"")))
+        found
+            .or_else(|| schema.as_ref().is_none_or(|schema| schema == "pg_catalog").then(built_in))
+            .ok_or_else(|| Code::Invalid.because(format!("there is no collation \"{name}\"")))
     }
 }
 
@@ -207,6 +219,10 @@ fn term(
     if collation.is_some() && field.collation.is_none() {
         return Err(Code::Invalid
             .because(format!("\"{}\" is not text, so it takes no COLLATE", field.name)));
+    }
+    // Arrays also go by their lower bounds, which their JSON lacks.
+    if matches!(source.encoding, Encoding::Array { .. }) {
+        return Err(Code::Unsupported.because(format!("\"{}\" is an array", field.name)));
     }
     let term = Term::new(own, field, source, collation);
     Ok(Term {

@@ -60,7 +60,7 @@ pub fn reading(
         return Ok(totalling(totals, &rows));
     }
 
-    let order = joined(plan.order.iter().map(|term| sorting(&own(&term.field), term)), ", ");
+    let order = joined(plan.order.iter().map(|term| term.sql(&own(&term.field))), ", ");
     let order = if order.is_empty() { order } else { format!(" order by {order}") };
     let limit = rows_to_read(plan);
     let sql = if plan.has_parent() && plan.limit.is_some() {
@@ -89,7 +89,7 @@ pub fn ranking(term: &Term, values: &[String]) -> Result<String, Fault> {
         .zip(0..)
         .map(|(json, at)| Ok(format!("{at}, {}", literal(column, Some(json))?)));
     let rows = list(&format!("0, {}", null_of(table, column)), rows)?;
-    let value = collated("column2", term);
+    let value = term.collated("column2");
     Ok(format!(
         "select pg_catalog.dense_rank() over (order by {value}) from {rows} v order by column1"
     ))
@@ -293,17 +293,23 @@ fn own(field: &Field) -> String {
     format!("{}.{}", RangeId::MAIN, escape_identifier(&field.name))
 }
 
-fn collated(value: &str, term: &Term) -> String {
-    term.collation.as_ref().map_or(value.into(), |it| format!("{value} collate {}", it.sql_name()))
-}
+impl Term {
+    fn collated(&self, value: &str) -> String {
+        self.collation
+            .as_ref()
+            .map_or(value.into(), |it| format!("{value} collate {}", it.sql_name()))
+    }
 
-fn sorting(value: &str, term: &Term) -> String {
-    let direction = if term.is_descending { "desc" } else { "asc" };
-    format!(
-        "{} {direction} nulls {}",
-        collated(value, term),
-        if term.has_nulls_first { "first" } else { "last" }
-    )
+    /// As an entry of `ORDER BY`, or of an index.
+    pub fn sql(&self, value: &str) -> String {
+        let rest = match (self.is_descending, self.has_nulls_first) {
+            (false, false) => "",
+            (false, true) => " nulls first",
+            (true, true) => " desc",
+            (true, false) => " desc nulls last",
+        };
+        self.collated(value) + rest
+    }
 }
 
 fn joined(parts: impl Iterator<Item = String>, separator: &str) -> String {

@@ -5,7 +5,7 @@ import { engines } from "./engines.js";
 import type { Row } from "./protocol.js";
 import { define, NOT_LOADED } from "./rows/definition.js";
 import type { Client, ClientOptions, Failure, Outcome } from "./types.js";
-import type { Subscription, Subset, SubsetState, SyncState, TransactOptions } from "./types.js";
+import type { Subscription, SubsetState, SyncState, TransactOptions } from "./types.js";
 import { type Build, keyFrom } from "./writes/draft.js";
 
 const DEFAULT_LINGER = 5_000;
@@ -36,7 +36,7 @@ class UntypedClient {
   }
 
   subscribe = (
-    asked: Subset,
+    asked: object,
     listener?: (subscription: Subscription<Row>) => void,
   ): Subscription<Row> => {
     const definition = define(asked);
@@ -62,7 +62,7 @@ class UntypedClient {
     return subscription;
   };
 
-  peek = (asked: Subset): SubsetState<Row> =>
+  peek = (asked: object): SubsetState<Row> =>
     this.#engine.replica.subsets.get(define(asked))?.state ?? NOT_LOADED;
 
   rows = (table: string): readonly Row[] => this.#engine.view.tableOf(table).shown.rows;
@@ -90,7 +90,7 @@ class UntypedClient {
   close = (): void => this.#engine.close();
   wipe = (): Promise<void> => this.#engine.wipe();
 
-  #live(asked: Subset): Promise<readonly Row[]> {
+  #live(asked: object): Promise<readonly Row[]> {
     return new Promise((resolve, reject) => {
       const check = (waiting: Subscription<Row>): void => {
         if (waiting.status === "live") resolve(waiting.rows);

@@ -2,6 +2,7 @@
 
 import { createClient as createPlainClient } from "./client.js";
 import { hasIndexedDb } from "./engine.js";
+import { engines } from "./engines.js";
 import type { Client, ClientOptions } from "./types.js";
 
 /** The open clients of each store. It outlasts a hot reload of the app. */
@@ -15,12 +16,9 @@ export function createClient(options: ClientOptions): Client {
   }
   const client = createPlainClient(options);
   const subscribe = client.subscribe.bind(client);
-  const tables = new Map<string | undefined, string>();
   client.subscribe = (subset, listener) => {
     checkSubset(subset);
-    const subscription = subscribe(subset, listener);
-    tables.set(subscription.id, subset.table);
-    return subscription;
+    return subscribe(subset, listener);
   };
 
   const said = new Set<string>();
@@ -34,9 +32,11 @@ export function createClient(options: ClientOptions): Client {
       );
   });
   client.on("message", ({ type, payload }) => {
+    if (type === "NOTICE") warnOnce(payload.message);
     if (type === "ERROR" && !payload.retryAfter) {
+      const table = engines.get(client)!.replica.withId(payload.subset)?.table.name;
       warnOnce(
-        `a subset of "${tables.get(payload.subset)}" failed: ${payload.message}. It is tried again now and then.`,
+        `a subset of "${table}" failed: ${payload.message}. It is tried again now and then.`,
       );
     }
   });
@@ -58,8 +58,10 @@ export function createClient(options: ClientOptions): Client {
 
 function checkSubset(subset: { table: unknown; where?: unknown }): void {
   if (typeof subset?.table !== "string") throw new TypeError(`a subset is like { table: "todo" }`);
-  if (typeof (subset.where ?? "") !== "string") {
-    throw new TypeError(`"where" is SQL, as in { where: "list = $1", params: [7] }`);
+  if (!["string", "object"].includes(typeof (subset.where ?? "")) || Array.isArray(subset.where)) {
+    throw new TypeError(
+      `"where" is like { list: 7 }, or is SQL, as in "list = $1" with params: [7]`,
+    );
   }
 }
 

@@ -2,10 +2,13 @@
 // those to the store and, a step at a time, to the app.
 
 import { Announcer } from "./announcer.js";
-import type { ErrorReport, Response } from "./protocol.js";
+import type { ErrorReport, Response, Row } from "./protocol.js";
+import { soughtBy } from "./rows/lending.js";
+import { keyOf } from "./rows/keys.js";
 import { Replica } from "./rows/replica.js";
 import type { LocalSubset } from "./rows/subset.js";
 import { View } from "./rows/view.js";
+import type { Restorer } from "./store/restoring.js";
 import { Store } from "./store/store.js";
 import { type Note, Tabs } from "./store/tabs.js";
 import { Link } from "./sync/link.js";
@@ -44,7 +47,11 @@ export class Engine {
       /^http/,
       "ws",
     );
-    this.replica = new Replica(this.view, () => this.outbox.queue.reindex());
+    this.replica = new Replica(this.view, {
+      reshaped: () => this.outbox.queue.reindex(),
+      entries: () => this.outbox.queue.entries,
+      widened: (first) => this.step(() => this.#askAgain(first)),
+    });
     this.outbox = new Outbox(this.view, {
       step: (work) => this.step(work),
       answered: (answer) => this.announcer.message(answer),
@@ -96,17 +103,23 @@ export class Engine {
 
   addSubset(definition: string): LocalSubset {
     const subset = this.replica.add(definition);
+    for (const other of soughtBy(subset) ? subset.table.subsets : []) {
+      this.replica.lend(subset, other.bookmark, (key) => other.rows.get(key));
+    }
     this.view.workOut();
     this.replica.retryFailed();
-    if (this.outbox.store) void this.#restore(subset, this.outbox.store);
+    const { store } = this.outbox;
+    if (store) for (const part of subset.group) void this.#restore(part, store);
     else this.#subscribeAgain();
     return subset;
   }
 
-  removeSubset(subset: LocalSubset): void {
-    clearTimeout(subset.retry);
+  removeSubset({ group }: LocalSubset): void {
     this.step(() => {
-      this.replica.remove(subset);
+      for (const subset of group) {
+        clearTimeout(subset.retry);
+        this.replica.remove(subset);
+      }
       this.outbox.queue.retire(true);
       this.#subscribeAgain();
     });
@@ -198,12 +211,14 @@ export class Engine {
     const subset = this.replica.withId(id);
     if (!subset || (code === "too_large" && !retryAfter)) return;
     clearTimeout(subset.retry);
-    const retry = (): void => {
-      if (!subset.error) return;
-      subset.isAsked = false;
-      this.#subscribeAgain();
-    };
+    const retry = (): unknown => subset.error && this.step(() => this.#askAgain(subset));
     subset.retry = setTimeout(retry, retryAfter ?? backOff(subset.refusals + 1));
+  }
+
+  #askAgain(subset: LocalSubset): void {
+    subset.askedIn = 0;
+    if (!subset.error) this.view.outdate(subset);
+    this.#subscribeAgain();
   }
 
   #tick(): void {
@@ -284,10 +299,12 @@ export class Engine {
     let timer = setTimeout(stopWaiting, READ_TIMEOUT);
     const isWanted = (): boolean =>
       !this.isClosed && !subset.isLoaded && !subset.error && replica.withId(subset.id) === subset;
+    const accepted: Restorer["accepted"] = (writes) =>
+      this.step(() => outbox.queue.addAccepted(writes));
     subset.isRestoring = true;
     await store.rows.restore(subset, {
       isWanted,
-      accepted: (writes) => this.step(() => outbox.queue.addAccepted(writes)),
+      accepted,
       rows: (bookmark, pages, isLast) =>
         this.step(() => {
           clearTimeout(timer);
@@ -301,5 +318,16 @@ export class Engine {
     // Half a copy is of no use.
     if (isWanted() && subset.shape && !subset.load) this.step(() => replica.discard(subset));
     stopWaiting();
+    if (!isWanted() || !soughtBy(subset)) return;
+    await store.rows.search(subset.table.name, {
+      isWanted: () => isWanted() && !subset.load,
+      accepted,
+      rows: (bookmark, pages) => {
+        const find = (key: string): Row | undefined =>
+          pages.flat().find((row) => keyOf(bookmark.shape.key, row) === key);
+        this.step(() => replica.lend(subset, bookmark, find));
+        return [];
+      },
+    });
   }
 }

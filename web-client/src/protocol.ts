@@ -54,6 +54,7 @@ export type Response =
   | { "type": "TXN_REJECTED", "payload": Rejected }
   | { "type": "TXN_UNKNOWN", "payload": { id: TxnId } }
   | { "type": "ERROR", "payload": ErrorReport }
+  | { "type": "NOTICE", "payload": Notice }
   | { "type": "PONG", "payload": Record<symbol, never> }
   | { "type": "UNSUPPORTED", "payload": { request: string } };
 
@@ -92,5 +93,7 @@ export type Accepted = { id: TxnId, xid: Xid, lsn: Lsn, keys: Row[] };
 export type Rejected = { id: TxnId, code: Code, message: string, change?: number, current?: Row | null, sqlstate?: string, constraint?: string };
 
 export type ErrorReport = { code: Code, message: string, subset?: SubsetId, retryAfter?: number };
+
+export type Notice = { subset: SubsetId, message: string };
 
 export type Code = "invalid" | "unauthorized" | "forbidden" | "unsupported" | "lsn_unavailable" | "too_large" | "unavailable" | "conflict" | "constraint";

@@ -6,17 +6,10 @@ import { type Conflict, conflictsOf } from "./conflicts/index.js";
 import type { Row as AnyRow } from "./protocol.js";
 import { define, NOT_LOADED, rowSets } from "./rows/definition.js";
 import { Arrangement, type Filter } from "./rows/arrangement.js";
+import { RowSet } from "./rows/listing.js";
+import type { None, Result } from "./subset-types.js";
 import { byColumns, type Compare } from "./rows/order.js";
-import type {
-  Client,
-  Column,
-  Failure,
-  Key,
-  LoadedRow,
-  Selected,
-  Subset,
-  SubsetState,
-} from "./types.js";
+import type { Client, Column, Failure, Key, LoadedRow, Subset, SubsetState } from "./types.js";
 import type { SyncState, TableName } from "./types.js";
 
 const ClientContext = createContext<Client | undefined>(undefined);
@@ -46,18 +39,29 @@ interface Arranging<R> {
   sort?: SortTerm<R> | readonly SortTerm<R>[] | ((a: R, b: R) => number);
 }
 
-export type Query<T extends TableName, C extends Column<T> = Column<T>> = Subset<T, C> &
-  Arranging<Selected<NoInfer<T>, NoInfer<C>>>;
+export type Query<
+  T extends TableName,
+  C extends Column<T> = Column<T>,
+  I = None,
+  G extends Column<T> = never,
+  A = None,
+  O extends string = string,
+> = Subset<T, C, I, G, A, O> & Arranging<NoInfer<Result<T, C, I, G, A>>>;
 
 /** Subscribes while the component is mounted. With `null`, it stays loading. */
-export function useRows<T extends TableName, C extends Column<T> = Column<T>>(
-  query: Query<T, C> | null,
-): SubsetState<Selected<T, C>> {
+export function useRows<
+  T extends TableName,
+  C extends Column<T> = Column<T>,
+  const I = None,
+  G extends Column<T> = never,
+  const A = None,
+  O extends string = string,
+>(query: Query<T, C, I, G, A, O> | null): SubsetState<Result<T, C, I, G, A>> {
   const client = useClient();
   const { filter, sort, ...asked } = query ?? {};
-  const id = query && define(asked as Subset);
+  const id = query && define(asked);
   const [subscribe, read] = useMemo(() => {
-    const subset = id && (JSON.parse(id) as Subset<T, C>);
+    const subset = id && (JSON.parse(id) as Subset);
     return [
       (notify: () => void) => {
         const subscription = subset ? client.subscribe(subset, notify) : undefined;
@@ -71,18 +75,22 @@ export function useRows<T extends TableName, C extends Column<T> = Column<T>>(
   // As text, so that a list written in place does not count as a change.
   const order = typeof sort === "function" ? sort : sort && JSON.stringify([sort].flat());
   const { key, columns } = state;
-  const set = rowSets.get(state);
   const isArranged = !!(filter ?? order);
+  // A screen's rows are few, and are arranged afresh.
+  const set = useMemo(
+    () => (isArranged ? (rowSets.get(state) ?? new RowSet(() => [...state.rows])) : undefined),
+    [state, isArranged],
+  );
   const arrangement = useMemo(() => {
-    if (!set || !isArranged) return undefined;
+    if (!set) return undefined;
     if (typeof order !== "string")
       return new Arrangement(set, order as Compare<AnyRow> | undefined);
     return new Arrangement(set, byColumns([...(JSON.parse(order) as string[]), ...key], columns));
-  }, [set, isArranged, order, key, columns]);
+  }, [set, order, key, columns]);
   return useMemo(() => {
-    const { status, loaded, error, key, columns } = state;
+    const { status, loaded, error, key, columns, hasMore, loadMore } = state;
     const rows = arrangement?.rows(filter as Filter | undefined) ?? state.rows;
-    return { status, loaded, error, key, columns, rows: rows as readonly Selected<T, C>[] };
+    return { status, loaded, error, key, columns, hasMore, loadMore, rows: rows as never };
   }, [state, arrangement, filter]);
 }
 

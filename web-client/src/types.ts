@@ -1,6 +1,9 @@
 // What apps see.
 
 import type { ChangeRequest, Code, ColumnInfo, Response, Row as AnyRow } from "./protocol.js";
+import type { None, Result, Subset } from "./subset-types.js";
+
+export type { Subset, Where } from "./subset-types.js";
 
 /** `pgwake types` fills this in. While it is empty, every table and column is allowed. */
 // eslint-disable-next-line @typescript-eslint/no-empty-object-type
@@ -26,7 +29,7 @@ export type Row<T extends TableName = TableName> = Described<T, "row", Unchecked
 export type Insert<T extends TableName> = Described<T, "insert", Unchecked>;
 export type Patch<T extends TableName> = Described<T, "update", Unchecked>;
 export type Column<T extends TableName> = keyof Row<T> & string;
-type KeyColumn<T extends TableName> = Described<T, "key", string> & keyof Row<T>;
+export type KeyColumn<T extends TableName> = Described<T, "key", string> & keyof Row<T>;
 
 type IfSingle<Name, All = Name> = Name extends unknown
   ? [All] extends [Name]
@@ -59,7 +62,7 @@ type RowFor<T extends TableName, K> = T extends keyof Tables
   : Unchecked;
 
 /** Any list, unless it lacks one of the table's `LoadedColumns`. */
-type WithLoaded<T, C> = T extends keyof LoadedColumns
+export type WithLoaded<T, C> = T extends keyof LoadedColumns
   ? [LoadedColumns[T]] extends [C]
     ? unknown
     : { lacks: Exclude<LoadedColumns[T], C> }
@@ -84,14 +87,6 @@ export interface ClientOptions {
   WebSocket?: new (url: string) => unknown;
 }
 
-export interface Subset<T extends TableName = TableName, C extends Column<T> = Column<T>> {
-  table: T;
-  /** A SQL condition, with `$1`, `$2` and so on for `params`. */
-  where?: string;
-  params?: readonly unknown[];
-  columns?: readonly C[] & WithLoaded<T, NoInfer<C>>;
-}
-
 export interface Problem {
   code: Code;
   message: string;
@@ -105,8 +100,12 @@ export interface SubsetState<R> {
   readonly error: Problem | undefined;
   readonly key: readonly string[];
   readonly columns: readonly ColumnInfo[];
-  /** With pending writes applied, in no particular order. */
+  /** With pending writes applied. They are in order if there is an `orderBy` or a `limit`. */
   readonly rows: readonly R[];
+  /** Whether there are rows beyond the `limit`. */
+  readonly hasMore: boolean;
+  /** Widens the window by so many rows, or by its first `limit`. */
+  readonly loadMore: (count?: number) => void;
 }
 
 export interface Subscription<R> extends SubsetState<R> {
@@ -228,14 +227,28 @@ export interface Client {
   /** The user's writes that were not accepted, oldest first. They are stored until they are dismissed. */
   readonly failures: readonly Failure[];
   /** `listener` runs when the subset's rows or status may have changed. */
-  subscribe<T extends TableName, C extends Column<T> = Column<T>>(
-    subset: Subset<T, C>,
-    listener?: (subscription: Subscription<Selected<NoInfer<T>, NoInfer<C>>>) => void,
-  ): Subscription<Selected<T, C>>;
+  subscribe<
+    T extends TableName,
+    C extends Column<T> = Column<T>,
+    const I = None,
+    G extends Column<T> = never,
+    const A = None,
+    O extends string = string,
+  >(
+    subset: Subset<T, C, I, G, A, O>,
+    listener?: (subscription: Subscription<NoInfer<Result<T, C, I, G, A>>>) => void,
+  ): Subscription<Result<T, C, I, G, A>>;
   /** A subset's state, without subscribing. The same object until it may have changed. */
-  peek<T extends TableName, C extends Column<T> = Column<T>>(
-    subset: Subset<T, C>,
-  ): SubsetState<Selected<T, C>>;
+  peek<
+    T extends TableName,
+    C extends Column<T> = Column<T>,
+    const I = None,
+    G extends Column<T> = never,
+    const A = None,
+    O extends string = string,
+  >(
+    subset: Subset<T, C, I, G, A, O>,
+  ): SubsetState<Result<T, C, I, G, A>>;
   /** The rows of all this client's subsets of a table, and its pending inserts. */
   rows<T extends TableName>(table: T): readonly LoadedRow<T>[];
   row<T extends TableName>(table: T, key: Key<T>): LoadedRow<T> | undefined;

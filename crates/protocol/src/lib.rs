@@ -20,8 +20,8 @@ pub use request::{
 };
 pub use response::{
     Accepted, Action, Alter, AuthOk, Change, Code, ColumnDefault, ColumnInfo, ErrorReport,
-    ForeignKey, OrderTerm, ProtocolError, Ready, Rejected, Reset, ResetReason, Response, Snapshot,
-    Txn,
+    ForeignKey, Notice, OrderTerm, ProtocolError, Ready, Rejected, Reset, ResetReason, Response,
+    Snapshot, Txn,
 };
 
 use serde::{Deserialize, Serialize};

@@ -23,6 +23,7 @@ pub enum Response {
     TxnRejected(Rejected),
     TxnUnknown { id: TxnId },
     Error(ErrorReport),
+    Notice(Notice),
     Pong {},
     Unsupported { request: String },
 }
@@ -259,6 +260,14 @@ pub struct Rejected {
     pub constraint: Option<String>,
 }
 
+/// Advice for the app's developer.
+#[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
+pub struct Notice {
+    pub subset: SubsetId,
+    pub message: String,
+}
+
 /// The payload of `ERROR`.
 #[derive(Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
@@ -368,6 +377,7 @@ impl Response {
             "TXN_REJECTED" => Response::TxnRejected(parse(payload)?),
             "TXN_UNKNOWN" => Response::TxnUnknown { id: parse::<Id>(payload)?.id },
             "ERROR" => Response::Error(parse(payload)?),
+            "NOTICE" => Response::Notice(parse(payload)?),
             "PONG" => Response::Pong {},
             "UNSUPPORTED" => Response::Unsupported { request: parse::<Kind>(payload)?.request },
             _ => return Ok(None),

@@ -2,6 +2,8 @@
 
 use super::value::{Direction, ValueTypes, literal, union};
 use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION, Table};
+use crate::protocol::TableName;
+use std::collections::BTreeMap;
 
 /// The export keeps `Json` from being an unused import where no column has that type.
 const PREAMBLE: &str = "\
@@ -15,6 +17,8 @@ pub struct Offer<'a> {
     pub table: &'a Table,
     /// Each with whether every reader of the table gets it.
     pub columns: Vec<(&'a Column, bool)>,
+    /// The tables in which a foreign key finds at most one row for each of its own, with their columns.
+    pub to_one: BTreeMap<TableName, Vec<String>>,
 }
 
 pub fn file<'a>(offers: impl Iterator<Item = Offer<'a>>, types: &ValueTypes<'_>) -> String {
@@ -22,7 +26,7 @@ pub fn file<'a>(offers: impl Iterator<Item = Offer<'a>>, types: &ValueTypes<'_>)
     format!("{PREAMBLE}\ndeclare module \"pgwake\" {{\n  interface Tables {{\n{tables}  }}\n}}\n")
 }
 
-fn entry(Offer { table, columns }: &Offer<'_>, types: &ValueTypes<'_>) -> String {
+fn entry(Offer { table, columns, to_one }: &Offer<'_>, types: &ValueTypes<'_>) -> String {
     let field = |column: &Column, is_optional: bool, direction| {
         let (name, mark) = (property(&column.name), if is_optional { "?" } else { "" });
         format!("        {name}{mark}: {};\n", types.of(table, column, direction))
@@ -41,13 +45,22 @@ fn entry(Offer { table, columns }: &Offer<'_>, types: &ValueTypes<'_>) -> String
         types.is_nullable(column) || column.default.is_some() || is_made_by_client
     };
     let row = columns.iter().map(|(column, is_sure)| field(column, !is_sure, Direction::Read));
+    let floats = columns.iter().filter(|(column, _)| types.is_float(column));
+    let floats = Vec::from_iter(floats.map(|(column, _)| column.name.clone()));
+    let link = |(table, columns): (&TableName, &Vec<String>)| {
+        format!("        {}: {};\n", property(&table.0), union(columns))
+    };
     let members = [
-        ("key", union(&table.key)),
-        ("row", object(row)),
-        ("insert", write(&may_be_left_out)),
-        ("update", write(&|_| true)),
+        Some(("key", union(&table.key))),
+        Some(("row", object(row))),
+        Some(("insert", write(&may_be_left_out))),
+        Some(("update", write(&|_| true))),
+        (!to_one.is_empty()).then(|| ("toOne", object(to_one.iter().map(link)))),
+        (!floats.is_empty()).then(|| ("floats", union(&floats))),
     ];
-    let members = members.map(|(name, value)| format!("      {name}: {value};\n")).concat();
+    let members = members.into_iter().flatten();
+    let members =
+        String::from_iter(members.map(|(name, value)| format!("      {name}: {value};\n")));
     format!("    {}: {{\n{members}    }};\n", property(&table.name().0))
 }
 

@@ -5,9 +5,11 @@ mod value;
 
 use super::DatabaseOption;
 use crate::access::{self, Selection, View};
-use crate::catalog::{self, Catalog, Column, Table};
+use crate::catalog::{self, Catalog, Column, ForeignKey, Table};
+use crate::protocol::TableName;
 use anyhow::{Context, Result, ensure};
 use declaration::Offer;
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -75,7 +77,26 @@ fn offer<'a>(catalog: &Arc<Catalog>, table: &'a Table, roles: &[String]) -> Opti
         (roles.is_empty() || count > 0).then_some((column, count == views.len()))
     };
     let columns = Vec::from_iter(table.columns.iter().map(Arc::as_ref).filter_map(with_presence));
-    (!columns.is_empty()).then_some(Offer { table, columns })
+    (!columns.is_empty()).then(|| Offer { table, columns, to_one: to_one(catalog, table, roles) })
+}
+
+fn to_one(catalog: &Catalog, table: &Table, roles: &[String]) -> BTreeMap<TableName, Vec<String>> {
+    let outward = table
+        .foreign_keys
+        .iter()
+        .filter_map(|key| Some((catalog.get(key.table)?, &key.references)));
+    let inward = catalog.tables().flat_map(|other| {
+        let is_unique = |key: &&ForeignKey| other.key.iter().all(|name| key.columns.contains(name));
+        let keys = other.foreign_keys.iter().filter(|key| key.table == table.oid).filter(is_unique);
+        keys.map(move |key| (other, &key.columns))
+    });
+    let is_offered = |other: &Table| {
+        let may_read =
+            |role: &String| access::nameable_columns(catalog, &other.name(), role).is_ok();
+        other.exposed && (roles.is_empty() || roles.iter().any(may_read))
+    };
+    let links = inward.chain(outward).filter(|(other, _)| is_offered(other));
+    links.map(|(other, columns)| (other.name(), columns.clone())).collect()
 }
 
 /// Puts the whole text in place at once, so that a failure leaves no half of it.

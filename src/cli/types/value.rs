@@ -69,6 +69,11 @@ impl ValueTypes<'_> {
         self.lineage(column.type_oid).any(|oid| oid == Type::UUID.oid())
     }
 
+    pub fn is_float(&self, column: &Column) -> bool {
+        self.lineage(column.type_oid)
+            .any(|oid| [Type::FLOAT4.oid(), Type::FLOAT8.oid()].contains(&oid))
+    }
+
     /// A type, then the base of each domain in turn.
     fn lineage(&self, oid: u32) -> impl Iterator<Item = u32> {
         std::iter::successors(Some(oid), |oid| {

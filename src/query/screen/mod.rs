@@ -1,5 +1,6 @@
 //! A screen at a position: from one at another position and the log, and only otherwise from Postgres.
 
+mod advice;
 mod reader;
 mod sharing;
 mod signed_rows;
@@ -40,6 +41,15 @@ pub type MemberError = (usize, QueryError);
 impl Member<'_> {
     fn plan(&self) -> &Arc<Plan> {
         self.view.plan.as_ref().expect("only subsets with a plan are in a screen")
+    }
+
+    /// A column to whose values its filter keeps, and that test as SQL. Postgres cannot tell as much from
+    /// a policy with a subquery, and so would not use an index that starts with the column.
+    fn leading_column(&self) -> Option<(String, String)> {
+        let filter = &self.transition.filter(|_| !self.plan().has_parent())?.after;
+        let keys = filter.index_keys(filter.sets.len()).ok()?;
+        let grant = &self.view.table.grants[self.view.role()];
+        Some((keys.column().filter(|name| grant.may_read(name))?.into(), keys.sql()))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What one screen reads from Postgres, as its user and in one snapshot, which begins at the first need.
 
 use super::Member;
+use super::advice::SlowRead;
 use crate::access::{Selection, View};
 use crate::filter::{Fault, Filter};
 use crate::log::{Cut, Row, RowBuf};
@@ -15,13 +16,16 @@ use crate::screen::{
     BYTES_PER_SQL_BYTE, Comparer, Draft, Reading, too_many_bytes, too_many_groups,
 };
 use crate::snapshot::Snapshot;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::time::timeout;
 
 /// Further behind, one difference for all that has happened since is quicker than a query for each step.
 const MAX_LAG_TO_READ: Duration = Duration::from_millis(100);
 /// Postgres is told the keys of those rows.
 const MAX_ROWS_SINCE: usize = 50_000;
+/// With an index, a read takes well under the first, and the second for each row.
+const SLOW_READ: Duration = Duration::from_millis(10);
+const SLOW_ROW: Duration = Duration::from_micros(20);
 
 pub struct Reader<'a> {
     queries: &'a Queries,
@@ -31,6 +35,7 @@ pub struct Reader<'a> {
     open: Option<(Snapshot, Cut)>,
     /// Its screen has lately been too slow for the stream to wait for.
     pub(super) is_barred: bool,
+    pub slow_reads: Vec<SlowRead>,
 }
 
 impl Queries {
@@ -47,6 +52,7 @@ impl Queries {
             subsets,
             open: None,
             is_barred: false,
+            slow_reads: Vec::new(),
         }
     }
 
@@ -112,8 +118,17 @@ impl Reader<'_> {
         for (row, sign) in rows {
             if sign > 0 { &mut since.gained } else { &mut since.lost }.push(row);
         }
-        let query = sql::reading(plan, &member.view.condition_sql(), reading, &since)?;
-        Ok((self.select(member.view, query).await?, since.lost))
+        let (leading, mut condition) = (member.leading_column(), member.view.condition_sql());
+        if let Some((_, test)) = &leading {
+            condition = format!("({condition}) and ({test})");
+        }
+        let (query, began) = (sql::reading(plan, &condition, reading, &since)?, Instant::now());
+        let rows = self.select(member.view, query).await?;
+        if began.elapsed() > SLOW_READ + SLOW_ROW * rows.len() as u32 {
+            self.slow_reads
+                .push(SlowRead { plan: plan.clone(), leading: leading.map(|(column, _)| column) });
+        }
+        Ok((rows, since.lost))
     }
 
     /// Does the work again until Postgres has ranked all that only it can order. `bytes` is its size.

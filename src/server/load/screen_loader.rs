@@ -6,7 +6,7 @@ use super::pipe::Pipe;
 use crate::filter::{Answers, Filter, Transition};
 use crate::log::Cut;
 use crate::offload::offload;
-use crate::protocol::{Code, Lsn, ProtocolError, ResetReason, SubsetId};
+use crate::protocol::{Code, Lsn, Notice, ProtocolError, ResetReason, Response, SubsetId};
 use crate::query::{Asker, Member, MemberError, QueryError, Reader};
 use crate::screen::{Delta, Node, too_many_bytes};
 use crate::server::close::{CloseReason, log_ended};
@@ -48,6 +48,7 @@ struct Found {
     node: Arc<Node>,
     /// What its client has, or why that is of no use.
     held: Result<Arc<Node>, ResetReason>,
+    advice: Option<String>,
 }
 
 pub async fn load(
@@ -100,7 +101,7 @@ impl Loader<'_> {
                 ));
             }
         }
-        for (MemberTask { id, view, .. }, Found { node, held, .. }) in members() {
+        for (MemberTask { id, view, .. }, Found { node, held, advice, .. }) in members() {
             let differ = || Delta::between(held.as_deref().ok(), node);
             let delta = offload(self.context.identity.user(), node.cost_bytes(), differ).await;
             let (shape, mut frames) = (Shape::new(id, view), SnapshotFrames::new(id.clone()));
@@ -113,6 +114,9 @@ impl Loader<'_> {
                 pipe.pass_on_if_full(ticket).await?;
             }
             frames.flush(&mut pipe.out);
+            if let Some(message) = advice.clone() {
+                pipe.out.push(&Response::Notice(Notice { subset: id.clone(), message }));
+            }
         }
         pipe.pass_on(ticket).await?;
 
@@ -229,7 +233,16 @@ impl Screen {
         let mut reader = context.queries.reader(&asker, subsets.collect());
         let found = self.read(context, (&asker, &mut reader), to, answers).await;
         reader.end();
-        found
+        let mut found = found?;
+        for slow in &reader.slow_reads {
+            let is_its_own = |(member, _): &(&MemberTask, _)| {
+                member.view.plan.as_ref().is_some_and(|plan| Arc::ptr_eq(plan, &slow.plan))
+            };
+            if let Some((_, found)) = self.members.iter().zip(&mut found).find(is_its_own) {
+                found.advice = context.queries.advice(asker.user(), slow).await;
+            }
+        }
+        Ok(found)
     }
 
     async fn read(
@@ -273,7 +286,12 @@ impl Screen {
             tasks.iter().zip(transitions).zip(advanced).map(|((task, transition), advanced)| {
                 let reason = self.resets.get(&task.id).copied().unwrap_or(ResetReason::New);
                 let held = task.held.node().cloned().ok_or(reason);
-                Found { filter: transition.map(|it| it.after), node: advanced.node, held }
+                Found {
+                    filter: transition.map(|it| it.after),
+                    node: advanced.node,
+                    held,
+                    advice: None,
+                }
             });
         let mut found = Vec::from_iter(found);
         self.rebuild_resumed(context, (asker, reader), to, &mut found).await;

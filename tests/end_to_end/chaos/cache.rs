@@ -1,6 +1,6 @@
 //! What a client keeps across connections. Turns messages into sightings to check. No I/O.
 
-use super::model::{Lsn, Row, User};
+use super::model::{Lsn, Row, Subset, User};
 use crate::support::*;
 use serde_json::Map;
 use std::collections::{BTreeMap, HashMap};
@@ -60,6 +60,10 @@ pub struct Cache {
     answered_barrier: Lsn,
 }
 
+fn key(subset: &Subset, row: &Value) -> i64 {
+    row[subset.key_column()].as_i64().unwrap()
+}
+
 impl Cache {
     pub fn new(user: &'static User) -> Cache {
         Cache {
@@ -110,7 +114,7 @@ impl Cache {
         let list = |field: &str| message[field].as_array().into_iter().flatten();
         match kind {
             "RESET" => {
-                let subset = self.subset(&message["subset"]);
+                let subset = self.subset(&message["subset"]).id;
                 self.resets.push(Reset {
                     subset,
                     reason: message["reason"].as_str().unwrap().into(),
@@ -124,9 +128,10 @@ impl Cache {
                 None
             }
             "SNAPSHOT" => {
-                let rows = Arc::make_mut(self.start_loading(self.subset(&message["subset"])));
-                list("gone").for_each(|key| drop(rows.remove(&key["id"].as_i64().unwrap())));
-                rows.extend(list("rows").map(Row::of).map(|row| (row.id, row)));
+                let subset = self.subset(&message["subset"]);
+                let rows = Arc::make_mut(self.start_loading(subset.id));
+                list("gone").for_each(|row| drop(rows.remove(&key(subset, row))));
+                rows.extend(list("rows").map(|row| (key(subset, row), Row::of(row))));
                 None
             }
             "READY" => {
@@ -158,8 +163,8 @@ impl Cache {
         }
     }
 
-    fn subset(&self, id: &Value) -> &'static str {
-        self.user.subsets.iter().find(|subset| id == subset.id).expect("no such subset").id
+    fn subset(&self, id: &Value) -> &'static Subset {
+        self.user.subsets.iter().find(|subset| id == subset.id).expect("no such subset")
     }
 
     fn start_loading(&mut self, subset: &'static str) -> &mut Rows {
@@ -170,7 +175,8 @@ impl Cache {
     }
 
     fn change(&mut self, change: &Value) {
-        let subset = self.subset(change.get("subset").unwrap_or(&change["table"]));
+        let asked @ Subset { id: subset, .. } =
+            self.subset(change.get("subset").unwrap_or(&change["table"]));
         let rows = Arc::make_mut(
             self.live.get_mut(subset).expect("a TXN names a subset that is not live"),
         );
@@ -178,15 +184,19 @@ impl Cache {
         if change["type"] == "TRUNCATE" {
             rows.clear();
         }
-        if let Some(prior) = change.get("prior").map(Row::of) {
+        if let Some(prior) = change.get("prior") {
             assert_eq!(
-                rows.remove(&prior.id),
-                Some(prior),
+                rows.remove(&key(asked, prior)),
+                Some(Row::of(prior)),
                 "{name}'s {subset} does not hold the prior row"
             );
         }
-        if let Some(post) = change.get("post").map(Row::of) {
-            assert_eq!(rows.insert(post.id, post), None, "{name}'s {subset} got a row twice");
+        if let Some(post) = change.get("post") {
+            assert_eq!(
+                rows.insert(key(asked, post), Row::of(post)),
+                None,
+                "{name}'s {subset} got a row twice"
+            );
         }
     }
 

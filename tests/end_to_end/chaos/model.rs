@@ -47,17 +47,75 @@ pub struct Subset {
     pub table: &'static str,
     condition: Option<&'static str>,
     pub matches: fn(&Row) -> bool,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy)]
+pub enum Shape {
+    Plain,
+    /// Those with the largest amounts.
+    Top(usize),
+    /// Likewise, for each project of the parent's rows.
+    TopOf(&'static Subset, usize),
+    /// For each project. They are named so that they read as a [`Row`].
+    Totals,
 }
 
 impl Subset {
     const fn whole(table: &'static str) -> Subset {
-        Subset { id: table, table, condition: None, matches: |_| true }
+        Subset { id: table, table, condition: None, matches: |_| true, shape: Shape::Plain }
     }
 
     pub fn request(&self) -> Value {
-        let whole = json!({"id": self.id, "table": self.table});
-        self.condition.map_or(whole.clone(), |sql| merged(&whole, json!({"where": sql})))
+        let clauses = match self.shape {
+            Shape::Plain => json!({}),
+            Shape::Top(limit) => json!({"orderBy": "amount desc", "limit": limit}),
+            Shape::TopOf(parent, limit) => {
+                json!({"parent": parent.id, "on": {"project": "project"}, "orderBy": "amount desc", "limit": limit})
+            }
+            Shape::Totals => json!({"groupBy": ["project"], "aggregates":
+                {"id": "min(id)", "owner": "max(owner)", "amount": "max(amount)", "body": "sum(amount)"}}),
+        };
+        merged(&json!({"id": self.id, "table": self.table, "where": self.condition}), clauses)
     }
+
+    pub fn key_column(&self) -> &'static str {
+        if let Shape::Totals = self.shape { "project" } else { "id" }
+    }
+
+    pub fn parent(&self) -> Option<&'static Subset> {
+        if let Shape::TopOf(parent, _) = self.shape { Some(parent) } else { None }
+    }
+
+    /// What it makes of the rows that pass its filter, in the order of their keys.
+    pub fn of(&self, mut rows: Vec<Row>, parents: &[Row]) -> Vec<Row> {
+        rows.sort_by_key(|row| (-row.amount, row.id));
+        let projects = (0..PROJECTS)
+            .map(|project| Vec::from_iter(rows.iter().filter(|row| row.project == project)));
+        let mut rows = match self.shape {
+            Shape::Plain => rows,
+            Shape::Top(limit) => rows.into_iter().take(limit).collect(),
+            Shape::TopOf(_, limit) => {
+                let tops = projects.flat_map(|rows| rows.into_iter().take(limit));
+                tops.filter(|row| parents.iter().any(|it| it.project == row.project))
+                    .cloned()
+                    .collect()
+            }
+            Shape::Totals => return projects.filter_map(|rows| totals_of(&rows)).collect(),
+        };
+        rows.sort_by_key(|row| row.id);
+        rows
+    }
+}
+
+fn totals_of(rows: &[&Row]) -> Option<Row> {
+    Some(Row::of(&json!({
+        "project": rows.first()?.project,
+        "id": rows.iter().map(|row| row.id).min(),
+        "owner": rows.iter().map(|row| &row.owner).max(),
+        "amount": rows.iter().map(|row| row.amount).max(),
+        "body": rows.iter().map(|row| row.amount).sum::<i64>().to_string(),
+    })))
 }
 
 const NOTES: Subset = Subset::whole("note");
@@ -68,15 +126,26 @@ const FIRST_PROJECT: Subset = Subset {
     table: "note",
     condition: Some("project = 0"),
     matches: |row| row.project == 0,
+    shape: Shape::Plain,
 };
 const LARGE_TASKS: Subset = Subset {
     id: "large-tasks",
     table: "task",
     condition: Some("amount > 50 or owner = 'bob'"),
     matches: |row| row.amount > 50 || row.owner == "bob",
+    shape: Shape::Plain,
 };
-const ONE_OF_BULK: Subset =
-    Subset { id: "one", table: "bulk", condition: Some("id = 40"), matches: |row| row.id == 40 };
+const ONE_OF_BULK: Subset = Subset {
+    id: "one",
+    table: "bulk",
+    condition: Some("id = 40"),
+    matches: |row| row.id == 40,
+    shape: Shape::Plain,
+};
+const TOP_TASKS: Subset = Subset { id: "top-tasks", shape: Shape::Top(2), ..TASKS };
+const THEIR_NOTES: Subset =
+    Subset { id: "their-notes", shape: Shape::TopOf(&TOP_TASKS, 2), ..NOTES };
+const TASK_TOTALS: Subset = Subset { id: "task-totals", shape: Shape::Totals, ..TASKS };
 
 pub struct User {
     pub name: &'static str,
@@ -86,7 +155,19 @@ pub struct User {
     pub writes: bool,
 }
 
-pub static USERS: [User; 6] = [
+pub static USERS: [User; 8] = [
+    User {
+        name: "ann-viewing",
+        person: Some("ann"),
+        subsets: &[TOP_TASKS, THEIR_NOTES, TASK_TOTALS],
+        writes: false,
+    },
+    User {
+        name: "ann-viewing-too",
+        person: Some("ann"),
+        subsets: &[DIARY, TOP_TASKS, THEIR_NOTES],
+        writes: false,
+    },
     User { name: "visitor", person: None, subsets: &[NOTES, Subset::whole("bulk")], writes: false },
     User { name: "idler", person: None, subsets: &[ONE_OF_BULK], writes: false },
     User {

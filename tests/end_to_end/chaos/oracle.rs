@@ -89,9 +89,10 @@ impl Oracle {
         }
     }
 
-    /// In the order of their keys.
-    pub fn visible(&self, user: &User, subset: &Subset, lsn: Lsn) -> Vec<&Row> {
-        let (table, person) = (subset.table, user.person.unwrap_or_default());
+    /// In the order of their keys. `at` gives the position of each table.
+    pub fn visible(&self, user: &User, subset: &Subset, at: &dyn Fn(&str) -> Lsn) -> Vec<Row> {
+        let (table, lsn, person) =
+            (subset.table, at(subset.table), user.person.unwrap_or_default());
         let seats = self.rows("seat", lsn).filter(|seat| seat.owner == person);
         let seats = Vec::from_iter(seats.map(|seat| seat.project));
         let policy = self
@@ -100,7 +101,9 @@ impl Oracle {
             .rfind(|it| it.lsn <= lsn && it.alteration == Alteration::Policy && it.table == table);
         let number = policy.map_or(0, |it| it.number);
         let rows = self.rows(table, lsn).filter(|row| (subset.matches)(row));
-        rows.filter(|row| policy_admits(table, number, person, &seats, row)).collect()
+        let rows = rows.filter(|row| policy_admits(table, number, person, &seats, row));
+        let parents = subset.parent().map(|parent| self.visible(user, parent, at));
+        subset.of(rows.cloned().collect(), &parents.unwrap_or_default())
     }
 
     pub fn commit_at(&self, lsn: Lsn) -> Option<&Commit> {

@@ -14,7 +14,8 @@ pub fn check(sighting: &Sighting, oracle: &Oracle, figures: &mut Figures) {
     }
     for subset in user.subsets {
         let Some(held) = sighting.live.get(subset.id) else { continue };
-        let (held, expected) = (Vec::from_iter(held.values()), oracle.visible(user, subset, *lsn));
+        let (held, expected) =
+            (Vec::from_iter(held.values().cloned()), oracle.visible(user, subset, &|_| *lsn));
         if held == expected {
             figures.add("subsets compared", "exact", 1);
         } else if awaits_notice_of_ddl(sighting, subset, &held, oracle) {
@@ -37,14 +38,14 @@ pub fn check(sighting: &Sighting, oracle: &Oracle, figures: &mut Figures) {
 fn awaits_notice_of_ddl(
     sighting: &Sighting,
     subset: &Subset,
-    held: &[&Row],
+    held: &[Row],
     oracle: &Oracle,
 ) -> bool {
     oracle.migrations.iter().any(|migration| {
         let before = migration.lsn - 1;
-        migration.table == subset.table
-            && (sighting.barrier + 1..=sighting.lsn).contains(&migration.lsn)
-            && !oracle.was_written(subset.table, before, sighting.lsn)
-            && held == oracle.visible(sighting.user, subset, before)
+        let at = |table: &str| if table == migration.table { before } else { sighting.lsn };
+        (sighting.barrier + 1..=sighting.lsn).contains(&migration.lsn)
+            && !oracle.was_written(&migration.table, before, sighting.lsn)
+            && held == oracle.visible(sighting.user, subset, &at)
     })
 }

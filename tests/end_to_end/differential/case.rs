@@ -47,6 +47,37 @@ fn version(row: &Value) -> (i64, i64) {
     (row["id"].as_i64().unwrap(), row["rev"].as_i64().unwrap())
 }
 
+/// With the claims that Postgres gets.
+pub async fn sign_in(wake: &Sidecar, role: &str, claims: Value) -> (Value, Replica) {
+    let claims = if role == "web" { json!({}) } else { merged(&claims, json!({"role": role})) };
+    let replica =
+        Replica::connect(wake.url(), (role != "web").then(|| token(claims.clone()))).await;
+    (claims, replica)
+}
+
+/// `None` if Postgres raises an error.
+pub async fn ask(
+    session: &Session,
+    (role, claims): (&str, &Value),
+    sql: &str,
+    params: &[Value],
+) -> Option<Vec<tokio_postgres::Row>> {
+    let params = Vec::from_iter(params.iter().map(|param| match param {
+        Value::String(text) => Text::of(text),
+        Value::Array(texts) => Text::array(texts.iter().map(|text| text.as_str().unwrap())),
+        other => Text::of(other),
+    }));
+    let claims = claims.to_string();
+    let (_, acting, rows, _) = futures::join!(
+        session.run("begin"),
+        session.act_as(role, &claims),
+        session.rows(sql, &params),
+        session.run("rollback")
+    );
+    acting.unwrap();
+    rows.ok()
+}
+
 impl User {
     pub async fn connect(
         wake: &Sidecar,
@@ -54,34 +85,17 @@ impl User {
         claims: Value,
         cases: Vec<Case>,
     ) -> User {
-        let claims = if role == "web" { json!({}) } else { merged(&claims, json!({"role": role})) };
-        let replica =
-            Replica::connect(wake.url(), (role != "web").then(|| token(claims.clone()))).await;
+        let (claims, replica) = sign_in(wake, role, claims).await;
         User { role, claims, cases, replica, trail: Vec::new() }
     }
 
     pub async fn ask_postgres(&mut self, session: &Session) {
         for case in &mut self.cases {
             let condition = case.condition.as_deref().unwrap_or("true");
-            let params = Vec::from_iter(case.params.iter().map(|param| match param {
-                Value::String(text) => Text::of(text),
-                Value::Array(texts) => Text::array(texts.iter().map(|text| text.as_str().unwrap())),
-                other => Text::of(other),
-            }));
-            let (sql, claims) = (
-                format!("select id::int8, rev::int8 from item where {condition}"),
-                self.claims.to_string(),
-            );
-            let (_, acting, rows, _) = futures::join!(
-                session.run("begin"),
-                session.act_as(self.role, &claims),
-                session.rows(&sql, &params),
-                session.run("rollback")
-            );
-            acting.unwrap();
-            case.truths.push(
-                rows.ok().map(|rows| rows.iter().map(|row| (row.get(0), row.get(1))).collect()),
-            );
+            let sql = format!("select id::int8, rev::int8 from item where {condition}");
+            let rows = ask(session, (self.role, &self.claims), &sql, &case.params).await;
+            case.truths
+                .push(rows.map(|rows| rows.iter().map(|row| (row.get(0), row.get(1))).collect()));
         }
     }
 

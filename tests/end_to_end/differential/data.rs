@@ -171,7 +171,7 @@ fn ids(table: &str) -> i32 {
 }
 
 /// `rev` tells the versions of a row apart.
-fn upsert(rng: &mut Rng, table: &str, id: i32, rev: usize) -> String {
+pub fn upsert(rng: &mut Rng, table: &str, id: i32, rev: usize) -> String {
     let mut names = columns(table).to_vec();
     let mut values = Vec::from_iter(names.iter().map(|name| value(rng, name)));
     let is_rewritten = rng.bool();

@@ -1,7 +1,7 @@
 //! Generates policies, conditions, rows and changes, and compares each client with Postgres's own
 //! SELECT under its role and claims: at every position, and for every row and key that it was sent.
 //!
-//! A case is one subset of one user, followed through a round of transactions. `PGWAKE_TEST_CASES`
+//! A case is one subset or one screen of one user, followed through a round of transactions. `PGWAKE_TEST_CASES`
 //! and `PGWAKE_TEST_SEED` explore further.
 
 mod case;
@@ -9,6 +9,8 @@ mod conditions;
 mod data;
 mod kept;
 mod policies;
+mod screens;
+mod viewer;
 
 use crate::support::*;
 use case::{Case, Tally, User};
@@ -48,8 +50,7 @@ impl Bench {
         Bench { wake, session, orders_text: locale == C_LOCALE, tally: Tally::default(), _db: db }
     }
 
-    async fn generated_round(&mut self, seed: u64, turn: usize) -> Vec<String> {
-        let rng = &mut Rng::with_seed(seed.wrapping_mul(1_000_003) + turn as u64);
+    async fn generated_round(&mut self, rng: &mut Rng, turn: usize) -> Vec<String> {
         let policies = policies::policies(rng, turn, self.orders_text);
         let cases = Vec::from_iter((0..CASES_PER_ROUND).map(|index| {
             let mut conditions =
@@ -61,25 +62,43 @@ impl Bench {
         self.round(rng, &policies, cases).await
     }
 
-    async fn round(&mut self, rng: &mut Rng, policies: &str, mut cases: Vec<Case>) -> Vec<String> {
-        self.session.run(&(policies::clear() + &data::first_rows(rng))).await.unwrap();
+    async fn set_up(&mut self, rows: &str, policies: &str) {
+        self.session.run(&(policies::clear() + rows)).await.unwrap();
         // Postgres may find that a generated condition has no type. The first policy is a fixed one.
         if self.session.run(policies).await.is_err() {
             self.session.run(&policies.lines().take(2).collect::<String>()).await.expect(policies);
         }
+    }
+
+    /// It hears of each step, and so knows their LSNs.
+    async fn observer(&self) -> Replica {
+        self.wake.visitor().await.subscribed(json!({"subsets": [{"table": "clock"}]})).await
+    }
+
+    /// Returns whether it may reload subsets.
+    async fn commit(&self, changes: &str, step: usize) -> bool {
+        let truncates = changes.starts_with("truncate");
+        if truncates {
+            // The server may have been stopped with a snapshot's lock.
+            self.wake.signal(Signal::SIGCONT);
+        }
+        let sql = format!("{changes}; delete from clock; insert into clock values ({step})");
+        self.session.run(&sql).await.expect(&sql);
+        truncates
+    }
+
+    async fn round(&mut self, rng: &mut Rng, policies: &str, mut cases: Vec<Case>) -> Vec<String> {
+        self.set_up(&data::first_rows(rng), policies).await;
         let mut users = Vec::new();
         for count in SUBSETS_PER_USER.into_iter().cycle() {
-            let number = rng.u8(1..4);
-            let claims = json!({"sub": pick(rng, &data::PEOPLE), "number": number, "projects": [number, 4],
-                                "plan": pick(rng, &["free", "free", "pro"])});
+            let claims = claims(rng);
             let own = cases.drain(..count.min(cases.len())).collect();
             users.push(User::connect(&self.wake, pick(rng, &ROLES), claims, own).await);
             if cases.is_empty() {
                 break;
             }
         }
-        let mut observer =
-            self.wake.visitor().await.subscribed(json!({"subsets": [{"table": "clock"}]})).await;
+        let observer = self.observer().await;
 
         // While the server is stopped a backlog builds up, which it then meets all at once.
         let pause = rng.usize(1..STEPS * 2);
@@ -87,15 +106,7 @@ impl Bench {
             (rng.usize(..users.len()), rng.usize(..users.len()), false);
         for step in 0..=STEPS {
             if step > 0 {
-                let changes = data::transaction(rng, step);
-                if changes.starts_with("truncate") {
-                    may_reload = true;
-                    // The server may have been stopped with a snapshot's lock.
-                    self.wake.signal(Signal::SIGCONT);
-                }
-                let sql =
-                    format!("{changes}; delete from clock; insert into clock values ({step})");
-                self.session.run(&sql).await.expect(&sql);
+                may_reload |= self.commit(&data::transaction(rng, step), step).await;
             }
             for user in &mut users {
                 user.ask_postgres(&self.session).await;
@@ -110,10 +121,7 @@ impl Bench {
         }
         self.wake.signal(Signal::SIGCONT);
 
-        let mut commits = Vec::new();
-        while commits.len() < STEPS {
-            commits.push(observer.until("TXN").await["lsn"].as_u64().unwrap());
-        }
+        let commits = commits(observer).await;
         may_reload |= policies.contains("force") || policies.contains("iso::");
         let mut faults = Vec::new();
         join_all(
@@ -127,16 +135,43 @@ impl Bench {
     }
 }
 
-async fn agrees_with_postgres(locale: &str) {
+fn claims(rng: &mut Rng) -> Value {
+    let number = rng.u8(1..4);
+    json!({"sub": pick(rng, &data::PEOPLE), "number": number, "projects": [number, 4],
+           "plan": pick(rng, &["free", "free", "pro"])})
+}
+
+async fn commits(mut observer: Replica) -> Vec<u64> {
+    let mut commits = Vec::new();
+    while commits.len() < STEPS {
+        commits.push(observer.until("TXN").await["lsn"].as_u64().unwrap());
+    }
+    commits
+}
+
+#[derive(Clone, Copy)]
+enum Subject {
+    Conditions,
+    Screens,
+}
+
+async fn agrees_with_postgres(subject: Subject, locale: &str) {
     let mut bench = Bench::start(locale).await;
     let seed = setting("PGWAKE_TEST_SEED").unwrap_or(1) + locale.len() as u64;
-    let every_shape = policies::SHAPES.len() + 2;
+    let usual = match subject {
+        Subject::Conditions => policies::SHAPES.len() + 2,
+        Subject::Screens => 10,
+    };
     let rounds =
-        setting("PGWAKE_TEST_CASES").map_or(every_shape, |cases| cases as usize / CASES_PER_ROUND);
+        setting("PGWAKE_TEST_CASES").map_or(usual, |cases| cases as usize / CASES_PER_ROUND);
     let mut faults = Vec::new();
     let first = setting("PGWAKE_TEST_FIRST_ROUND").unwrap_or(0) as usize;
     for turn in first..first + rounds {
-        let found = bench.generated_round(seed, turn).await;
+        let rng = &mut Rng::with_seed(seed.wrapping_mul(1_000_003) + turn as u64);
+        let found = match subject {
+            Subject::Conditions => bench.generated_round(rng, turn).await,
+            Subject::Screens => bench.round_of_screens(rng).await,
+        };
         faults.extend(found.into_iter().map(|fault| format!("round {turn}: {fault}")));
     }
     let tally = &bench.tally;
@@ -154,13 +189,27 @@ async fn agrees_with_postgres(locale: &str) {
 
 #[tokio::test]
 async fn clients_agree_with_postgres_under_the_c_collation() {
-    agrees_with_postgres(C_LOCALE).await;
+    agrees_with_postgres(Subject::Conditions, C_LOCALE).await;
+}
+
+fn a_languages_locale() -> String {
+    let english = "--locale=C --locale-provider=icu --icu-locale=en-US";
+    std::env::var("PGWAKE_TEST_LOCALE").unwrap_or(english.into())
 }
 
 #[tokio::test]
 async fn clients_agree_with_postgres_under_a_languages_collation() {
-    let english = "--locale=C --locale-provider=icu --icu-locale=en-US";
-    agrees_with_postgres(&std::env::var("PGWAKE_TEST_LOCALE").unwrap_or(english.into())).await;
+    agrees_with_postgres(Subject::Conditions, &a_languages_locale()).await;
+}
+
+#[tokio::test]
+async fn screens_agree_with_postgres_under_the_c_collation() {
+    agrees_with_postgres(Subject::Screens, C_LOCALE).await;
+}
+
+#[tokio::test]
+async fn screens_agree_with_postgres_under_a_languages_collation() {
+    agrees_with_postgres(Subject::Screens, &a_languages_locale()).await;
 }
 
 #[tokio::test]

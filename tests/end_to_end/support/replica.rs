@@ -74,6 +74,8 @@ pub struct Replica {
     pub trail: Vec<HashMap<String, Vec<Value>>>,
     loading: HashMap<String, Rows>,
     keys: HashMap<String, Value>,
+    /// The keys of ordered subsets, with some that have gone.
+    orders: HashMap<String, Vec<String>>,
     parts: Vec<Value>,
     request: Value,
     url: String,
@@ -94,6 +96,7 @@ impl Replica {
             trail: Vec::new(),
             loading: HashMap::new(),
             keys: HashMap::new(),
+            orders: HashMap::new(),
             parts: Vec::new(),
             request: json!({}),
             url,
@@ -230,6 +233,25 @@ impl Replica {
         in_order(rows.values().cloned())
     }
 
+    /// Each parent's rows are in the order that the server gave them.
+    pub fn ordered(&self, subset: &str) -> Vec<Value> {
+        let Some(order) = self.orders.get(subset) else { return self.rows(subset) };
+        let rows =
+            Vec::from_iter(order.iter().filter_map(|key| self.live[subset].get(key).cloned()));
+        assert_eq!(rows.len(), self.live[subset].len(), "a row of {subset} has no place");
+        rows
+    }
+
+    fn place(&mut self, subset: &str, row: &Value, after: &Value) {
+        let (order, columns) = (self.orders.entry(subset.into()).or_default(), &self.keys[subset]);
+        let own = key(columns, row);
+        order.retain(|other| *other != own);
+        let follows = |after: String| {
+            1 + order.iter().position(|key| *key == after).expect("it follows no row")
+        };
+        order.insert(if after.is_null() { 0 } else { follows(key(columns, after)) }, own);
+    }
+
     pub fn all(&self, kind: &str) -> Vec<Value> {
         self.messages.iter().filter(|message| message["type"] == kind).cloned().collect()
     }
@@ -297,6 +319,9 @@ impl Replica {
                 }
                 list("gone").iter().for_each(|row| drop(rows.remove(&key(columns, row))));
                 rows.extend(list("rows").into_iter().map(|row| (key(columns, &row), row)));
+                for (row, after) in list("rows").iter().zip(list("after")) {
+                    self.place(&subset, row, &after);
+                }
             }
             "READY" => {
                 if self.request["add"].is_null() {
@@ -369,6 +394,9 @@ impl Replica {
         }
         if let Some(post) = change.get("post") {
             assert_eq!(rows.insert(key(columns, post), post.clone()), None, "a row arrived twice");
+        }
+        if let Some(after) = change.get("after") {
+            self.place(subset, change.get("post").unwrap_or(&change["key"]), after);
         }
     }
 }

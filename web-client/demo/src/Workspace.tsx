@@ -12,11 +12,10 @@ import { Placeholder } from "./Placeholder.js";
 
 export function Workspace({ user }: { user: User }): ReactElement {
   // None of these says whose rows it wants: the policies in sql/demo.sql decide.
-  const boards = useRows({ table: "board", sort: "id" });
-  const tasks = useRows({ table: "task", sort: ["position", "id"] });
-  const people = useRows({ table: "person", sort: "name" });
+  const boards = useRows({ table: "board", orderBy: "id" });
+  const people = useRows({ table: "person", orderBy: "name" });
   const memberships = useRows({ table: "membership" });
-  const subsets = [boards, tasks, people, memberships];
+  const subsets = [boards, people, memberships];
 
   const [chosen, setChosen] = useState(boardInAddress);
   // The row as it was when the editor opened, so that saving notices what others did meanwhile.
@@ -49,12 +48,7 @@ export function Workspace({ user }: { user: User }): ReactElement {
               memberships={memberships.rows.filter((it) => it.board === board.id)}
               onChoose={choose}
             />
-            <Columns
-              key={board.id}
-              board={board.id}
-              tasks={tasks.rows.filter((task) => task.board === board.id)}
-              onOpen={setEdited}
-            />
+            <Columns key={board.id} board={board.id} onOpen={setEdited} />
             {board.is_public && <Hint user={user} />}
           </>
         ) : (
@@ -63,7 +57,7 @@ export function Workspace({ user }: { user: User }): ReactElement {
       </main>
       <Log user={user} boardIds={boardIds} />
       {edited && <Editor seen={edited} people={people.rows} onClose={() => setEdited(undefined)} />}
-      {isLoaded && <Failures boards={boards.rows} tasks={tasks.rows} />}
+      {isLoaded && <Failures boards={boards.rows} />}
     </div>
   );
 }

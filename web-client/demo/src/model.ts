@@ -4,6 +4,7 @@ import type { Row } from "pgwake";
 
 export type Board = Row<"board">;
 export type Task = Row<"task">;
+export type Card = Task & { person: Row<"person"> | null };
 export type Status = Task["status"];
 
 export const STATUSES: readonly Status[] = ["todo", "doing", "done"];

@@ -31,6 +31,10 @@ declare module "pgwake" {
         board?: number;
         person?: string;
       };
+      toOne: {
+        board: "id";
+        person: "id";
+      };
     };
     person: {
       key: "id";
@@ -72,6 +76,11 @@ declare module "pgwake" {
         position?: number;
         assignee?: string | null;
       };
+      toOne: {
+        board: "id";
+        person: "id";
+      };
+      floats: "position";
     };
   }
 }

@@ -10,10 +10,15 @@ import type { Status, Task } from "./model.js";
 export const storable = (text: string): string =>
   text.replaceAll("\0", "").replace(/\p{Surrogate}/gu, "\ufffd");
 
-/** Puts a new card below the `others` of its column. */
-export function addTask(client: Client, task: Insert<"task">, others: readonly Task[]): void {
+/** Puts a new card at `index` among the `others` of its column. */
+export function addTask(
+  client: Client,
+  task: Insert<"task">,
+  others: readonly Task[],
+  index: number,
+): void {
   void client.transact(
-    (tx) => tx.insert("task", { ...task, position: makeRoom(tx, others, others.length) }),
+    (tx) => tx.insert("task", { ...task, position: makeRoom(tx, others, index) }),
     { check: "columns", retry: true },
   );
 }
@@ -50,12 +55,15 @@ function makeRoom(tx: Transaction, others: readonly Task[], index: number): numb
   const below = positions[index] ?? above + 2;
   const position = (above + below) / 2;
   if (above < position && position < below) return position;
-  // The neighbours leave no number between them, so renumber the column, all or nothing.
+  // The neighbours leave no number between them, so renumber the cards, all or nothing. They stay
+  // above those that are not loaded.
+  const last = positions.findLast(Number.isFinite) ?? 0;
+  const first = Math.min(0, Math.floor(last) - others.length - 1);
   others.forEach((task, place) => {
     if (tx.row("task", task.id))
-      tx.update("task", task.id, { position: place < index ? place : place + 1 });
+      tx.update("task", task.id, { position: first + (place < index ? place : place + 1) });
   });
-  return index;
+  return first + index;
 }
 
 export function invite(client: Client, board: number, person: string): void {

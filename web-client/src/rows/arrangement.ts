@@ -8,7 +8,7 @@ import {
   type RowSet,
   withChanges,
 } from "./listing.js";
-import type { Compare } from "./order.js";
+import { type Compare, placeFor } from "./order.js";
 
 export type Filter = (row: Row) => unknown;
 
@@ -100,15 +100,4 @@ function merged(sorted: readonly Row[], added: Row[], compare: Compare<Row>): Ro
     rows.push(row);
   }
   return rows.concat(sorted.slice(taken));
-}
-
-/** After its equals, and not before `start`. */
-function placeFor(row: Row, sorted: readonly Row[], start: number, compare: Compare<Row>): number {
-  let [low, high] = [start, sorted.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (compare(sorted[middle]!, row) > 0) high = middle;
-    else low = middle + 1;
-  }
-  return low;
 }

@@ -1,6 +1,6 @@
 // Sorting rows by named columns.
 
-import type { ColumnInfo, Row } from "../protocol.js";
+import type { ColumnInfo, OrderTerm, Row } from "../protocol.js";
 
 export type Compare<T> = (a: T, b: T) => number;
 
@@ -21,28 +21,63 @@ function byDigits(a: string, b: string): number {
   return byValue(x.split(".")[0]!.length, y.split(".")[0]!.length) || byValue(x, y);
 }
 
-function comparerFor(column: ColumnInfo | undefined): Compare<string> {
+function comparerFor(
+  term: OrderTerm,
+  column: ColumnInfo | undefined,
+  numeric: boolean,
+): Compare<string> {
+  const { labels, collated } = term;
   const type = column?.baseType ?? column?.type ?? "";
+  if (labels) return (a, b) => labels.indexOf(a) - labels.indexOf(b);
   if (/^(bigint|numeric|real|double precision)(\(.*\))?$/.test(type)) return byDecimal;
-  if (/^(date|time|timestamp|uuid)\b/.test(type)) return byValue;
-  const byLanguage = new Intl.Collator(undefined, { numeric: true }).compare;
+  if (!collated || /^(date|time|timestamp|uuid)\b/.test(type)) return byValue;
+  const byLanguage = new Intl.Collator(undefined, { numeric }).compare;
   return (a, b) => (typeof a === "string" ? byLanguage(a, b) : byValue(a, b));
+}
+
+/** With `numeric`, text that a language orders has "2" before "10". */
+export function byTerms(
+  order: readonly OrderTerm[],
+  columns: readonly ColumnInfo[],
+  numeric = false,
+): Compare<Row> {
+  const terms = order.map((term) => {
+    const column = columns.find(({ name }) => name === term.column);
+    return { ...term, compare: comparerFor(term, column, numeric) };
+  });
+  return (left, right) => {
+    for (const { column, compare, descending, nullsFirst } of terms) {
+      const a = (left[column] ?? null) as string | null;
+      const b = (right[column] ?? null) as string | null;
+      const isNull = a === null || b === null;
+      const order = isNull ? +(a === null) - +(b === null) : compare(a, b);
+      if (order) return (isNull ? nullsFirst : descending) ? -order : order;
+    }
+    return 0;
+  };
 }
 
 /** A name that starts with `-` sorts downwards. Null counts as the greatest value, as in Postgres. */
 export function byColumns(names: readonly string[], columns: readonly ColumnInfo[]): Compare<Row> {
-  const terms = names.map((term) => {
-    const name = term.replace(/^-/, "");
-    const compare = comparerFor(columns.find((column) => column.name === name));
-    return { name, compare, sign: name === term ? 1 : -1 };
+  const terms = names.map((name) => {
+    const descending = name.startsWith("-");
+    return { column: name.slice(+descending), descending, nullsFirst: descending, collated: true };
   });
-  return (left, right) => {
-    for (const { name, compare, sign } of terms) {
-      const a = (left[name] ?? null) as string | null;
-      const b = (right[name] ?? null) as string | null;
-      const order = a === null || b === null ? +(a === null) - +(b === null) : compare(a, b);
-      if (order) return sign * order;
-    }
-    return 0;
-  };
+  return byTerms(terms, columns, true);
+}
+
+/** After its equals, and not before `start`. */
+export function placeFor(
+  row: Row,
+  sorted: readonly Row[],
+  start: number,
+  compare: Compare<Row>,
+): number {
+  let [low, high] = [start, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (compare(sorted[middle]!, row) > 0) high = middle;
+    else low = middle + 1;
+  }
+  return low;
 }

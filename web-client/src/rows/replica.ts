@@ -3,42 +3,72 @@
 import { isEqual } from "../json.js";
 import type { Change, ErrorReport, LastTxn, Ready, Request } from "../protocol.js";
 import type { Response, Row, Subset, Txn } from "../protocol.js";
+import type { Definition } from "./definition.js";
 import { keyOf } from "./keys.js";
+import { keySoughtIn } from "./lending.js";
+import { type Part, Screen, type ScreenEvents } from "./screen.js";
+import { Sequence } from "./sequence.js";
 import { type Bookmark, type Load, LocalSubset } from "./subset.js";
-import type { Shape } from "./table.js";
+import { type Shape, Table } from "./table.js";
 import type { View } from "./view.js";
+
+export interface ReplicaEvents extends ScreenEvents {
+  /** A table's key or columns have changed. */
+  reshaped: () => void;
+}
 
 export class Replica {
   /** By definition. */
   readonly subsets = new Map<string, LocalSubset>();
   readonly #byId = new Map<string | undefined, LocalSubset>();
   readonly #view: View;
-  readonly #onReshaped: () => void;
+  readonly #events: ReplicaEvents;
   /** The connection has them, and is yet to hear that they are not wanted. */
   #dropped: string[] = [];
   #count = 0;
   #last: LastTxn | undefined;
 
-  /** `onReshaped` is called when a table's key or columns have changed. */
-  constructor(view: View, onReshaped: () => void) {
+  constructor(view: View, events: ReplicaEvents) {
     this.#view = view;
-    this.#onReshaped = onReshaped;
+    this.#events = events;
   }
 
+  /** Returns the first of its group. */
   add(definition: string): LocalSubset {
-    const subset = new LocalSubset(String(++this.#count), definition, this.#view.tableOf);
+    const asked = JSON.parse(definition) as Definition;
+    const isScreen = Object.keys(asked).some(
+      (name) => !/^(table|where|params|columns)$/.test(name),
+    );
+    const screen = isScreen ? new Screen(this.#events) : undefined;
+    const addPart = (name: string, { include = {}, ...request }: Definition, parent?: Part) => {
+      const part = screen?.add(this.#addOne(name, request), parent);
+      for (const [field, child] of Object.entries(include)) {
+        part!.children.set(field, addPart(name + JSON.stringify(field), child, part)!);
+      }
+      return part;
+    };
+    return screen ? addPart(definition, asked)!.subset : this.#addOne(definition, asked);
+  }
+
+  #addOne(definition: string, request: Subset): LocalSubset {
+    const table = this.#view.tableOf(request.table);
+    const isOfTotals = !!(request.groupBy ?? request.aggregates);
+    const own = isOfTotals ? Object.assign(new Table(table.name), { isOfTotals }) : table;
+    const subset = new LocalSubset(String(++this.#count), definition, request, own);
     this.subsets.set(definition, subset);
     this.#byId.set(subset.id, subset);
-    subset.table.subsets.add(subset);
-    this.#view.refreshEdited(subset.table);
+    (isOfTotals ? table.totals : table.subsets).add(subset);
+    this.#view.refreshEdited(own);
     return subset;
   }
 
   remove(subset: LocalSubset): void {
+    const table = this.#view.tableOf(subset.table.name);
     this.subsets.delete(subset.definition);
     this.#byId.delete(subset.id);
-    subset.table.subsets.delete(subset);
-    if (subset.isAsked) this.#dropped.push(subset.id);
+    table.subsets.delete(subset);
+    table.totals.delete(subset);
+    if (subset.isKnown) this.#dropped.push(subset.id);
     this.discard(subset);
   }
 
@@ -51,6 +81,8 @@ export class Replica {
     if (subset.shape !== bookmark.shape) {
       subset.lsn = subset.covers = bookmark.lsn;
       subset.condition = bookmark.condition;
+      subset.limit = bookmark.limit;
+      subset.order = new Sequence(bookmark.order);
       this.#reshape(subset, bookmark.shape);
       this.#view.refreshEdited(subset.table);
     }
@@ -71,23 +103,43 @@ export class Replica {
     this.#view.outdate(subset);
   }
 
+  /** Gives a subset the row that it seeks, if another has it. `find` looks among that one's rows. */
+  lend(
+    subset: LocalSubset,
+    lender: Bookmark | undefined,
+    find: (key: string) => Row | undefined,
+  ): void {
+    const key = lender && !subset.isLoaded ? keySoughtIn(subset, lender) : undefined;
+    const row = key !== undefined && find(key);
+    if (!row) return;
+    const bookmark = {
+      shape: { key: lender!.shape.key, columns: lender!.shape.columns },
+      lsn: lender!.lsn,
+    };
+    this.restore(subset, bookmark, [row]);
+    this.finishRestoring(subset, bookmark);
+  }
+
   /** Leaves it with no rows. */
   discard(subset: LocalSubset): void {
     subset.shape = subset.load = subset.handle = undefined;
     subset.isLoaded = false;
     this.#clear(subset);
+    subset.order = new Sequence();
     this.#view.refreshEdited(subset.table);
     this.#view.outdate(subset);
   }
 
   /** Those that the next `SUBSCRIBE` adds. */
   get unasked(): LocalSubset[] {
-    return [...this.subsets.values()].filter((it) => !it.isAsked && !it.isRestoring);
+    return [...this.subsets.values()].filter(
+      ({ group }) => group.some((it) => !it.askedIn) && !group.some((it) => it.isRestoring),
+    );
   }
 
   /** Has the next `SUBSCRIBE` try the failed subsets again. */
   retryFailed(): void {
-    for (const subset of this.subsets.values()) if (subset.error) subset.isAsked = false;
+    for (const subset of this.subsets.values()) if (subset.error) subset.askedIn = 0;
   }
 
   request(ref: number): Request {
@@ -98,8 +150,9 @@ export class Replica {
     if (newest) this.#last = newest.last;
     const add = added.map((subset): Subset => {
       const { id, lsn, handle, request } = subset;
-      subset.isAsked = true;
-      if (!handle) return { ...request, id };
+      subset.askedIn = ref;
+      subset.isKnown = true;
+      if (!handle || subset.phase === "live") return { ...request, id };
       if (lsn !== newest?.lsn) return { ...request, id, from: { lsn, handle } };
       handles[id] = handle;
       subset.phase = "resuming";
@@ -125,7 +178,8 @@ export class Replica {
         for (const it of this.#following()) it.covers = Math.max(it.covers, payload.lsn);
         return;
       case "RESET": {
-        const shape = { key: payload.key, columns: payload.columns };
+        const { key, columns, order, on, single } = payload;
+        const shape = { key, columns, order, on, single };
         if (payload.reason === "history") this.#last = undefined;
         return void Object.assign(this.#loadOf(payload.subset), {
           shape,
@@ -150,7 +204,8 @@ export class Replica {
     this.#last = undefined;
     this.#dropped = [];
     for (const subset of this.subsets.values()) {
-      subset.isAsked = false;
+      subset.askedIn = 0;
+      subset.isKnown = false;
       subset.load = undefined;
       this.#setPhase(subset, "stale");
     }
@@ -216,6 +271,8 @@ export class Replica {
     if (change.type === "TRUNCATE") this.#clear(subset);
     if (from !== undefined && from !== to) this.#view.put(subset, from, undefined);
     if (to !== undefined) this.#view.put(subset, to, change.post);
+    if (change.after !== undefined)
+      subset.order.place(to!, change.after && keyOf(names, change.after));
     return change;
   }
 
@@ -244,8 +301,15 @@ export class Replica {
     this.#advance(ready.lsn);
     for (const subset of named) if (subset.load) this.#applyLoad(subset, subset.load);
     for (const table of new Set(named.map(({ table }) => table))) this.#view.refreshEdited(table);
-    for (const { id, phase, handle } of this.subsets.values()) {
-      if (phase === "live") ready.handles[id] = handle!;
+    for (const subset of this.subsets.values()) {
+      const { id, phase, handle, askedIn, limit, request } = subset;
+      if (phase !== "live") continue;
+      ready.handles[id] = handle!;
+      // An earlier `READY` can be for the window as it was.
+      const isAnswered = limit === undefined || (askedIn && askedIn <= (ready.ref as number));
+      if (!isAnswered || limit === request.limit) continue;
+      subset.limit = request.limit;
+      this.#view.outdate(subset);
     }
   }
 
@@ -253,14 +317,15 @@ export class Replica {
     const view = this.#view;
     const absent = isWhole && subset.rows.size ? new Set(subset.rows.keys()) : undefined;
     const names = (shape ?? subset.shape!).key;
-    for (const { gone = [], rows = [], fill } of parts) {
+    for (const { gone = [], rows = [], after, fill } of parts) {
       if (fill) subset.rows.forEach((row, key) => view.put(subset, key, { ...row, ...fill }));
       for (const row of gone) view.put(subset, keyOf(names, row), undefined);
-      for (const row of rows) {
+      rows.forEach((row, place) => {
         const key = keyOf(names, row);
         absent?.delete(key);
         view.put(subset, key, row);
-      }
+        if (after) subset.order.place(key, after[place]! && keyOf(names, after[place]));
+      });
     }
     absent?.forEach((key) => view.put(subset, key, undefined));
     subset.load = undefined;
@@ -276,6 +341,6 @@ export class Replica {
     const others = [...table.subsets].flatMap((it) => it.shape?.columns ?? []);
     const columns = new Map([...others, ...shape.columns].map((it) => [it.name, it]));
     table.shape = { key: shape.key, columns: [...columns.values()] };
-    if (!isEqual(earlier, table.shape)) this.#onReshaped();
+    if (!isEqual(earlier, table.shape)) this.#events.reshaped();
   }
 }

@@ -3,8 +3,10 @@
 import { Listeners } from "../listeners.js";
 import type { Condition, LastTxn, Row, Subset } from "../protocol.js";
 import type { Problem, SubsetState } from "../types.js";
-import { rowSets } from "./definition.js";
+import { NOT_LOADED, rowSets } from "./definition.js";
 import { RowSet } from "./listing.js";
+import type { Screen } from "./screen.js";
+import { Sequence } from "./sequence.js";
 import type { Shape, Table } from "./table.js";
 
 /** What must be saved with a subset's rows in order to resume. */
@@ -15,12 +17,18 @@ export interface Bookmark {
   /** The rows are exact here. */
   lsn: number;
   last?: LastTxn;
+  /** The keys of an ordered subset, and the `limit` with which the server gave them. */
+  order?: string[];
+  limit?: number;
+  /** Whether its rows have every column. Absent for totals. */
+  hasWholeRows?: boolean;
 }
 
 /** A `SNAPSHOT`, or with `fill` an `ALTER`. */
 export interface LoadPart {
   gone?: Row[];
   rows?: Row[];
+  after?: (Row | null)[];
   fill?: Row;
 }
 
@@ -38,12 +46,18 @@ export class LocalSubset {
   readonly definition: string;
   readonly request: Subset;
   readonly table: Table;
+  /** If it has a window, related rows or totals. */
+  screen: Screen | undefined;
   /** A list of just itself, which all rows that no other subset has can share. */
   readonly alone: readonly LocalSubset[] = [this];
   readonly listeners = new Listeners<void>();
 
   /** Confirmed rows, by key. */
   readonly rows = new Map<string, Row>();
+  /** Their keys, if the server gives them in order. */
+  order = new Sequence();
+  /** The `limit` with which it gave them. */
+  limit: number | undefined;
   shape: Shape | undefined;
   condition: Condition | undefined;
   /** Whether `rows` is a whole copy. */
@@ -63,14 +77,16 @@ export class LocalSubset {
   /** The timers of its next try, and of its end once no one subscribes to it. */
   retry: ReturnType<typeof setTimeout> | undefined;
   expiry: ReturnType<typeof setTimeout> | undefined;
-  /** Whether the present connection has it. */
-  isAsked = false;
+  /** Whether the present connection has been asked for it. */
+  isKnown = false;
+  /** The `ref` of that request, or 0 if it is to be asked again. */
+  askedIn = 0;
   /** The server is not asked until the store has said what it has. */
   isRestoring = false;
 
   /** Keys whose rows the store lacks, once the store has any. */
   unsaved: Set<string> | undefined;
-  /** The LSN at which a row last changed. */
+  /** The LSN at which a row of its group last changed. Only the first of a group has it. */
   changedAt = 0;
 
   /** The rows that the app sees in it. */
@@ -78,40 +94,57 @@ export class LocalSubset {
 
   #state: SubsetState<Row> | undefined;
 
-  constructor(id: string, definition: string, tableOf: (name: string) => Table) {
+  constructor(id: string, definition: string, request: Subset, table: Table) {
     this.id = id;
     this.definition = definition;
-    this.request = JSON.parse(definition) as Subset;
-    this.table = tableOf(this.request.table);
+    this.request = request;
+    this.table = table;
+  }
+
+  /** Those that are asked for, and shown, together with it. The first is the one that apps see. */
+  get group(): readonly LocalSubset[] {
+    return this.screen?.subsets ?? this.alone;
   }
 
   /** The same object until `outdate`. Its rows are listed only when they are read. */
   get state(): SubsetState<Row> {
     if (this.#state) return this.#state;
-    const { shown } = this;
+    const { group, screen } = this;
+    const source = screen ?? this.shown;
+    const error = group.find((it) => it.error)?.error;
+    const isLive = group.every((it) => it.phase === "live" && it.limit === it.request.limit);
     let rows: readonly Row[] | undefined;
     this.#state = {
-      status: this.error ? "error" : this.phase === "live" ? "live" : "loading",
-      loaded: this.isLoaded,
-      error: this.error,
+      status: error ? "error" : isLive ? "live" : "loading",
+      loaded: screen?.isLoaded ?? this.isLoaded,
+      error,
       key: this.shape?.key ?? NONE,
       columns: this.shape?.columns ?? NONE,
+      hasMore: !!screen?.hasMore,
+      loadMore: (screen ?? NOT_LOADED).loadMore,
       get rows() {
-        return (rows ??= shown.rows);
+        return (rows ??= source.rows);
       },
     };
-    rowSets.set(this.#state, this.shown);
+    if (!screen) rowSets.set(this.#state, this.shown);
     return this.#state;
   }
 
-  outdate(): void {
-    this.#state = undefined;
+  /** Returns the subset whose listeners are to hear of it. */
+  outdate(): LocalSubset {
+    const first = this.group[0]!;
+    first.#state = undefined;
+    this.screen?.outdate(this);
+    return first;
   }
 
   /** `undefined` until there is a whole copy. */
   get bookmark(): Bookmark | undefined {
-    const { shape, condition, handle, lsn, last } = this;
-    return shape && this.isLoaded ? { shape, condition, handle, lsn, last } : undefined;
+    const { shape, condition, handle, lsn, last, limit } = this;
+    if (!shape || !this.isLoaded) return undefined;
+    const order = shape.order && this.order.keys;
+    const hasWholeRows = this.table.isOfTotals ? undefined : !this.request.columns;
+    return { shape, condition, handle, lsn, last, order, limit, hasWholeRows };
   }
 
   #shownRows(): Row[] {

@@ -1,14 +1,11 @@
 // What a tab holds of one table.
 
-import type { ColumnInfo, Row } from "../protocol.js";
+import type { Reset, Row } from "../protocol.js";
 import type { Edit } from "../writes/edits.js";
 import { RowSet } from "./listing.js";
 import type { LocalSubset } from "./subset.js";
 
-export interface Shape {
-  key: string[];
-  columns: ColumnInfo[];
-}
+export type Shape = Pick<Reset, "key" | "columns" | "order" | "on" | "single">;
 
 /** One key of a table. */
 export interface Slot {
@@ -32,6 +29,10 @@ export class Table {
   /** With the columns of all its subsets. */
   shape: Shape | undefined;
   readonly subsets = new Set<LocalSubset>();
+  /** The subsets that have its totals. Each keeps those in a table of its own. */
+  readonly totals = new Set<LocalSubset>();
+  /** Whether it is such a table, whose rows are not among those of its name. */
+  isOfTotals = false;
   readonly slots = new Map<string, Slot>();
   /** By key, in the order of the queue. */
   readonly edits = new Map<string, Edit[]>();

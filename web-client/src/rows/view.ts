@@ -44,7 +44,12 @@ export class View {
     if (row) rows.set(key, row);
     else rows.delete(key);
     subset.unsaved?.add(key);
-    subset.changedAt = subset.lsn;
+    subset.group[0]!.changedAt = subset.lsn;
+    if (!subset.screen) return;
+    // A screen shows its own rows, even where another subset has later ones.
+    if (row) issue(row);
+    else subset.order.remove(key);
+    this.outdate(subset);
   }
 
   /** Most rows of a load are new to the table, and need no working out. */
@@ -76,8 +81,7 @@ export class View {
 
   /** Call when a subset's status has changed. */
   outdate(subset: LocalSubset): void {
-    subset.outdate();
-    this.#changedSubsets.add(subset);
+    this.#changedSubsets.add(subset.outdate());
   }
 
   /** Works out the rows that `put` and `refresh` have touched. */
@@ -119,7 +123,8 @@ export class View {
     const rows: RowChange[] = [];
     for (const slot of this.#toAnnounce) {
       const { table, key, row: post, announced: prior } = slot;
-      if (withRows && prior !== post) rows.push({ table: table.name, key, prior, post });
+      if (withRows && prior !== post && !table.isOfTotals)
+        rows.push({ table: table.name, key, prior, post });
       if (!post && !slot.holders.length) table.slots.delete(key);
       slot.announced = post;
       slot.isToBeAnnounced = false;
@@ -178,7 +183,7 @@ function belongs(subset: LocalSubset, key: string, row: Row): boolean {
   return !!verdict && !!hasEveryColumn;
 }
 
-function verdictOn({ request, condition }: LocalSubset, row: Row, edits: Edit[]): Verdict {
+export function verdictOn({ request, condition }: LocalSubset, row: Row, edits: Edit[]): Verdict {
   if (!request.where) return true;
   const isWritten = (name: string): boolean => edits.some(({ values }) => values && name in values);
   const unknown = edits.flatMap((edit) => edit.unknown ?? []).filter((name) => !isWritten(name));

@@ -1,7 +1,7 @@
 // Reads a cached subset, a batch of pages in each task, so that a large one never blocks the page.
 
 import type { Row } from "../protocol.js";
-import type { Bookmark, LocalSubset } from "../rows/subset.js";
+import type { Bookmark } from "../rows/subset.js";
 import type { AcceptedWrite } from "../writes/write.js";
 import { type Database, keysUnder, type Transaction } from "./database.js";
 import { Pages } from "./pages.js";
@@ -23,12 +23,12 @@ export type Restored = { pages?: Pages } | "damaged" | undefined;
 
 export async function restore(
   database: Database,
-  subset: LocalSubset,
+  definition: string,
   restorer: Restorer,
 ): Promise<Restored> {
   // Apart from the rows, since a new write could not be stored while this transaction lasts.
   const accepted = await database.read(["subsets", "accepted"], async (transaction) => {
-    const cached = await transaction.objectStore("subsets").get(subset.definition);
+    const cached = await transaction.objectStore("subsets").get(definition);
     return (
       cached && transaction.objectStore("accepted").getAll(keysUnder(cached.table, cached.lsn + 1))
     );
@@ -36,13 +36,13 @@ export async function restore(
   if (!accepted || !restorer.isWanted()) return undefined;
   restorer.accepted(accepted);
   return database.read(["subsets", "rows"], (transaction) =>
-    readRows(transaction, subset, restorer),
+    readRows(transaction, definition, restorer),
   );
 }
 
 async function readRows(
   transaction: Transaction<"readonly">,
-  { definition }: LocalSubset,
+  definition: string,
   restorer: Restorer,
 ): Promise<Restored> {
   const cached = await transaction.objectStore("subsets").get(definition);

@@ -60,13 +60,23 @@ export class RowCache {
 
   async restore(subset: LocalSubset, restorer: Restorer): Promise<void> {
     this.#restores++;
-    const restored = await restore(this.#database, subset, restorer);
+    const restored = await restore(this.#database, subset.definition, restorer);
     if (restored === "damaged") {
       await this.#database.write(["subsets", "rows"], async (transaction) =>
         drop(transaction, await transaction.objectStore("subsets").get(subset.definition)),
       );
     } else if (restored?.pages) this.#pages.set(subset, restored.pages);
     this.#restores--;
+  }
+
+  /** Gives the rows of each cached subset of the table, the latest first, while they are wanted. */
+  async search(table: string, restorer: Restorer): Promise<void> {
+    const definitions = await this.#database.read(["subsets"], (transaction) =>
+      transaction.objectStore("subsets").index("position").getAllKeys(keysUnder(table)),
+    );
+    for (const definition of definitions?.reverse() ?? []) {
+      if (restorer.isWanted()) await restore(this.#database, definition, restorer);
+    }
   }
 
   saveSoon(delay = SAVE_DELAY): void {
@@ -158,7 +168,7 @@ export class RowCache {
 
   #isLeftToAnotherTab(subset: LocalSubset, { lsn, time }: CachedSubset): boolean {
     const now = Date.now();
-    if (lsn >= subset.lsn || (lsn >= subset.changedAt && now - time < MAX_SILENCE)) {
+    if (lsn >= subset.lsn || (lsn >= subset.group[0]!.changedAt && now - time < MAX_SILENCE)) {
       this.#doubtedAt.delete(subset);
       return true;
     }

@@ -4,6 +4,7 @@
 // tables includes it, so that nothing flickers while a subset reloads or comes from the store.
 
 import type { Accepted } from "../protocol.js";
+import type { Table } from "../rows/table.js";
 import type { View } from "../rows/view.js";
 import type { Answer } from "../types.js";
 import { addEdit, editsOf, type Entry, removeEdit } from "./edits.js";
@@ -38,6 +39,11 @@ export class Queue {
 
   get writes(): Write[] {
     return [...this.pending.values()].map(({ write }) => write);
+  }
+
+  /** The writes that the view shows. */
+  get entries(): Entry[] {
+    return [...new Set([...this.committed.values(), ...this.pending.values()])];
   }
 
   /** A write to be filled in, which comes after all the others. */
@@ -110,7 +116,7 @@ export class Queue {
 
   /** Call when a table's key or columns have changed. */
   reindex(): void {
-    const entries = [...new Set([...this.committed.values(), ...this.pending.values()])];
+    const { entries } = this;
     // From the end, since each edit that comes or goes has those after it worked out again.
     for (const entry of [...entries].reverse()) this.#unindex(entry);
     for (const entry of entries) this.#index(entry);
@@ -120,11 +126,11 @@ export class Queue {
   retire(isThorough = false): void {
     for (const [id, entry] of this.committed) {
       if (entry.isParked && !isThorough) continue;
-      const tables = new Set(entry.write.changes.map(({ table }) => this.#view.tableOf(table)));
-      const subsets = [...tables].flatMap((table) => [...table.subsets]);
+      const subsets = this.#tablesOf(entry).flatMap((it) => [...it.subsets, ...it.totals]);
       const lagging = subsets.filter((it) => !it.error && it.covers < entry.lsn!);
       if (entry.lagging !== lagging.length) {
         for (const { table, key } of entry.edits) this.#view.refresh(table, key);
+        this.#outdateScreens(entry);
       }
       entry.lagging = lagging.length;
       if (this.pending.has(id)) continue;
@@ -242,7 +248,18 @@ export class Queue {
     this.newKeys.note(entry.write);
   }
 
+  #tablesOf({ write }: Entry): Table[] {
+    return [...new Set(write.changes.map(({ table }) => this.#view.tableOf(table)))];
+  }
+
+  #outdateScreens(entry: Entry): void {
+    for (const { subsets, totals } of this.#tablesOf(entry)) {
+      for (const subset of [...subsets, ...totals]) if (subset.screen) this.#view.outdate(subset);
+    }
+  }
+
   #unindex(entry: Entry): void {
+    this.#outdateScreens(entry);
     for (const edit of entry.edits.splice(0)) {
       removeEdit(edit);
       this.#view.refresh(edit.table, edit.key);

@@ -4,8 +4,8 @@
 
 import type { Row } from "../protocol.js";
 
-/** The plain row behind each. */
-const originals = new WeakMap<object, Row>();
+/** The plain row behind each, and behind each that has its children in it. */
+export const originals = new WeakMap<object, Row>();
 
 /** What promises and `JSON.stringify` look for in any object. */
 const PROBES = ["then", "toJSON"];

@@ -414,3 +414,26 @@ test("a NUL in the notes and a position of NaN break nothing", async ({ page }) 
       { title: "Three" },
     ]);
 });
+
+test("a board of 100,000 cards loads a window of each column, with its count", async ({ page }) => {
+  await database.query(`insert into task (title, status, position, assignee)
+    select 'Card ' || n, (enum_range(null::task_status))[n % 3 + 1], 10 + n, 'bob'
+    from generate_series(1, 99997) n`);
+  await open(page, "ann");
+  const todo = region(page, "To do");
+  await expect(todo.getByRole("heading", { level: 2 })).toHaveText("To do 33,334");
+  await expect(page.locator(".card")).toHaveCount(150);
+  await expect(card(page, "Card 3")).toContainText("Bob");
+  await button(todo, "Show more").click();
+  await expect(titles(page, "To do")).toHaveCount(100);
+
+  await flip(page, "Offline");
+  await type(todo.getByRole("textbox"), "On top");
+  await page.keyboard.press("Enter");
+  await expect(titles(page, "To do").first()).toHaveText("On top");
+  await expect(todo.getByRole("heading", { level: 2 })).toHaveText("To do 33,335");
+  await flip(page, "Online");
+  await expect(page.getByText("pending")).toHaveCount(0);
+  await expect(todo.getByRole("heading", { level: 2 })).toHaveText("To do 33,335");
+  await database.query("truncate task");
+});

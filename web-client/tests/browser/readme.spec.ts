@@ -66,17 +66,21 @@ test(
     await theirs.getByRole("checkbox").check();
     await expect(mine.getByRole("checkbox")).toBeChecked();
     await dev.database.query("insert into todo (title) values ('From SQL')");
-    await expect(mine.locator("p")).toHaveText(["Milk", "From SQL"]);
+    await expect(mine.locator("p")).toHaveText(["From SQL", "Milk"]);
     // React resets a form after its action, which must leave the ticks alone.
     await mine.getByPlaceholder("To do").fill("Eggs");
     await mine.keyboard.press("Enter");
     await expect(theirs.locator("p")).toHaveCount(3);
     await expect(mine.getByPlaceholder("To do")).toHaveValue("");
-    await expect(mine.getByRole("checkbox").first()).toBeChecked();
+    await expect(mine.getByRole("checkbox").last()).toBeChecked();
     expect((await dev.database.query("select done from todo order by id")).rows).toEqual([
       { done: true },
       { done: false },
       { done: false },
     ]);
+    await dev.database.query("insert into todo (title) select n from generate_series(1, 27) n");
+    await expect(mine.locator("p")).toHaveCount(20);
+    await mine.getByRole("button", { name: "More" }).click();
+    await expect(mine.locator("p")).toHaveCount(30);
   },
 );

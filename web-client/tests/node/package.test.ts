@@ -8,7 +8,7 @@ import { expect, onTestFinished } from "vitest";
 import { PACKAGE } from "../support/programs.ts";
 import { test } from "./fixtures.ts";
 
-test("the core, with idb, is at most 20 kB gzipped", async () => {
+test("the core, with idb, is at most 24 kB gzipped", async () => {
   const entryPoints = [`${PACKAGE}dist/index.js`];
   const { outputFiles } = await build({
     entryPoints,
@@ -17,14 +17,16 @@ test("the core, with idb, is at most 20 kB gzipped", async () => {
     format: "esm",
     write: false,
   });
-  expect(gzipSync(outputFiles[0]!.contents, { level: 9 }).length).toBeLessThanOrEqual(20_000);
+  expect(gzipSync(outputFiles[0]!.contents, { level: 9 }).length).toBeLessThanOrEqual(24_000);
 });
 
 test("what `pgwake types` writes has tables, rows and writes checked", async ({ backend }) => {
   await backend.sql(`
     create type mood as enum ('calm', 'it''s "fine"'); create schema sales;
     create table sales."Order" (id bigint primary key, mood mood, at timestamptz not null);
-    select pgwake.enable('sales."Order"')`);
+    create table sales.line (id int primary key, "order" bigint references sales."Order", weight real,
+      "Price" numeric, task uuid references task);
+    select pgwake.enable('sales."Order"'), pgwake.enable('sales.line')`);
   const app = mkdtempSync(`${tmpdir()}/pgwake-types-`);
   onTestFinished(() => rmSync(app, { recursive: true }));
   mkdirSync(`${app}/node_modules`);

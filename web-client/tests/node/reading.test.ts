@@ -200,7 +200,7 @@ test("in development, mistakes are named", async ({ backend, connect }) => {
   const warnings = vi.spyOn(console, "warn").mockClear().mockReturnValue();
   const client = connect();
   expect(() => client.subscribe({ table: "todo", wher: "done" } as any)).toThrow('no "wher"');
-  expect(() => client.subscribe({ table: "todo", where: {} } as any)).toThrow("SQL");
+  expect(() => client.subscribe({ table: "todo", where: ["done"] } as any)).toThrow("SQL");
   expect(() => client.subscribe("todo" as any)).toThrow("{ table");
   expect(() => connect({ url: "localhost:7070" })).toThrow("ws://");
 

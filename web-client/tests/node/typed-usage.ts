@@ -74,7 +74,82 @@ if (outcome.status === "accepted") is<string>(outcome.value.id);
 // @ts-expect-error only a rejection has it
 else if (outcome.status === "unknown") is(outcome.current);
 
+const [order] = client.subscribe({
+  table: "sales.Order",
+  where: { mood: { in: ["calm"] }, at: { gt: new Date() }, OR: [{ id: 1 }, { mood: null }] },
+  orderBy: "at desc nulls last, mood",
+  limit: 10,
+  include: {
+    lines: {
+      table: "sales.line",
+      columns: ["weight"],
+      where: { weight: { gt: 0 } },
+      orderBy: '"Price" desc',
+      include: { order: { table: "sales.Order" } },
+    },
+    tasks: { table: "task", through: "sales.line" },
+    total: {
+      table: "sales.line",
+      aggregates: { n: "count(*)", kg: "sum(weight)", top: 'max("Price")' },
+    },
+    first: { table: "todo", on: { id: "id" } },
+  },
+}).rows;
+is<string | undefined>(order.lines[0].order?.at);
+is<string>(order.tasks[0].title);
+is<{ n: string; kg: number | null; top: string | null }>(order.total);
+is<string | undefined>(order.first?.title);
+// @ts-expect-error it may be null
+is(order.first.title);
+// @ts-expect-error not among its columns
+is(order.lines[0].task);
+const counts = client.subscribe({
+  table: "todo",
+  groupBy: ["done"],
+  aggregates: { n: "count(*)" },
+  orderBy: "n",
+});
+is<readonly { done: boolean; n: string }[]>(counts.rows);
+// @ts-expect-error totals have no such column
+is(counts.rows[0].title);
+client.subscribe({ table: "todo", orderBy: is<string>("title") });
+client.subscribe({ table: "todo", orderBy: `${is<"id" | "title">("id")} desc` });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", orderBy: "id, titel desc" });
+// @ts-expect-error it needs quotes
+client.subscribe({ table: "sales.line", orderBy: "Price" });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", groupBy: ["dome"] });
+// @ts-expect-error it is not grouped by that
+client.subscribe({ table: "todo", groupBy: ["done"], orderBy: "title" });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", aggregates: { n: "sum(prize)" } });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", where: { titel: "a" } });
+// @ts-expect-error not a boolean
+client.subscribe({ table: "todo", where: { done: "yes" } });
+// @ts-expect-error not a label
+client.subscribe({ table: "sales.Order", where: { mood: { in: ["clam"] } } });
+// @ts-expect-error no such table
+client.subscribe({ table: "todo", include: { it: { table: "tusk" } } });
+// @ts-expect-error no such column in the child
+client.subscribe({ table: "todo", include: { it: { table: "note", on: { tean: "id" } } } });
+// @ts-expect-error no such column in the parent
+client.subscribe({ table: "todo", include: { it: { table: "note", on: { team: "di" } } } });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", include: { it: { table: "note", orderBy: "bdoy" } } });
+// @ts-expect-error no such column
+client.subscribe({ table: "todo", include: { it: { table: "note", where: { bdoy: "" } } } });
+// @ts-expect-error no such field
+client.subscribe({ table: "todo", include: { it: { table: "note", limt: 1 } } });
+
 export function useTyped() {
+  const { rows, loadMore } = useRows({
+    table: "sales.line",
+    include: { order: { table: "sales.Order" } },
+    filter: (line) => line.order?.mood === "calm",
+  });
+  loadMore(rows.length);
   is<string | undefined>(useRow("todo", 1)?.title);
   is<boolean>(
     useRows({ table: "todo", filter: (row) => row.done, sort: ["-id", "title"] }).rows[0].done,

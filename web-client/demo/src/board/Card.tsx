@@ -1,14 +1,14 @@
 import { useSortable } from "@dnd-kit/sortable";
 import { CSS } from "@dnd-kit/utilities";
-import { useClient, useRow } from "pgwake/react";
+import { useClient } from "pgwake/react";
 import type { ReactElement } from "react";
-import type { Task } from "../model.js";
+import type { Card as Shown, Task } from "../model.js";
 import { Avatar } from "../ui/Avatar.js";
 import { Icon } from "../ui/Icon.js";
 import type { Place, Target } from "./dragging.js";
 
 interface Props {
-  task: Task;
+  task: Shown;
   place: Place;
   onOpen: (task: Task) => void;
 }
@@ -45,7 +45,7 @@ export function Card({ task, place, onOpen }: Props): ReactElement {
 }
 
 /** The copy that follows the pointer. */
-export function LiftedCard({ task }: { task: Task }): ReactElement {
+export function LiftedCard({ task }: { task: Shown }): ReactElement {
   return (
     <div className="card lifted" aria-hidden>
       <h3>{task.title}</h3>
@@ -54,9 +54,9 @@ export function LiftedCard({ task }: { task: Task }): ReactElement {
   );
 }
 
-function Details({ task }: { task: Task }): ReactElement {
+function Details({ task }: { task: Shown }): ReactElement {
   const isPending = useClient().isPending(task);
-  const assignee = useRow("person", task.assignee);
+  const assignee = task.person;
   return (
     <>
       {task.notes && <p>{task.notes}</p>}

@@ -7,26 +7,30 @@ import { addTask } from "../writes.js";
 import { Card } from "./Card.js";
 import type { Target } from "./dragging.js";
 import { NewCard } from "./NewCard.js";
+import type { Window } from "./windows.js";
 
-interface Props {
+interface Props extends Window {
   board: number;
   status: Status;
-  cards: Task[];
   onOpen: (task: Task) => void;
 }
 
-export function Column({ board, status, cards, onOpen }: Props): ReactElement {
+export function Column(props: Props): ReactElement {
+  const { board, status, cards, count, hasMore, loadMore, onOpen } = props;
   const client = useClient();
+  // In a long column, the end is out of sight.
+  const add = (title: string): void =>
+    addTask(client, { board, status, title }, cards, hasMore ? 0 : cards.length);
 
   return (
     <section className="column" data-status={status} aria-label={STATUS_NAMES[status]}>
       <h2>
-        {STATUS_NAMES[status]} <span>{cards.length}</span>
+        {STATUS_NAMES[status]} <span>{count.toLocaleString()}</span>
       </h2>
       {cards.length === 0 ? (
         <Gap status={status} />
       ) : (
-        <SortableContext items={cards} strategy={verticalListSortingStrategy}>
+        <SortableContext items={[...cards]} strategy={verticalListSortingStrategy}>
           <ul>
             {cards.map((task, index) => (
               <Card key={task.id} task={task} place={{ status, index }} onOpen={onOpen} />
@@ -34,7 +38,12 @@ export function Column({ board, status, cards, onOpen }: Props): ReactElement {
           </ul>
         </SortableContext>
       )}
-      <NewCard onAdd={(title) => addTask(client, { board, status, title }, cards)} />
+      {hasMore && (
+        <button className="button more" onClick={() => loadMore()}>
+          Show more
+        </button>
+      )}
+      <NewCard onAdd={add} />
     </section>
   );
 }

@@ -5,16 +5,16 @@ import { sortableKeyboardCoordinates } from "@dnd-kit/sortable";
 import { useClient } from "pgwake/react";
 import { type ReactElement, useState } from "react";
 import { STATUSES, type Task } from "../model.js";
+import { Placeholder } from "../Placeholder.js";
 import { moveTask } from "../writes.js";
 import { LiftedCard } from "./Card.js";
 import { Column } from "./Column.js";
 import { announcements, cardsIn, middleOf, nearestTarget, targetOf } from "./dragging.js";
 import type { Place } from "./dragging.js";
+import { useColumns } from "./windows.js";
 
 interface Props {
   board: number;
-  /** In order of position. */
-  tasks: readonly Task[];
   onOpen: (task: Task) => void;
 }
 
@@ -23,8 +23,9 @@ const MOUSE = { activationConstraint: { distance: 5 } };
 const TOUCH = { activationConstraint: { delay: 200, tolerance: 8 } };
 const KEYBOARD = { coordinateGetter: sortableKeyboardCoordinates };
 
-export function Columns({ board, tasks, onOpen }: Props): ReactElement {
+export function Columns({ board, onOpen }: Props): ReactElement {
   const client = useClient();
+  const windows = useColumns(board);
   const sensors = useSensors(
     useSensor(MouseSensor, MOUSE),
     useSensor(TouchSensor, TOUCH),
@@ -32,7 +33,8 @@ export function Columns({ board, tasks, onOpen }: Props): ReactElement {
   );
   // Nothing is written until the drop.
   const [drag, setDrag] = useState<Place & { id: unknown }>();
-  const dragged = tasks.find(({ id }) => id === drag?.id);
+  if (!windows) return <Placeholder error={undefined} isLoaded={false} />;
+  const dragged = STATUSES.flatMap((it) => windows[it].cards).find(({ id }) => id === drag?.id);
 
   const start = ({ active }: DragStartEvent): void => {
     const { status, index } = targetOf(active);
@@ -51,8 +53,11 @@ export function Columns({ board, tasks, onOpen }: Props): ReactElement {
     setDrag(undefined);
     if (!over || !dragged) return;
     const { status, index } = targetOf(over);
-    if (cardsIn(status, tasks)[index] === dragged) return;
-    moveTask(client, dragged.id, status, cardsIn(status, tasks, dragged), index);
+    const { cards, hasMore } = windows[status];
+    if (cards[index] === dragged) return;
+    const others = cardsIn(cards, dragged);
+    // Below the last that is loaded, it could land among those that are not.
+    moveTask(client, dragged.id, status, others, Math.min(index, others.length - +hasMore));
   };
 
   return (
@@ -71,7 +76,12 @@ export function Columns({ board, tasks, onOpen }: Props): ReactElement {
             key={status}
             board={board}
             status={status}
-            cards={cardsIn(status, tasks, dragged, drag)}
+            {...windows[status]}
+            cards={cardsIn(
+              windows[status].cards,
+              dragged,
+              drag?.status === status ? drag.index : undefined,
+            )}
             onOpen={onOpen}
           />
         ))}

@@ -1,7 +1,7 @@
 // Where a dragged card is. Nothing here knows of pgwake.
 
 import type { Active, Announcements, ClientRect, CollisionDetection, Over } from "@dnd-kit/core";
-import { type Status, STATUS_NAMES, type Task } from "../model.js";
+import { type Card, type Status, STATUS_NAMES } from "../model.js";
 
 export interface Place {
   status: Status;
@@ -16,15 +16,10 @@ export interface Target extends Place {
 export const targetOf = ({ data }: Active | Over): Target => data.current as Target;
 
 /** A column's cards, with the dragged one where it hovers. Others' changes still show. */
-export function cardsIn(
-  status: Status,
-  tasks: readonly Task[],
-  dragged?: Task,
-  at?: Place,
-): Task[] {
-  const cards = tasks.filter((task) => task.status === status && task !== dragged);
-  if (dragged && at?.status === status) cards.splice(at.index, 0, dragged);
-  return cards;
+export function cardsIn(cards: readonly Card[], dragged?: Card, index?: number): Card[] {
+  const others = cards.filter((card) => card !== dragged);
+  if (dragged && index !== undefined) others.splice(index, 0, dragged);
+  return others;
 }
 
 export const middleOf = ({ top, height }: ClientRect): number => top + height / 2;

@@ -14,11 +14,10 @@ interface Props {
   /** It follows further edits of the card. */
   conflict: Conflict;
   board: Board;
-  tasks: readonly Task[];
 }
 
 /** Either choice keeps the edits that no one disputes. */
-export function ConflictDialog({ failure, conflict, board, tasks }: Props): ReactElement {
+export function ConflictDialog({ failure, conflict, board }: Props): ReactElement {
   const client = useClient();
   const [base, mine, theirs] = [conflict.base, conflict.mine, conflict.theirs] as (Task | null)[];
   const fields = fieldsAmong(conflict.columns);
@@ -28,9 +27,12 @@ export function ConflictDialog({ failure, conflict, board, tasks }: Props): Reac
     void resolve(client, failure, (other) => (other.key === conflict.key ? side : "theirs"));
 
   const addAgain = (): void => {
-    const column = tasks.filter((it) => it.board === board.id && it.status === mine!.status);
+    const column = client
+      .rows("task")
+      .filter((it) => it.board === board.id && it.status === mine!.status)
+      .sort((a, b) => a.position - b.position);
     // Under a new key, since the old card may only be hidden.
-    addTask(client, { ...mine!, id: undefined }, column);
+    addTask(client, { ...mine!, id: undefined }, column, 0);
     choose("theirs");
   };
 

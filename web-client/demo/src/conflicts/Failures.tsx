@@ -2,14 +2,13 @@ import type { Failure } from "pgwake";
 import { resolve } from "pgwake/conflicts";
 import { useClient, useConflicts, useFailures } from "pgwake/react";
 import { type ReactElement, useEffect } from "react";
-import type { Board, Task } from "../model.js";
+import type { Board } from "../model.js";
 import { ConflictDialog } from "./ConflictDialog.js";
 import { fieldsAmong } from "./Fields.js";
 import { Notice } from "./Notice.js";
 
 interface Props {
   boards: readonly Board[];
-  tasks: readonly Task[];
 }
 
 /** Shows each write that was not accepted. The client keeps them, through reloads, until they are settled. */
@@ -43,7 +42,7 @@ export function Failures(props: Props): ReactElement {
 function Conflicted(
   props: Props & { failure: Failure; dependents: Failure[] },
 ): ReactElement[] | ReactElement {
-  const { failure, dependents, boards, tasks } = props;
+  const { failure, dependents, boards } = props;
   const client = useClient();
   const conflicts = useConflicts(failure);
   // Of two moves, the last wins with no question.
@@ -60,7 +59,7 @@ function Conflicted(
   // A card is only ever put back on its own board.
   const board = boards.find(({ id }) => id === (dispute?.theirs ?? dispute?.mine)?.board);
   if (dispute && board)
-    return <ConflictDialog failure={failure} conflict={dispute} board={board} tasks={tasks} />;
+    return <ConflictDialog failure={failure} conflict={dispute} board={board} />;
   return isUndisputed
     ? []
     : [failure, ...dependents].map((it) => <Notice key={it.id} failure={it} />);

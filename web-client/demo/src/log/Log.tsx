@@ -25,6 +25,21 @@ function boardsOf({ table, prior, post }: Change): number[] {
   return boards.filter((board) => typeof board === "number");
 }
 
+/** Each row once, though a card that moves leaves one column's window and enters another's. */
+function rowChanges(changes: Change[]): Change[] {
+  const merged = new Map<unknown, Change>();
+  for (const change of changes) {
+    const { table, type, prior, post } = change;
+    const id = (prior ?? post)?.id;
+    // Counts, and assignees who come and go with their cards.
+    if (table === "task" ? !id : table === "person" && type !== "UPDATE") continue;
+    const name = id === undefined ? change : `${table} ${id as string}`;
+    const other = merged.get(name);
+    merged.set(name, other ? { ...other, ...change, type: "UPDATE" } : change);
+  }
+  return [...merged.values()];
+}
+
 /** The transactions that this tab has been sent, newest first. */
 export function Log({ user, boardIds }: Props): ReactElement {
   const client = useClient();
@@ -37,8 +52,10 @@ export function Log({ user, boardIds }: Props): ReactElement {
     () =>
       client.on("message", ({ type, payload }) => {
         if (type !== "TXN") return;
-        const changes = payload.changes.slice(0, MAX_CHANGES);
-        const entry = { ...payload, changes, omitted: payload.changes.length - changes.length };
+        const all = rowChanges(payload.changes);
+        if (!all.length) return;
+        const changes = all.slice(0, MAX_CHANGES);
+        const entry = { ...payload, changes, omitted: all.length - changes.length };
         setEntries((earlier) =>
           [entry, ...earlier.filter(({ id }) => id !== entry.id)].slice(0, MAX_TRANSACTIONS),
         );
@@ -54,7 +71,7 @@ export function Log({ user, boardIds }: Props): ReactElement {
           <strong>No transactions yet</strong>
           <p>
             Drag a card, or run the <code>psql</code> line that <code>pgwake dev</code> printed.
-            Each commit that you may see appears here.
+            Each commit that changes this page appears here.
           </p>
         </div>
       ) : (

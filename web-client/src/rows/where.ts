@@ -1,0 +1,34 @@
+// A `where` that is given as an object, in SQL. Its values become parameters.
+
+const OPERATORS: Record<string, string> = {
+  eq: "= ?",
+  not: "is distinct from ?",
+  in: "= any(?)",
+  lt: "< ?",
+  lte: "<= ?",
+  gt: "> ?",
+  gte: ">= ?",
+  like: "like ?",
+  ilike: "ilike ?",
+};
+
+const givenIn = (object: object): [string, unknown][] =>
+  Object.entries(object).filter(([, value]) => value !== undefined);
+
+/** Adds to `params`. It is empty if the object tests nothing. */
+export function sqlOf(where: object, params: unknown[]): string {
+  const grouped = (part: unknown): string => `(${sqlOf(part as object, params) || true})`;
+  const tests = givenIn(where).flatMap(([name, given]) => {
+    if (name === "OR") return `(${(given as object[]).map(grouped).join(" or ") || false})`;
+    if (name === "AND") return (given as object[]).map(grouped);
+    if (name === "NOT") return `${grouped(given)} is not true`;
+    const column = `"${name.replaceAll('"', '""')}"`;
+    const hasOperators = (given as object | null)?.constructor === Object;
+    return givenIn(hasOperators ? (given as object) : { eq: given }).map(([operator, value]) => {
+      if (!Object.hasOwn(OPERATORS, operator)) throw new TypeError(`"where" has no "${operator}"`);
+      if (value === null && operator === "eq") return `${column} is null`;
+      return `${column} ${OPERATORS[operator]!.replace("?", () => `$${params.push(value)}`)}`;
+    });
+  });
+  return tests.join(" and ");
+}

@@ -1,0 +1,262 @@
+import type { Client } from "pgwake";
+import { expect, vi } from "vitest";
+import type { Backend } from "../support/backend.ts";
+import { film, test } from "./fixtures.ts";
+
+const TRACKER = `
+  create type level as enum ('low', 'high', 'critical');
+  create table person (id int primary key, name text);
+  create table issue (
+    id int primary key, title text collate "sv-x-icu", rank int, level level not null default 'low',
+    points numeric, assignee int references person);
+  create table comment (id int primary key, issue int references issue on delete cascade, body text);
+  create table label (id int primary key, name text);
+  create table labelling (issue int references issue on delete cascade, label int references label,
+    primary key (issue, label));
+  select pgwake.enable(name::regclass, writable => true)
+  from unnest(array['person', 'issue', 'comment', 'label', 'labelling']) name;
+  insert into person values (1, 'Ann'), (2, 'Bob'), (3, 'Cam');
+  insert into issue (id, title, rank, points, assignee)
+    select n, 'issue ' || n, 10 * n, 0.5, nullif(n % 3, 0) from generate_series(1, 30) n;
+  insert into comment select n, 1, 'comment ' || n from generate_series(1, 5) n;
+  insert into label values (1, 'ux'), (2, 'bug'), (3, 'docs');
+  insert into labelling values (1, 1), (1, 2)`;
+
+const LIST = {
+  table: "issue",
+  orderBy: "rank",
+  limit: 3,
+  include: {
+    person: { table: "person" },
+    comments: { table: "comment", orderBy: "id desc", limit: 2 },
+    labels: { table: "label", through: "labelling", orderBy: "name" },
+    replies: { table: "comment", aggregates: { n: "count(*)" } },
+  },
+} as const;
+
+const ids = (rows: readonly any[]) => rows.map(({ id }) => id);
+const brief = (rows: readonly any[]) =>
+  rows.map(({ id, person, comments, labels, replies }) =>
+    [id, person?.name, ids(comments), labels.map(({ name }: any) => name), replies.n].join(" "),
+  );
+
+async function tracker<T>(backend: Backend, subscribe: () => T & { live(): Promise<unknown> }) {
+  await backend.sql(TRACKER);
+  const subscription = subscribe();
+  await subscription.live();
+  return subscription;
+}
+
+const settled = (client: Client) => vi.waitFor(() => expect(client.state.pending).toBe(0));
+
+test("rows come in order with their children, and unchanged ones stay the same objects", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const list = await tracker(backend, () => client.subscribe(LIST));
+  expect(brief(list.rows)).toEqual(["1 Ann 5,4 bug,ux 5", "2 Bob   0", "3    0"]);
+  expect(list.rows[0]!.replies).toEqual({ n: "5" });
+  expect(client.rows("comment")).toHaveLength(2);
+
+  const before = list.rows;
+  const frames = film(client, () => brief(list.rows));
+  await backend.sql(
+    "insert into comment values (6, 2, 'new'); update issue set rank = 15 where id = 4",
+  );
+  await expect.poll(() => frames.at(-1)).toEqual(["1 Ann 5,4 bug,ux 5", "4 Ann   0", "2 Bob 6  1"]);
+  expect(frames).toHaveLength(2);
+  expect(list.rows[0]).toBe(before[0]);
+  expect(list.rows[2]!.person).toBe(before[1]!.person);
+  expect(list.rows[2]!.labels).toBe(before[1]!.labels);
+});
+
+test("text is in Postgres's order, which no collator here would give", async ({
+  backend,
+  connect,
+}) => {
+  const subscribe = () =>
+    connect().subscribe({ table: "issue", where: { id: { lt: 5 } }, orderBy: "title" });
+  const list = await tracker(backend, subscribe);
+  await backend.sql("update issue set title = (array['ö', 'z', 'å', 'A'])[id] where id < 5");
+  await expect.poll(() => list.rows.map(({ title }) => title)).toEqual(["A", "z", "å", "ö"]);
+});
+
+test("loadMore gets only the further rows, until there are none", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const list = await tracker(backend, () => connect().subscribe({ ...LIST, limit: 10 }));
+  const [first] = list.rows;
+  wire.forget();
+  list.loadMore();
+  list.loadMore();
+  expect([list.status, list.rows.length, list.hasMore]).toEqual(["loading", 10, true]);
+  expect(await list.live()).toHaveLength(20);
+  list.loadMore(10);
+  expect(ids(await list.live())).toEqual(Array.from({ length: 30 }, (_, index) => index + 1));
+  expect([list.hasMore, list.rows[0] === first]).toEqual([false, true]);
+  const sent = wire.received.filter(
+    ({ type, payload }) => type === "SNAPSHOT" && payload.subset === list.id,
+  );
+  expect(sent.flatMap(({ payload }) => payload.rows)).toHaveLength(19);
+  expect(wire.types("received")).not.toContain("RESET");
+
+  await backend.sql("insert into issue (id, rank) values (31, 0)");
+  await expect.poll(() => list.hasMore).toBe(true);
+});
+
+test("pending writes show in their place, in their parent and in counts, with no flicker", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const client = connect();
+  const list = await tracker(backend, () => client.subscribe(LIST));
+  await Promise.all([
+    client.subscribe({ table: "person" }).live(),
+    client.subscribe({ table: "label" }).live(),
+  ]);
+  wire.down();
+  void client.transact((tx) => {
+    tx.insert("issue", { id: 40, rank: 15, assignee: 3 });
+    tx.insert("issue", { id: 41, rank: 500 });
+    tx.insert("comment", { id: 6, issue: 40 });
+    tx.insert("comment", { id: 7, issue: 1 });
+    tx.insert("labelling", { issue: 1, label: 3 });
+    tx.update("issue", list.rows[1]!, { rank: 1 });
+  });
+  const expected = ["2 Bob   0", "1 Ann 7,5 bug,docs,ux 6", "40 Cam 6  1"];
+  expect(brief(list.rows)).toEqual(expected);
+  expect(list.rows.map(client.isPending)).toEqual([true, false, true]);
+
+  const frames = film(client, () => brief(list.rows));
+  wire.up();
+  client.connect();
+  await settled(client);
+  await list.live();
+  expect(frames).toEqual([expected]);
+  expect(client.failures).toEqual([]);
+
+  // It goes beyond the rows that are held, so its place is not known.
+  wire.down();
+  void client.transact((tx) => tx.update("issue", 2, { rank: 45 }));
+  expect(ids(list.rows)).toEqual([1, 40, 3]);
+});
+
+test("pending writes move counts and sums between groups, and a rejected one moves them back", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const client = connect();
+  const aggregates = { n: "count(*)", points: "sum(points)" } as const;
+  const totals = await tracker(backend, () =>
+    client.subscribe({ table: "issue", groupBy: ["level"], aggregates, orderBy: "level desc" }),
+  );
+  await client.subscribe({ table: "issue", where: { id: 1 } }).live();
+  const frames = film(client, () => totals.rows.map((row) => Object.values(row).join(" ")));
+  wire.holdFrom();
+  void client.transact((tx) => {
+    tx.update("issue", 1, { level: "critical" });
+    tx.insert("issue", { id: 40, level: "high", points: "1.25" });
+    tx.insert("issue", { id: 41, points: "2" });
+  });
+  const moved = ["critical 1 0.5", "high 1 1.25", "low 30 16.5"];
+  expect(frames.at(-1)).toEqual(moved);
+  wire.release();
+  await settled(client);
+  await client.transact((tx) => tx.insert("issue", { id: 2, level: "high" }));
+  expect(frames).toEqual([["low 30 15.0"], moved, moved.with(1, "high 2 1.25"), moved]);
+  expect(client.rows("issue")).toHaveLength(1);
+});
+
+test("a screen resumes with the difference, and is never shown in part", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const client = connect();
+  const list = await tracker(backend, () => client.subscribe(LIST));
+  const frames = film(client, () => brief(list.rows));
+  wire.down();
+  await backend.sql(
+    "update issue set rank = 0, assignee = 3 where id = 9; delete from comment where id = 5",
+  );
+  wire.forget();
+  wire.up();
+  client.connect();
+  await expect
+    .poll(() => frames.slice(1))
+    .toEqual([["9 Cam   0", "1 Ann 4,3 bug,ux 4", "2 Bob   0"]]);
+  expect(wire.types("received")).not.toContain("RESET");
+});
+
+test("a child that is refused fails the screen, until it is granted", async ({
+  backend,
+  connect,
+}) => {
+  await backend.sql(`${TRACKER}; revoke select on label from visitor`);
+  const list = connect().subscribe(LIST);
+  await expect(list.live()).rejects.toMatchObject({ code: "forbidden" });
+  expect([list.loaded, list.rows]).toEqual([false, []]);
+  await backend.sql("grant select on label to visitor");
+  await expect.poll(() => brief(list.rows)[0], { timeout: 10_000 }).toBe("1 Ann 5,4 bug,ux 5");
+});
+
+test("a `where` as an object finds what its SQL does", async ({ backend, connect }) => {
+  await backend.sql(
+    `${TRACKER}; update issue set title = 'it''s $1?', level = 'high' where id = 7`,
+  );
+  const client = connect();
+  const cases: [object, string][] = [
+    [
+      { assignee: null, rank: { gte: 30, lt: 120 } },
+      "assignee is null and rank >= 30 and rank < 120",
+    ],
+    [{ assignee: { not: 1 }, id: { in: [1, 2, 3] } }, "id in (2, 3)"],
+    [{ assignee: { not: null }, id: { lte: 3 }, level: undefined }, "id in (1, 2)"],
+    [{ OR: [{ title: "it's $1?" }, { title: { like: "%30" } }] }, "id in (7, 30)"],
+    [{ NOT: { assignee: { gt: 0 } }, AND: [{ id: { gt: 25 } }, {}] }, "id in (27, 30)"],
+    [{ level: { in: ["high"] }, title: { ilike: "IT%" } }, "id = 7"],
+    [{ OR: [] }, "false"],
+    [{ id: { in: [] } }, "false"],
+    [{}, "true"],
+  ];
+  for (const [where, sql] of cases) {
+    const rows = await client.subscribe({ table: "issue", where, orderBy: "id" }).live();
+    expect(ids(rows), sql).toEqual(
+      await backend.column(`select id from issue where ${sql} order by id`),
+    );
+  }
+  expect(() => client.subscribe({ table: "issue", where: { id: { is: 1 } } })).toThrow(`no "is"`);
+});
+
+test("a row that a list has opens by its key at once", async ({ backend, connect, wire }) => {
+  const client = connect();
+  await tracker(backend, () => client.subscribe(LIST));
+  wire.down();
+  const [held, other] = [2, 20].map((id) => client.subscribe({ table: "issue", where: { id } }));
+  expect([held!.loaded, ids(held!.rows), other!.loaded]).toEqual([true, [2], false]);
+  await backend.sql("delete from issue where id = 2");
+  wire.up();
+  client.connect();
+  expect(await held!.live()).toEqual([]);
+});
+
+test("in development, a slow window names the index that it lacks", async ({
+  backend,
+  connect,
+}) => {
+  const warnings: string[] = [];
+  vi.spyOn(console, "warn").mockImplementation((text) => warnings.push(text));
+  await backend.sql(`${TRACKER};
+    insert into issue (id, rank, title, assignee) select n, n, md5(n::text), 1 from generate_series(100, 200000) n`);
+  await connect()
+    .subscribe({ table: "issue", where: { assignee: 1 }, orderBy: "title desc", limit: 5 })
+    .live();
+  expect(warnings.join()).toContain(
+    `create index on "public"."issue" ("assignee", "title" desc, "id")`,
+  );
+});
