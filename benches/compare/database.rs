@@ -3,7 +3,7 @@
 use crate::support::*;
 
 /// So that no checkpoint or vacuum falls into one contender's turn.
-const SETTINGS: &str =
+pub const SETTINGS: &str =
     "shared_buffers = 1GB\nmax_wal_size = 16GB\ncheckpoint_timeout = 1h\nautovacuum = off";
 pub const EVENT: &str =
     "create table event (id uuid primary key, n int, body text, at timestamptz, done boolean)";

@@ -18,6 +18,8 @@ mod process;
 mod pull;
 mod report;
 mod resume;
+mod screen_shapes;
+mod screens;
 mod server;
 mod shared;
 mod snapshot;
@@ -48,12 +50,15 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 17] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 20] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
         ("users", users::run().boxed_local()),
         ("growth", growth::run().boxed_local()),
+        ("screens", screens::run().boxed_local()),
+        ("viewers", screen_shapes::at_scale().boxed_local()),
+        ("shapes", screen_shapes::other_shapes().boxed_local()),
         ("snapshot", snapshot::run().boxed_local()),
         ("client", web_client::run().boxed_local()),
         ("writes", writes::run().boxed_local()),

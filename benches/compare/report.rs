@@ -78,9 +78,10 @@ impl fmt::Display for Row {
                 _ => "**missed**",
             },
         );
+        let decimals = if ratio < 0.1 { 3 } else { 2 };
         write!(
             out,
-            "| {work}, {unit} | {ours} | {baseline}: {theirs} | {ratio:.2} | {target} | {verdict} |"
+            "| {work}, {unit} | {ours} | {baseline}: {theirs} | {ratio:.decimals$} | {target} | {verdict} |"
         )
     }
 }

@@ -99,6 +99,12 @@ impl Selection {
         self.parent.as_ref()?.selection.as_ref()
     }
 
+    /// The place of its parent among these ids.
+    pub fn parent_among<'a>(&self, mut ids: impl Iterator<Item = &'a SubsetId>) -> Option<usize> {
+        let parent = self.parent.as_ref()?;
+        ids.position(|id| *id == parent.id)
+    }
+
     /// Whether the two differ at most in a `limit` or `offset`, their own or an ancestor's.
     pub fn is_a_window_onto(&self, other: &Selection) -> bool {
         let clauses =

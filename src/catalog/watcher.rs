@@ -45,7 +45,16 @@ pub struct CatalogSnapshot {
     pub flushed: Lsn,
     /// By Postgres's clock.
     pub time: jiff::Timestamp,
+    /// When that was, by this machine's.
+    taken: Instant,
     pub server: Server,
+}
+
+impl CatalogSnapshot {
+    /// By Postgres's clock.
+    pub fn now(&self) -> jiff::Timestamp {
+        self.time + self.taken.elapsed()
+    }
 }
 
 type Reply = oneshot::Sender<Result<Arc<CatalogSnapshot>, String>>;
@@ -222,6 +231,7 @@ impl Poller {
             lsn,
             flushed: seen.flushed,
             time: seen.time,
+            taken: Instant::now(),
             server: seen.server,
         }))
     }

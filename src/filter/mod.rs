@@ -38,7 +38,7 @@ mod value;
 pub use bind::{Condition, Rule};
 pub use difference::{Difference, Interests, Transition};
 pub use directory::{Directory, Place};
-pub use index::{Index, Interest, MAX_PROBED_BYTES};
+pub use index::{Index, Interest, MAX_INDEXED_VALUES, MAX_PROBED_BYTES};
 pub use index_keys::IndexKeys;
 pub use kind::{Kind, Target};
 pub use level::Level;

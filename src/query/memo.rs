@@ -57,7 +57,7 @@ impl Asker {
         Asker {
             identity: identity.cloned(),
             deadline: Some(Instant::now() + STREAM_TIMEOUT),
-            lag: watcher.latest().time.duration_since(at.time).try_into().unwrap_or_default(),
+            lag: watcher.latest().now().duration_since(at.time).try_into().unwrap_or_default(),
         }
     }
 }

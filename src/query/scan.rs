@@ -63,7 +63,7 @@ impl Queries {
         self.source.describes(&reading).then_some(reading).ok_or(QueryError::LogEnded)
     }
 
-    pub(super) async fn snapshot_from(
+    async fn snapshot_from(
         &self,
         pool: &Pool,
         identity: Option<&Arc<Identity>>,

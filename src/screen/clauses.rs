@@ -74,8 +74,10 @@ impl Clauses {
         texts.chain(&self.order_by).chain(&self.group_by).map(String::len).sum()
     }
 
+    /// A window alone gives an order too, so the result tells whether there was one.
     pub fn without_window(&self) -> Clauses {
-        Clauses { limit: None, offset: 0, ..self.clone() }
+        let is_ordered = self.order_by.is_some() || self.limit.is_some() || self.offset > 0;
+        Clauses { limit: is_ordered.then_some(0), offset: 0, ..self.clone() }
     }
 
     pub(super) fn sortings(&self) -> Result<Vec<Sorting>, ProtocolError> {

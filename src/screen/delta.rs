@@ -37,8 +37,10 @@ impl Delta {
         keys: impl Iterator<Item = &'k Key>,
     ) -> Delta {
         fn visible<'n>(node: &'n Node, key: &Key) -> &'n [Arc<Item>] {
-            node.partitions.get(key).map_or(&[], |partition| partition.list.visible(&node.plan))
+            let of_partition = || Some(node.partitions.get(key)?.list.visible(&node.plan));
+            node.merged.as_ref().map(|list| &list.items[..]).or_else(of_partition).unwrap_or(&[])
         }
+        let keys = keys.take(if after.merged.is_some() { 1 } else { usize::MAX });
         let (mut priors, mut posts) = (HashMap::default(), Vec::new());
         for key in keys {
             let (old, new) =

@@ -42,6 +42,10 @@ pub struct Reading {
 }
 
 impl Reading {
+    pub fn keys(&self) -> usize {
+        self.partitions.len() + self.groups.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.partitions.is_empty() && self.groups.is_empty()
     }
@@ -206,6 +210,24 @@ impl Draft {
             draft.node.set(key, Some(partition));
         }
         Ok(draft)
+    }
+
+    /// The last stage for a plan that merges its rows.
+    pub fn merged(&self, base: Option<&Node>, comparer: &Comparer) -> Draft {
+        let rows = |node: &Node| {
+            let partitions = self.touched.iter().filter_map(|key| node.partitions.get(key));
+            Vec::from_iter(partitions.flat_map(|it| it.list.visible(&node.plan)).cloned())
+        };
+        let (removed, added) = (base.map(rows).unwrap_or_default(), rows(&self.node));
+        let list = self.node.merged.clone().unwrap_or_default();
+        let mut draft = self.clone();
+        draft.node.merged = Some(list.with(&self.node.plan, [&removed, &added], comparer).into());
+        draft
+    }
+
+    /// Going through it costs no more than binding this much SQL.
+    pub fn cost_bytes(&self) -> usize {
+        self.node.cost_bytes() + self.touched.len()
     }
 
     /// Whether it is just its base so far.

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 /// What holding a row takes besides its text.
 pub const ITEM_BYTES: usize = 192;
-/// For a longer list, Postgres is first asked only whether new rows come before the frontier.
-const FEW_ROWS: usize = 256;
+/// The steps of a binary search that one ranking by Postgres serves. Each doubles its values.
+const STEPS_FORESEEN: u32 = 7;
 
 pub struct Item {
     pub row: RowBuf,
@@ -90,15 +90,11 @@ impl List {
             }
         }
 
-        let guesses = comparer.guesses();
         arrivals.retain(|item| {
             let before = comparer.guesses();
             let is_within = self.frontier.as_ref().is_none_or(|last| compare(item, last).is_le());
             is_within || comparer.guesses() > before
         });
-        if comparer.guesses() > guesses && self.items.len() > FEW_ROWS {
-            return List::default();
-        }
         let mut bytes = self.bytes + arrivals.iter().map(|item| item.memory()).sum::<usize>();
         let kept = self.items.iter().filter_map(|item| {
             let Some((_, successor)) = successors.get(&*item.key) else { return Some(item) };
@@ -108,17 +104,13 @@ impl List {
         let kept = Vec::from_iter(kept);
 
         arrivals.sort_by(|a, b| compare(a, b));
-        let (mut items, mut rest) = (Vec::with_capacity(kept.len() + arrivals.len()), &kept[..]);
+        let (mut items, mut taken) = (Vec::with_capacity(kept.len() + arrivals.len()), 0);
         for item in arrivals {
-            let (before, after) =
-                rest.split_at(rest.partition_point(|it| compare(it, item).is_lt()));
-            items.extend(before.iter().chain([&item]).map(|it| Arc::clone(it)));
-            rest = after;
+            let place = place_among(&kept, item, plan, comparer).max(taken);
+            items.extend(kept[taken..place].iter().chain([&item]).map(|it| Arc::clone(it)));
+            taken = place;
         }
-        items.extend(rest.iter().map(|it| Arc::clone(it)));
-        if comparer.guesses() > guesses {
-            items.iter().for_each(|item| comparer.foresee(&plan.order, &item.place));
-        }
+        items.extend(kept[taken..].iter().map(|it| Arc::clone(it)));
         List { items, frontier: self.frontier.clone(), bytes }
     }
 
@@ -130,4 +122,26 @@ impl List {
             self.frontier = self.items.last().cloned();
         }
     }
+}
+
+/// Where it has to guess, it has the rows ranked that the search may come to next.
+fn place_among(sorted: &[&Arc<Item>], item: &Item, plan: &Plan, comparer: &Comparer) -> usize {
+    fn foresee(sorted: &[&Arc<Item>], steps: u32, plan: &Plan, comparer: &Comparer) {
+        if let Some(middle) = sorted.get(sorted.len() / 2).filter(|_| steps > 0) {
+            comparer.foresee(&plan.order, &middle.place);
+            foresee(&sorted[..sorted.len() / 2], steps - 1, plan, comparer);
+            foresee(&sorted[sorted.len() / 2 + 1..], steps - 1, plan, comparer);
+        }
+    }
+    let (mut start, mut end, guesses) = (0, sorted.len(), comparer.guesses());
+    while start < end {
+        let middle = start + (end - start) / 2;
+        let is_later = comparer.rows(&plan.order, &sorted[middle].place, &item.place).is_lt();
+        if comparer.guesses() > guesses {
+            foresee(&sorted[start..end], STEPS_FORESEEN, plan, comparer);
+            break;
+        }
+        (start, end) = if is_later { (middle + 1, end) } else { (start, middle) };
+    }
+    start
 }

@@ -5,7 +5,7 @@ use super::list::{Item, List};
 use super::order::Comparer;
 use super::partition::Partition;
 use super::plan::Plan;
-use crate::filter::{Fault, IndexKeys, Interest, Key, Value};
+use crate::filter::{Fault, IndexKeys, Interest, Key, MAX_INDEXED_VALUES, Value};
 use crate::log::{Change, Row};
 use crate::protocol::ChangeKind;
 use rpds::HashTrieMapSync;
@@ -15,6 +15,8 @@ use std::sync::Arc;
 /// What a partition takes besides its rows, and a group besides its row for each of its columns.
 const PARTITION_BYTES: usize = 256;
 const TOTAL_BYTES: usize = 96;
+/// For each change of a transaction. In a longer list, a step looks once for them all.
+const MAX_ROWS_TO_SEARCH: usize = 256;
 /// Going through this much of a node takes about as long as binding one byte of SQL.
 pub const BYTES_PER_SQL_BYTE: usize = 2 << 10;
 
@@ -23,6 +25,8 @@ pub struct Node {
     pub plan: Arc<Plan>,
     /// By the values of `on`, for each that one of the parent's rows has.
     pub(super) partitions: HashTrieMapSync<Key, Partition>,
+    /// All its rows in order, if its plan [merges](Plan::is_merged) them.
+    pub(super) merged: Option<Arc<List>>,
     pub bytes: usize,
     pub(super) groups: usize,
     /// For a child. Together they have every partition, and perhaps some that are gone.
@@ -31,7 +35,14 @@ pub struct Node {
 
 impl Node {
     pub(super) fn empty(plan: Arc<Plan>) -> Node {
-        Node { plan, partitions: HashTrieMapSync::new_sync(), bytes: 0, groups: 0, interests: None }
+        Node {
+            plan,
+            merged: None,
+            partitions: HashTrieMapSync::new_sync(),
+            bytes: 0,
+            groups: 0,
+            interests: None,
+        }
     }
 
     /// Going through its rows costs no more than binding this much SQL.
@@ -87,9 +98,9 @@ impl Node {
         let key = Item::key_of(plan, prior)?;
         Ok(Item::place_of(plan, prior)? != Item::place_of(plan, post)?
             || key_of(&plan.link.own, prior)? != key_of(&plan.link.own, post)?
-            || self
-                .list_of(prior)?
-                .is_some_and(|list| list.items.iter().any(|item| item.key == key)))
+            || self.list_of(prior)?.is_some_and(|List { items, .. }| {
+                items.len() > MAX_ROWS_TO_SEARCH || items.iter().any(|item| item.key == key)
+            }))
     }
 
     fn list_of(&self, row: Row<'_>) -> Result<Option<&List>, Fault> {
@@ -136,7 +147,11 @@ impl Node {
         };
         if let Some((all, earlier)) = &mut self.interests {
             let more = interest(gained.iter().collect()).joined(earlier.as_deref());
-            if all.is_unindexed || (!more.is_unindexed && more.values() <= all.values().isqrt()) {
+            if (all.is_unindexed && self.partitions.size() > MAX_INDEXED_VALUES)
+                || (!all.is_unindexed
+                    && !more.is_unindexed
+                    && more.values() <= all.values().isqrt())
+            {
                 *earlier = (!all.is_unindexed).then(|| more.into());
                 return;
             }

@@ -177,13 +177,19 @@ impl Plan {
     /// What clients' rows depend on besides their columns. It is the same on every instance.
     pub fn digest(&self) -> u64 {
         let order = self.order.iter().map(|term| (&term.field.collation, &term.collation));
-        short_digest_of(&Vec::from_iter(order))
+        short_digest_of(&(Vec::from_iter(order), self.is_single()))
     }
 
     /// Whether a parent has at most one of its rows.
     pub fn is_single(&self) -> bool {
         let is_linked = |field: &Field| self.link.own.iter().any(|own| own.name == field.name);
         self.has_parent() && (self.key.iter().all(is_linked) || self.link.is_referenced)
+    }
+
+    /// Then its order is that of all its rows, since each parent has at most one. So a client can order
+    /// the rows that it reaches through a join table.
+    pub fn is_merged(&self) -> bool {
+        self.is_single() && !self.order.is_empty()
     }
 
     /// Whether asking Postgres again for the same position is sure to give the very same rows.
@@ -221,7 +227,7 @@ fn term(
             .because(format!("\"{}\" is not text, so it takes no COLLATE", field.name)));
     }
     // Arrays also go by their lower bounds, which their JSON lacks.
-    if matches!(source.encoding, Encoding::Array { .. }) {
+    if totals.is_none() && matches!(source.encoding, Encoding::Array { .. }) {
         return Err(Code::Unsupported.because(format!("\"{}\" is an array", field.name)));
     }
     let term = Term::new(own, field, source, collation);

@@ -17,14 +17,14 @@ use crate::log::{Projection, Row};
 use crate::offload::off_thread_if_large;
 use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
 use crate::postgres::value::{RowEncoder, RowError};
-use crate::postgres::{ServerError, Visibility, explain, sqlstate};
+use crate::postgres::{ServerError, Session, Visibility, explain, sqlstate};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::Result;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use postgres_protocol::escape::escape_identifier;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -58,31 +58,58 @@ impl Snapshot {
         identity: Option<&Arc<Identity>>,
         tables: impl IntoIterator<Item = &Arc<Table>>,
     ) -> Result<Snapshot> {
-        let Limits { snapshot_timeout: timeout, max_row_bytes, .. } = *limits;
         let tables: BTreeMap<String, bool> =
             tables.into_iter().map(|table| (table.sql_rows(), table.restricts_server)).collect();
-        let lease = pool.lease(identity.map_or(User::NOBODY, |identity| identity.user())).await?;
-        // The lock comes before the first query, or a rewrite in between would empty the table.
         // Planning a query locks the indexes too, so that no wait is left for after the first row.
         // It would also run policies, which are not meant for the server's role.
         let plans = tables.iter().filter(|(_, has_policies)| !**has_policies);
+        let then = format!(
+            "{} set local lock_timeout = {};",
+            String::from_iter(plans.map(|(table, _)| format!("select from {table} limit 0;"))),
+            (limits.snapshot_timeout / 3).min(Duration::from_secs(5)).as_millis(),
+        );
+        Snapshot::open(pool, limits, identity, tables.into_keys(), &then).await
+    }
+
+    /// For a few short queries as the user, which wait for no lock. It cannot [recover](Self::recover).
+    pub async fn begin_briefly(
+        pool: &Pool,
+        limits: &Limits,
+        identity: &Arc<Identity>,
+        tables: impl Iterator<Item = &Arc<Table>>,
+    ) -> Result<Snapshot> {
+        let tables = BTreeSet::from_iter(tables.map(|table| table.sql_rows()));
+        let then = Session::sql_to_act_as(&identity.role, &identity.claims);
+        let snapshot =
+            Snapshot::open(pool, limits, Some(identity), tables.into_iter(), &then).await?;
+        Ok(Snapshot { acting: Some(identity.role.clone()), ..snapshot })
+    }
+
+    /// In one round trip. `then` runs once the tables are locked.
+    async fn open(
+        pool: &Pool,
+        &Limits { snapshot_timeout: timeout, max_row_bytes, .. }: &Limits,
+        identity: Option<&Arc<Identity>>,
+        tables: impl Iterator<Item = String>,
+        then: &str,
+    ) -> Result<Snapshot> {
+        let lease = pool.lease(identity.map_or(User::NOBODY, |identity| identity.user())).await?;
+        // The lock comes before the first query, or a rewrite in between would empty the table.
         let begin = format!(
             "begin isolation level repeatable read read only; set local lock_timeout = '20ms';
-             lock table {} in access share mode; {}
-             set local lock_timeout = {}; set local statement_timeout = {}",
-            Vec::from_iter(tables.keys().map(String::as_str)).join(", "),
-            String::from_iter(plans.map(|(table, _)| format!("select from {table} limit 0;"))),
-            (timeout / 3).min(Duration::from_secs(5)).as_millis(),
+             lock table {} in access share mode; {then} set local statement_timeout = {};
+             select pg_catalog.pg_current_snapshot()",
+            Vec::from_iter(tables).join(", "),
             timeout.as_millis(),
         );
-        let (began, row) =
-            futures::join!(lease.run(&begin), lease.row("select pg_current_snapshot()::text", &[]));
-        if let Err(error) = began {
-            lease.run("rollback").await?;
-            lease.release();
-            return Err(error);
-        }
-        let visibility = row?.try_get::<_, &str>(0)?.parse()?;
+        let visibility = match lease.last_value(&begin).await {
+            Ok(text) => text.parse()?,
+            Err(error) => {
+                lease.run("rollback").await?;
+                lease.release();
+                return Err(error);
+            }
+        };
         let (identity, began) = (identity.cloned(), Instant::now());
         Ok(Snapshot {
             lease,

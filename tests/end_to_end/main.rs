@@ -31,6 +31,7 @@ mod restores;
 mod resuming;
 mod revoking;
 mod rust_client;
+mod screens;
 mod shared_log;
 mod slow_clients;
 mod sqlite;

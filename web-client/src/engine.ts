@@ -50,6 +50,7 @@ export class Engine {
     this.replica = new Replica(this.view, {
       reshaped: () => this.outbox.queue.reindex(),
       entries: () => this.outbox.queue.entries,
+      borrowed: (subset) => this.view.borrowers.add(subset),
       widened: (first) => this.step(() => this.#askAgain(first)),
     });
     this.outbox = new Outbox(this.view, {
@@ -209,7 +210,9 @@ export class Engine {
   /** The table, the grant or the column may be yet to come. */
   #retryLater({ subset: id, code, retryAfter }: ErrorReport): void {
     const subset = this.replica.withId(id);
-    if (!subset || (code === "too_large" && !retryAfter)) return;
+    // The children of a subset that is refused end with it.
+    const isCause = subset && subset === subset.group.find(({ error }) => error);
+    if (!isCause || (code === "too_large" && !retryAfter)) return;
     clearTimeout(subset.retry);
     const retry = (): unknown => subset.error && this.step(() => this.#askAgain(subset));
     subset.retry = setTimeout(retry, retryAfter ?? backOff(subset.refusals + 1));
@@ -319,7 +322,7 @@ export class Engine {
     if (isWanted() && subset.shape && !subset.load) this.step(() => replica.discard(subset));
     stopWaiting();
     if (!isWanted() || !soughtBy(subset)) return;
-    await store.rows.search(subset.table.name, {
+    await store.rows.search(subset, {
       isWanted: () => isWanted() && !subset.load,
       accepted,
       rows: (bookmark, pages) => {

@@ -18,8 +18,8 @@ interface Operators<V> {
   lte?: Operand<V>;
   gt?: Operand<V>;
   gte?: Operand<V>;
-  like?: string;
-  ilike?: string;
+  like?: V & string;
+  ilike?: V & string;
 }
 
 /** All of its tests must hold. One that is `undefined` is left out. */
@@ -28,7 +28,9 @@ export type Where<T extends TableName = TableName> = {
     Operand<Exclude<Row<T>[K], Record<string, unknown>>> | Operators<NonNullable<Row<T>[K]>>;
 } & { OR?: readonly Where<T>[]; AND?: readonly Where<T>[]; NOT?: Where<T> };
 
-type Trimmed<S> = S extends ` ${infer Rest}` | `${infer Rest} ` ? Trimmed<Rest> : S;
+type Trimmed<S> = S extends `${" " | "\n"}${infer Rest}` | `${infer Rest}${" " | "\n"}`
+  ? Trimmed<Rest>
+  : S;
 
 /** The column that SQL starts with. Postgres reads a name without quotes in lower case. */
 type NameIn<S> = S extends `"${infer Name}"${string}`

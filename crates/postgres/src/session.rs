@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use bytes::BytesMut;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use postgres_protocol::escape::escape_identifier;
+use postgres_protocol::escape::{escape_identifier, escape_literal};
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -215,6 +215,25 @@ impl Session {
     /// Until the transaction ends, statements run with this user's grants and claims.
     pub async fn act_as(&self, role: &str, claims: &str) -> Result<(), tokio_postgres::Error> {
         self.rows(Session::ACT_AS, &[Text::of(role), Text::ascii_json(claims)]).await.map(drop)
+    }
+
+    /// The same as statements, for a batch of them.
+    pub fn sql_to_act_as(role: &str, claims: &str) -> String {
+        let claims = escape_literal(&Text::ascii_json(claims).0.unwrap_or_default());
+        format!(
+            "set local \"request.jwt.claims\" = {claims}; set local role {};",
+            escape_identifier(role)
+        )
+    }
+
+    /// The first value of the last row that the statements give.
+    pub async fn last_value(&self, statements: &str) -> Result<String> {
+        let messages = self.client.simple_query(statements).await.map_err(explain)?;
+        let value = messages.iter().rev().find_map(|message| match message {
+            SimpleQueryMessage::Row(row) => row.get(0),
+            _ => None,
+        });
+        Ok(value.context("Postgres returned no value")?.into())
     }
 
     /// Fails unless `login`, which this session is, may act as the role.

@@ -25,10 +25,15 @@ impl Visibility {
         self.first_unseen >= other.first_unseen && !self.running.iter().any(|xid| other.sees(*xid))
     }
 
+    /// How many transactions have ended in between. `None` unless it covers `earlier`.
+    pub fn ended_since(&self, earlier: &Visibility) -> Option<u64> {
+        let ended = |snapshot: &Visibility| snapshot.first_unseen.0 - snapshot.running.len() as u64;
+        self.covers(earlier).then(|| ended(self) - ended(earlier))
+    }
+
     /// Whether that transaction, and no other, has ended since `earlier`.
     pub fn adds_only(&self, xid: Xid, earlier: &Visibility) -> bool {
-        let ended = |snapshot: &Visibility| snapshot.first_unseen.0 - snapshot.running.len() as u64;
-        self.sees(xid) && !earlier.sees(xid) && ended(self) == ended(earlier) + 1
+        self.sees(xid) && !earlier.sees(xid) && self.ended_since(earlier) == Some(1)
     }
 }
 

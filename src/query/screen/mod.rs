@@ -1,6 +1,7 @@
 //! A screen at a position: from one at another position and the log, and only otherwise from Postgres.
 
 mod advice;
+mod placing;
 mod reader;
 mod sharing;
 mod signed_rows;
@@ -11,10 +12,10 @@ pub(super) use sharing::Screens;
 use super::{Queries, QueryError};
 use crate::access::View;
 use crate::filter::Transition;
-use crate::log::{Cut, Row};
-use crate::offload::offload;
+use crate::log::{Cut, Row, RowBuf};
+use crate::offload::{aside, offload};
 use crate::protocol::Lsn;
-use crate::screen::{Delta, Draft, Node, Plan};
+use crate::screen::{BYTES_PER_SQL_BYTE, Delta, Draft, Node, Plan, too_many_bytes};
 use std::sync::{Arc, Weak};
 
 /// One subset of a screen. Parents come before their children.
@@ -37,6 +38,11 @@ pub struct Advanced {
 
 /// With the place of the member that was being worked on.
 pub type MemberError = (usize, QueryError);
+
+/// Of taking these rows in, as so much SQL to bind.
+fn cost_bytes<'a>(rows: impl Iterator<Item = &'a RowBuf>) -> usize {
+    rows.map(|row| 8 * row.memory()).sum::<usize>() / BYTES_PER_SQL_BYTE
+}
 
 impl Member<'_> {
     fn plan(&self) -> &Arc<Plan> {
@@ -61,7 +67,9 @@ impl Advanced {
             (Some(held), Some((base, delta))) if base.as_ptr() == Arc::as_ptr(held) => {
                 delta.clone()
             }
-            _ => Delta::between(held.map(Arc::as_ref), &self.node).into(),
+            _ => aside(self.node.cost_bytes(), || {
+                Delta::between(held.map(Arc::as_ref), &self.node).into()
+            }),
         }
     }
 }
@@ -74,11 +82,15 @@ impl Queries {
         members: &[Member<'_>],
         positions: [Lsn; 2],
     ) -> Result<Vec<Advanced>, MemberError> {
-        let mut done = Vec::<Advanced>::new();
+        let (mut done, mut room) = (Vec::<Advanced>::new(), reader.room);
         for (place, member) in members.iter().enumerate() {
             let parent = member.parent.map(|parent| &done[parent]);
             let advanced = self.advance(reader, member, parent, positions).await;
-            done.push(advanced.map_err(|error| (place, error))?);
+            let advanced = advanced.map_err(|error| (place, error))?;
+            room = room
+                .checked_sub(advanced.node.bytes)
+                .ok_or_else(|| (place, QueryError::Refused(too_many_bytes())))?;
+            done.push(advanced);
         }
         Ok(done)
     }
@@ -104,14 +116,20 @@ impl Queries {
             (Some(draft), _) => draft,
             (None, _) => {
                 let parents = parent.iter().flat_map(|parent| parent.node.rows());
-                Draft::new(member.plan(), None, parents.map(|row| (row, 1)))?
+                let bytes = parent.map_or(0, |parent| 8 * parent.node.cost_bytes());
+                aside(bytes, || Draft::new(member.plan(), None, parents.map(|row| (row, 1))))?
             }
         };
         if !draft.reading.is_empty() {
             let (rows, lost) = Box::pin(reader.read(member, &draft.reading, to)).await?;
-            let bytes = rows.iter().map(|row| 8 * row.memory()).sum();
+            let bytes = draft.cost_bytes() + cost_bytes(rows.iter());
             let take = |comparer: &_| draft.with_answer(&rows, &lost, comparer);
             draft = reader.with_ranks(member.view, bytes, take).await?;
+        }
+        let bytes = draft.cost_bytes();
+        if member.plan().is_merged() {
+            let merge = |comparer: &_| Ok(draft.merged(base.map(Arc::as_ref), comparer));
+            draft = reader.with_ranks(member.view, bytes, merge).await?;
         }
         let finish = || {
             let (node, delta) = draft.finish(base.map(Arc::as_ref)).map_err(QueryError::Refused)?;
@@ -121,7 +139,7 @@ impl Queries {
             });
             Ok(Advanced { node: node.into(), delta })
         };
-        offload(reader.asker.user(), member.base.map_or(0, |base| base.cost_bytes()), finish).await
+        offload(reader.asker.user(), bytes, finish).await
     }
 
     /// `None` if it is better read anew.
@@ -145,7 +163,8 @@ impl Queries {
         {
             return Ok(None);
         }
-        let draft = Draft::new(plan, Some(base), parents)?;
+        let bytes = parent.map_or(0, |parent| parent.node.cost_bytes());
+        let draft = aside(bytes, || Draft::new(plan, Some(base), parents))?;
         let (wants, cuts) = (|row: Row<'_>| draft.takes(row), positions.map(Cut::at));
         let interests = base.interests().map(|interests| interests.cloned().collect());
         let rows =
@@ -153,7 +172,7 @@ impl Queries {
         if rows.is_empty() && draft.is_untouched() {
             return Ok(Some(draft));
         }
-        let bytes = base.bytes + rows.iter().map(|(row, _)| 8 * row.memory()).sum::<usize>();
+        let bytes = draft.cost_bytes() + cost_bytes(rows.iter().map(|(row, _)| row));
         let take = |comparer: &_| draft.with_changes(&rows, comparer);
         reader.with_ranks(member.view, bytes, take).await.map(Some)
     }

@@ -5,19 +5,15 @@ use super::advice::SlowRead;
 use crate::access::{Selection, View};
 use crate::filter::{Fault, Filter};
 use crate::log::{Cut, Row, RowBuf};
-use crate::offload::offload;
+use crate::offload::{aside, offload};
 use crate::pool::Pool;
 use crate::postgres::value::{Encoding, RowEncoder};
 use crate::protocol::{Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
-use crate::query::scan::STREAM_TIMEOUT;
 use crate::query::{Asker, Queries, QueryError};
 use crate::screen::sql::{self, Query, Since};
-use crate::screen::{
-    BYTES_PER_SQL_BYTE, Comparer, Draft, Reading, too_many_bytes, too_many_groups,
-};
+use crate::screen::{Comparer, Draft, Reading, too_many_bytes, too_many_groups};
 use crate::snapshot::Snapshot;
 use std::time::{Duration, Instant};
-use tokio::time::timeout;
 
 /// Further behind, one difference for all that has happened since is quicker than a query for each step.
 const MAX_LAG_TO_READ: Duration = Duration::from_millis(100);
@@ -35,11 +31,12 @@ pub struct Reader<'a> {
     open: Option<(Snapshot, Cut)>,
     /// Its screen has lately been too slow for the stream to wait for.
     pub(super) is_barred: bool,
+    /// The bytes that its screen may hold.
+    pub room: usize,
     pub slow_reads: Vec<SlowRead>,
 }
 
 impl Queries {
-    /// For a job.
     pub fn reader<'a>(
         &'a self,
         asker: &'a Asker,
@@ -48,20 +45,13 @@ impl Queries {
         Reader {
             queries: self,
             asker,
-            pool: &self.snapshots,
+            pool: if asker.is_in_a_hurry() { &self.steps } else { &self.snapshots },
             subsets,
             open: None,
             is_barred: false,
+            room: MAX_SCREEN_BYTES,
             slow_reads: Vec::new(),
         }
-    }
-
-    pub fn reader_for_a_step<'a>(
-        &'a self,
-        asker: &'a Asker,
-        subsets: Vec<(&'a View, &'a Selection)>,
-    ) -> Reader<'a> {
-        Reader { pool: &self.steps, ..self.reader(asker, subsets) }
     }
 }
 
@@ -122,7 +112,9 @@ impl Reader<'_> {
         if let Some((_, test)) = &leading {
             condition = format!("({condition}) and ({test})");
         }
-        let (query, began) = (sql::reading(plan, &condition, reading, &since)?, Instant::now());
+        let write = || sql::reading(plan, &condition, reading, &since);
+        let (query, began) =
+            (aside(reading.keys() + since.gained.len() + since.lost.len(), write)?, Instant::now());
         let rows = self.select(member.view, query).await?;
         if began.elapsed() > SLOW_READ + SLOW_ROW * rows.len() as u32 {
             self.slow_reads
@@ -131,7 +123,8 @@ impl Reader<'_> {
         Ok((rows, since.lost))
     }
 
-    /// Does the work again until Postgres has ranked all that only it can order. `bytes` is its size.
+    /// Does the work again until Postgres has ranked all that only it can order. It costs as
+    /// much as binding `bytes` of SQL.
     pub(super) async fn with_ranks(
         &mut self,
         view: &View,
@@ -142,8 +135,7 @@ impl Reader<'_> {
         loop {
             let (work, comparer) = (&work, &mut comparer);
             let attempt = || (work(comparer), comparer.take_questions());
-            let (draft, questions) =
-                offload(self.asker.user(), bytes / BYTES_PER_SQL_BYTE, attempt).await;
+            let (draft, questions) = offload(self.asker.user(), bytes, attempt).await;
             if questions.is_empty() {
                 return Ok(draft?);
             }
@@ -199,22 +191,30 @@ impl Reader<'_> {
         if asker.is_in_a_hurry() && (self.is_barred || asker.lag > MAX_LAG_TO_READ) {
             return Err(QueryError::Late);
         }
-        let tables = self.subsets.iter().flat_map(|(view, _)| view.tables()).collect();
-        let (snapshot, cut, reading) =
-            queries.snapshot_from(pool, asker.identity.as_ref(), tables).await?;
-        let holds = |(view, selection): &(&View, &Selection)| {
-            view.holds_under(&reading.catalog, selection, view.role())
+        let (identity, settled) =
+            (asker.identity.as_ref(), queries.source.fanout.head().progress.settled);
+        let tables = self.subsets.iter().flat_map(|(view, _)| view.tables());
+        let snapshot = match identity.filter(|_| asker.is_in_a_hurry()) {
+            Some(identity) => {
+                Snapshot::begin_briefly(pool, &queries.limits, identity, tables).await?
+            }
+            None => Snapshot::begin(pool, &queries.limits, identity, tables).await?,
         };
-        let reach = || queries.source.fanout.reach(reading.lsn);
-        let outcome = match self.subsets.iter().all(holds) {
-            true => timeout(STREAM_TIMEOUT, reach()).await.map(drop).map_err(|_| QueryError::Late),
-            false => Err(QueryError::Altered),
-        };
-        self.open = Some((snapshot, cut));
-        if outcome.is_err() {
-            self.end();
+        let placed =
+            queries.place(settled, &snapshot.visibility).await.and_then(|(cut, catalog)| {
+                let holds = |(view, selection): &(&View, &Selection)| {
+                    view.holds_under(&catalog, selection, view.role())
+                };
+                self.subsets.iter().all(holds).then_some(cut).ok_or(QueryError::Altered)
+            });
+        match placed {
+            Ok(cut) => self.open = Some((snapshot, cut)),
+            Err(error) => {
+                snapshot.end().await;
+                return Err(error);
+            }
         }
-        outcome
+        Ok(())
     }
 }
 

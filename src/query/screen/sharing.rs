@@ -3,6 +3,7 @@
 //! Two screens are the same if their plans are, and their filters admit the same rows. So users who
 //! see the same rows share them, whatever their claims.
 
+use super::placing::Placed;
 use super::{Advanced, Member, MemberError, Reader};
 use crate::digest::identity_of;
 use crate::filter::Transition;
@@ -29,10 +30,13 @@ const MAX_DISTANCE: u64 = 4 << 20;
 /// A step that takes longer is left to a job, and so for a while is each that would need Postgres.
 const STEP_TIMEOUT: Duration = Duration::from_millis(500);
 const BARRED_FOR: Duration = Duration::from_secs(10);
+/// The job that has the turn may be waiting behind its own user's slow work.
+const TURN_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Screens {
     steps: Memo<Arc<[Advanced]>>,
     known: Cache<u128, Arc<Known>>,
+    pub(super) placed: Mutex<Option<Placed>>,
 }
 
 #[derive(Default)]
@@ -52,6 +56,7 @@ impl Default for Screens {
         Screens {
             steps: Memo::with_room_for((KEPT_STEP_BYTES / ROW_BYTES) as u64, weight),
             known: Cache::new(KEPT_SCREENS),
+            placed: Mutex::default(),
         }
     }
 }
@@ -132,7 +137,11 @@ impl Queries {
     ) -> Result<Vec<Advanced>, MemberError> {
         let known = self.screens.known(identity(members));
         // One that has a connection must not wait for one that may need it.
-        let _turn = if reader.is_open() { None } else { Some(known.turn.lock().await) };
+        let _turn = if reader.is_open() {
+            None
+        } else {
+            timeout(TURN_TIMEOUT, known.turn.lock()).await.ok()
+        };
         let distance = |at: Lsn| at.0.abs_diff(to.0);
         let has_bases = members.iter().all(|member| member.base.is_some());
         let reach = if has_bases { distance(from) } else { MAX_DISTANCE };

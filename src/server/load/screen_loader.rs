@@ -3,12 +3,13 @@
 use super::LoadContext;
 use super::loader::until_it_must_give_way;
 use super::pipe::Pipe;
+use crate::catalog::Catalog;
 use crate::filter::{Answers, Filter, Transition};
 use crate::log::Cut;
 use crate::offload::offload;
 use crate::protocol::{Code, Lsn, Notice, ProtocolError, ResetReason, Response, SubsetId};
 use crate::query::{Asker, Member, MemberError, QueryError, Reader};
-use crate::screen::{Delta, Node, too_many_bytes};
+use crate::screen::{Delta, Node};
 use crate::server::close::{CloseReason, log_ended};
 use crate::server::subset::job::{
     Horizon, MemberTask, Outcome, Reached, Report, ScreenTask, Ticket,
@@ -34,7 +35,8 @@ struct Loader<'a> {
     long_turn: Option<Turn>,
 }
 
-struct Screen {
+/// Those of one screen.
+struct Members {
     members: Vec<MemberTask>,
     from: Option<Lsn>,
     /// Why these have lost what their clients hold.
@@ -66,7 +68,7 @@ pub async fn load(
         Loader { context, horizon, room, answers: Answers::default(), long_turn: None };
     for ScreenTask { ticket, members, from } in tasks.into_iter().filter(|task| task.ticket.take())
     {
-        let screen = Screen { members, from, resets: HashMap::new(), refused: Vec::new() };
+        let screen = Members { members, from, resets: HashMap::new(), refused: Vec::new() };
         tokio::select! {
             biased;
             loaded = loader.load(screen, &ticket, pipe) => loaded?,
@@ -79,7 +81,7 @@ pub async fn load(
 impl Loader<'_> {
     async fn load(
         &mut self,
-        mut screen: Screen,
+        mut screen: Members,
         ticket: &Ticket,
         pipe: &mut Pipe,
     ) -> Result<(), CloseReason> {
@@ -132,7 +134,7 @@ impl Loader<'_> {
     }
 
     /// For each member that is not refused. `None` if it is to be tried again later.
-    async fn find(&mut self, screen: &mut Screen) -> Result<Option<Vec<Found>>, CloseReason> {
+    async fn find(&mut self, screen: &mut Members) -> Result<Option<Vec<Found>>, CloseReason> {
         let (context, mut failures) = (self.context, 0);
         loop {
             let latest = context.shared.watcher.latest();
@@ -141,19 +143,32 @@ impl Loader<'_> {
             self.horizon = self.horizon.max(Horizon { lsn, announced: latest.announced });
             context.queries.source.fanout.reach(self.horizon.lsn).await.ok_or_else(log_ended)?;
 
-            let (attempt, has_rows) =
-                (screen.at(context, self.horizon.lsn, &mut self.answers), AtomicBool::new(false));
+            let (attempt, has_rows) = (
+                screen.at(context, (self.horizon.lsn, self.room), &mut self.answers),
+                AtomicBool::new(false),
+            );
             let outcome = tokio::select! {
                 biased;
                 outcome = attempt => Some(outcome),
                 () = until_it_must_give_way(context, Instant::now(), &has_rows, &mut self.long_turn) => None,
             };
-            match outcome.map(|outcome| outcome.and_then(|found| self.take_room(found))) {
+            match outcome {
                 None => {
                     self.long_turn =
                         Some(context.shared.snapshots.long_turn(context.identity.user()).await?)
                 }
-                Some(Ok(found)) => return Ok(Some(found)),
+                Some(Ok(found)) => {
+                    self.room -= found.iter().map(|member| member.node.bytes).sum::<usize>();
+                    return Ok(Some(found));
+                }
+                Some(Err((place, QueryError::Refused(refusal))))
+                    if screen.refused.len() >= RETRIES =>
+                {
+                    // Each refusal has the members before it read again.
+                    (place..screen.members.len())
+                        .rev()
+                        .for_each(|place| screen.refuse(place, refusal.clone()));
+                }
                 Some(Err((place, QueryError::Refused(refusal)))) => screen.refuse(place, refusal),
                 Some(Err((_, QueryError::Locked))) => return Ok(None),
                 Some(Err(_)) if failures < RETRIES => {
@@ -171,22 +186,13 @@ impl Loader<'_> {
             }
         }
     }
-
-    fn take_room(&mut self, found: Vec<Found>) -> Result<Vec<Found>, MemberError> {
-        self.room = found.iter().enumerate().try_fold(self.room, |room, (place, member)| {
-            room.checked_sub(member.node.bytes)
-                .ok_or((place, QueryError::Refused(too_many_bytes())))
-        })?;
-        Ok(found)
-    }
 }
 
 fn parent_of(member: &MemberTask, members: &[&MemberTask]) -> Option<usize> {
-    let parent = member.selection.parent.as_ref()?;
-    members.iter().position(|other| other.id == parent.id)
+    member.selection.parent_among(members.iter().map(|other| &other.id))
 }
 
-impl Screen {
+impl Members {
     /// Its descendants get no outcome, since they end with it.
     fn refuse(&mut self, place: usize, refusal: ProtocolError) {
         let mut ended = vec![self.members[place].id.clone()];
@@ -199,7 +205,7 @@ impl Screen {
         });
     }
 
-    fn take_up_views(&mut self, context: LoadContext<'_>, catalog: &Arc<crate::catalog::Catalog>) {
+    fn take_up_views(&mut self, context: LoadContext<'_>, catalog: &Arc<Catalog>) {
         let mut place = 0;
         while let Some(member) = self.members.get_mut(place) {
             let today = match member.view.under(catalog, &member.selection, &context.identity.role)
@@ -225,12 +231,13 @@ impl Screen {
     async fn at(
         &self,
         context: LoadContext<'_>,
-        to: Lsn,
+        (to, room): (Lsn, usize),
         answers: &mut Answers,
     ) -> Result<Vec<Found>, MemberError> {
         let asker = Asker::patient(context.identity);
         let subsets = self.members.iter().map(|member| (&member.view, &*member.selection));
         let mut reader = context.queries.reader(&asker, subsets.collect());
+        reader.room = room;
         let found = self.read(context, (&asker, &mut reader), to, answers).await;
         reader.end();
         let mut found = found?;

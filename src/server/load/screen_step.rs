@@ -5,7 +5,6 @@ use crate::filter::Transition;
 use crate::log::{Commit, Cut};
 use crate::query::{Asker, Member, QueryError};
 use crate::server::subset::member::{MemberStep, Next};
-use crate::server::subset::screens::parent_of;
 use crate::server::subset::subscription::Subscription;
 
 /// With the bytes of the rows that change, which must fit in `room`.
@@ -29,12 +28,12 @@ pub async fn step(
     let members =
         Vec::from_iter(screen.iter().zip(&transitions).map(|(member, transition)| Member {
             view: member.view(),
-            parent: parent_of(member, screen),
+            parent: member.selection.parent_among(screen.iter().map(|it| &it.id)),
             transition: transition.as_ref(),
             base: member.node(),
         }));
     let subsets = screen.iter().map(|member| (member.view(), &*member.selection)).collect();
-    let mut reader = queries.reader_for_a_step(asker, subsets);
+    let mut reader = queries.reader(asker, subsets);
     let advanced = queries.screen_after(&mut reader, &members, commit).await;
     reader.end();
 
@@ -44,6 +43,12 @@ pub async fn step(
             (advanced.delta_from(member.node()), transition.filter(|_| touches_sets(member)));
         if transition.is_some() && !delta.is_empty() {
             context.require_its_view(member, commit).await?;
+        } else if !delta.puts.is_empty() {
+            // The rows may be from another user's reading. Logging the commit has noticed any new rule.
+            let catalog = &context.shared.watcher.latest().catalog;
+            if !member.view().holds_under(catalog, &member.selection, &context.identity.role) {
+                return Err(QueryError::Altered);
+            }
         }
         bytes += delta.memory();
         nexts.push(Next { lsn: commit.lsn, transition, node: advanced.node.clone(), delta });

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 #[derive(Default)]
 pub struct Prescan(HashMap<usize, Finding>);
 
-/// Each outweighs those before it.
+/// `Step` outweighs those before it, and `Behind` all others.
 pub enum Finding {
     Fault,
     /// It is a screen's member, whose rows may change.
@@ -39,6 +39,10 @@ impl Prescan {
     /// Whether there is nothing more to learn of this subset's rows.
     pub fn has_settled(&self, place: usize) -> bool {
         matches!(self.0.get(&place), Some(Finding::Step | Finding::Behind(_)))
+    }
+
+    pub fn has_a_finding(&self, place: usize) -> bool {
+        self.0.contains_key(&place)
     }
 
     pub fn note(&mut self, place: usize, finding: Finding) {

@@ -11,6 +11,15 @@ use crate::screen::too_many_bytes;
 use crate::server::transport::outbox::Outbox;
 use std::collections::HashSet;
 
+/// For members of a screen that must be read anew.
+const NOWHERE: Lsn = Lsn(0);
+
+/// That of a waiting member's node and filter.
+fn position_of(member: &Subscription) -> Option<Lsn> {
+    let Need::Difference { from, .. } = &member.waiting()?.need else { return None };
+    from.position().filter(|lsn| *lsn != NOWHERE && member.node().is_some())
+}
+
 fn are_together(_: &Subscription, next: &Subscription) -> bool {
     next.selection.parent.is_some()
 }
@@ -26,12 +35,6 @@ pub fn each(all: &[Subscription]) -> impl Iterator<Item = &[Subscription]> {
 
 pub fn each_mut(all: &mut [Subscription]) -> impl Iterator<Item = &mut [Subscription]> {
     all.chunk_by_mut(are_together).filter(|group| group[0].member.is_some())
-}
-
-/// The place of a member's parent in its screen.
-pub fn parent_of(member: &Subscription, screen: &[Subscription]) -> Option<usize> {
-    let parent = member.selection.parent.as_ref()?;
-    screen.iter().position(|other| other.id == parent.id)
 }
 
 pub fn bytes<'a>(subscriptions: impl Iterator<Item = &'a Subscription>) -> usize {
@@ -61,10 +64,11 @@ pub fn align(all: &mut Vec<Subscription>, out: &mut Outbox) {
         false
     });
     for screen in each_mut(all) {
-        let Some(waiting) = screen.iter().find_map(Subscription::waiting) else { continue };
-        // A screen that must be read anew has no use for the position.
-        let from =
-            if let Need::Difference { from, .. } = &waiting.need { from.start() } else { Lsn(0) };
+        if screen.iter().all(|member| member.waiting().is_none()) {
+            continue;
+        }
+        // Only one that has fallen behind was where the others are.
+        let from = screen.iter().find_map(position_of).unwrap_or(NOWHERE);
         let fed = screen.iter_mut().filter(|member| member.waiting().is_none());
         fed.for_each(|member| member.await_difference(Cut::at(from), out));
     }
@@ -91,10 +95,6 @@ pub fn forget_steps(screen: &mut [Subscription]) {
 
 /// Hands a screen that waits to a job.
 pub fn task(screen: &mut [Subscription]) -> ScreenTask {
-    let from = |member: &Subscription| match &member.waiting()?.need {
-        Need::Difference { from, .. } => from.position(),
-        Need::Rows(_) => None,
-    };
     let members = screen.iter().map(|member| {
         let known = member.filter_state.known().filter(|known| !known.is_doubted);
         MemberTask {
@@ -107,7 +107,8 @@ pub fn task(screen: &mut [Subscription]) -> ScreenTask {
     });
     let task = ScreenTask {
         ticket: Ticket::default(),
-        from: from(&screen[0]).filter(|lsn| screen.iter().all(|member| from(member) == Some(*lsn))),
+        from: position_of(&screen[0])
+            .filter(|lsn| screen.iter().all(|it| position_of(it) == Some(*lsn))),
         members: members.collect(),
     };
     let waiting = screen.iter_mut().filter_map(Subscription::waiting_mut);

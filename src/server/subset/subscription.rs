@@ -273,11 +273,14 @@ impl Subscription {
         }
     }
 
+    fn is_to_be_loaded(&self) -> bool {
+        self.waiting().is_some_and(|waiting| matches!(waiting.need, Need::Rows(_)))
+    }
+
     pub fn awaits_revalidation(&self) -> bool {
-        let is_to_be_loaded = self
-            .waiting()
-            .is_some_and(|waiting| matches!(waiting.need, Need::Rows(_)) || self.member.is_some());
-        !is_to_be_loaded
+        let is_left_to_a_job =
+            self.is_to_be_loaded() || (self.member.is_some() && self.waiting().is_some());
+        !is_left_to_a_job
             && match &self.filter_state {
                 FilterState::Everything => false,
                 FilterState::Unknown { .. } => true,
@@ -437,6 +440,10 @@ impl Subscription {
         self.set_view(View::new(self.view.catalog(), &selection, self.view.role())?);
         self.selection = Arc::new(selection);
         match self.waiting() {
+            // Its client has the rows of the other window, which are yet to be worked out.
+            Some(_) if self.node().is_none() && !self.is_to_be_loaded() => {
+                self.reload(ResetReason::New)
+            }
             Some(_) => self.leave_job(),
             None => self.await_difference(Cut::at(self.holds_up_to(position)), out),
         }

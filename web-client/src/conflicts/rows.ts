@@ -87,7 +87,7 @@ export function theirsOf({ table, key, base, current }: ChangedRow): Row | null 
     .map(({ rows }) => rows.get(key));
   const held = confirmed?.length ? (Object.assign({}, ...confirmed) as Row) : table.row(key);
   const isComplete = [...table.subsets].some(
-    ({ phase, request }) => phase === "live" && !request.where,
+    ({ phase, request, part }) => phase === "live" && !request.where && !part,
   );
   if (isComplete && !held) return null;
   if (current === undefined) return held ?? base ?? null;

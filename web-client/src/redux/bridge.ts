@@ -1,8 +1,13 @@
 // Turns what a client hears into actions.
 
+import { engines } from "../engines.js";
 import { isEqual } from "../json.js";
 import { keyOf } from "../rows/keys.js";
+import type { Included, None } from "../subset-types.js";
+import type { LocalSubset } from "../rows/subset.js";
 import type {
+  Unchecked,
+  Column,
   Client,
   RowChange,
   ServerMessage,
@@ -12,7 +17,10 @@ import type {
 } from "../types.js";
 import { type Action, INITIAL, type PgwakeState, UPDATE, type UpdateAction } from "./state.js";
 
-export type NamedSubset = { [T in TableName]: Subset<T> & { id?: string } }[TableName];
+export type NamedSubset = {
+  [T in TableName]: Omit<Subset<T, Column<T>, None, Column<T>>, "include"> &
+    Pick<Included, "include"> & { id?: string };
+}[TableName];
 export type ServerAction = ServerMessage & { meta: { fromServer: true } };
 
 export class Bridge {
@@ -23,7 +31,6 @@ export class Bridge {
   #names = new Map<string, string>();
   /** Those of which the store is known to have all rows. */
   readonly #seeded = new Set<string>();
-  #followed: [table: string, Subscription<unknown>][] = [];
   #sent: Omit<PgwakeState, "tables"> = INITIAL;
 
   constructor(client: Client, dispatch: (action: Action) => unknown) {
@@ -54,24 +61,38 @@ export class Bridge {
     );
     this.#names = new Map([...this.#subscriptions].map(([name, { id }]) => [id, name]));
     earlier.forEach((subscription) => subscription.unsubscribe());
-    this.#followed = named.map(([name, { table }]) => [table, this.#subscriptions.get(name)!]);
     this.#update([]);
   }
 
   /** Rows that the client had before the store was made, and so never told of. */
   #seed(): RowChange[] {
-    return this.#followed.flatMap(([table, { key }]) => {
-      if (!key.length || this.#seeded.has(table)) return [];
+    const { view } = engines.get(this.#client)!;
+    const subsets = [...this.#subscriptions.values()].flatMap(
+      (it) => this.#subsetOf(it)?.group ?? [],
+    );
+    return subsets.flatMap(({ table: { name: table } }) => {
+      const { shape, shown } = view.tableOf(table);
+      if (!shape || this.#seeded.has(table)) return [];
       this.#seeded.add(table);
-      return this.#client.rows(table).map((post) => ({ table, key: keyOf(key, post), post }));
+      return shown.rows.map((post) => ({ table, key: keyOf(shape.key, post), post }));
     });
+  }
+
+  #subsetOf({ id }: Subscription<unknown>): LocalSubset | undefined {
+    return engines.get(this.#client)!.replica.withId(id);
   }
 
   #update(told: readonly RowChange[]): void {
     const changes = [...told, ...this.#seed()];
-    const statuses = [...this.#subscriptions].map(
-      ([name, { status, loaded, error }]) => [name, { status, loaded, error }] as const,
-    );
+    const statuses = [...this.#subscriptions].map(([name, subscription]) => {
+      const { status, loaded, error } = subscription;
+      const isScreen = this.#subsetOf(subscription)?.part;
+      const screen = isScreen && {
+        rows: subscription.rows as Unchecked[],
+        hasMore: subscription.hasMore,
+      };
+      return [name, { status, loaded, error, ...screen }] as const;
+    });
     const latest = Object.fromEntries(statuses);
     const sent = this.#sent;
     const subsets = isEqual(latest, sent.subsets) ? sent.subsets : latest;

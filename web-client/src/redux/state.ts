@@ -1,13 +1,19 @@
 // pgwake's slice of the state.
 
 import type { Failure, LoadedRow, RowChange, SubsetState, SyncState, TableName } from "../types.js";
+import type { Unchecked } from "../types.js";
 import { getOrAdd } from "../util.js";
 import { type RowsByKey, TableVersion } from "./table.js";
 
+type State = SubsetState<Unchecked>;
+
 export interface PgwakeState {
   sync: SyncState;
-  /** By `id`, which defaults to the table. */
-  subsets: Record<string, Pick<SubsetState<never>, "status" | "loaded" | "error">>;
+  /** By `id`, which defaults to the table. A screen also has its own `rows`, and `hasMore`. */
+  subsets: Record<
+    string,
+    Pick<State, "status" | "loaded" | "error"> & Partial<Pick<State, "rows" | "hasMore">>
+  >;
   /** As `client.failures`. */
   failures: readonly Failure[];
   /** By table and key, with pending writes applied. */

@@ -2,9 +2,9 @@
 
 import type { Row } from "../protocol.js";
 
-/** A `bigint` key is the same whether it is given as a string or as a number. */
+/** A `bigint` key is the same as a string or as a number. A group's null is like no text of Postgres. */
 export const textOf = (value: unknown): string =>
-  typeof value === "object" ? JSON.stringify(value) : `${value as string}`;
+  value === null ? "\0" : typeof value === "object" ? JSON.stringify(value) : `${value as string}`;
 
 export const keyOf = (key: readonly string[], row: Row): string =>
   key.length > 1 ? textOf(key.map((name) => textOf(row[name]))) : textOf(row[key[0]!]);

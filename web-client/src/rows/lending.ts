@@ -8,9 +8,9 @@ import type { Bookmark, LocalSubset } from "./subset.js";
 const EQUALITY = /^\s*"?(\w+)"?\s*=\s*\$(\d+)\s*$/;
 
 /** By column, the parameters that its `where` asks for. `undefined` if it asks anything else. */
-export function soughtBy({ request, screen }: LocalSubset): Row | undefined {
+export function soughtBy({ request, part }: LocalSubset): Row | undefined {
   const tests = `${request.where}`.split(/ and /i).map((test) => EQUALITY.exec(test));
-  if (screen || tests.includes(null)) return undefined;
+  if (part || tests.includes(null)) return undefined;
   return Object.fromEntries(
     tests.map((test) => [test![1], request.params?.[+test![2]! - 1]]),
   ) as Row;

@@ -6,7 +6,8 @@ import type { Response, Row, Subset, Txn } from "../protocol.js";
 import type { Definition } from "./definition.js";
 import { keyOf } from "./keys.js";
 import { keySoughtIn } from "./lending.js";
-import { type Part, Screen, type ScreenEvents } from "./screen.js";
+import { Part } from "./part.js";
+import { Screen, type ScreenEvents } from "./screen.js";
 import { Sequence } from "./sequence.js";
 import { type Bookmark, type Load, LocalSubset } from "./subset.js";
 import { type Shape, Table } from "./table.js";
@@ -36,18 +37,23 @@ export class Replica {
   /** Returns the first of its group. */
   add(definition: string): LocalSubset {
     const asked = JSON.parse(definition) as Definition;
-    const isScreen = Object.keys(asked).some(
-      (name) => !/^(table|where|params|columns)$/.test(name),
-    );
-    const screen = isScreen ? new Screen(this.#events) : undefined;
-    const addPart = (name: string, { include = {}, ...request }: Definition, parent?: Part) => {
-      const part = screen?.add(this.#addOne(name, request), parent);
+    if (Object.keys(asked).every((name) => /^(table|where|params|columns)$/.test(name))) {
+      return this.#addOne(definition, asked);
+    }
+    const screen = new Screen(this.#events);
+    const addPart = (name: string, entry: Definition, parent?: Part): Part => {
+      const { include = {}, ...request } = entry;
+      const subset = this.#addOne(name, request);
+      const table = this.#view.tableOf(request.table);
+      const part = (subset.part = new Part(screen, subset, entry, table, parent));
       for (const [field, child] of Object.entries(include)) {
-        part!.children.set(field, addPart(name + JSON.stringify(field), child, part)!);
+        table.included.add(field);
+        part.children.set(field, addPart(name + JSON.stringify(field), child, part));
       }
       return part;
     };
-    return screen ? addPart(definition, asked)!.subset : this.#addOne(definition, asked);
+    addPart(definition, asked);
+    return screen.subsets[0]!;
   }
 
   #addOne(definition: string, request: Subset): LocalSubset {
@@ -317,6 +323,7 @@ export class Replica {
     const view = this.#view;
     const absent = isWhole && subset.rows.size ? new Set(subset.rows.keys()) : undefined;
     const names = (shape ?? subset.shape!).key;
+    if (isWhole) subset.order = new Sequence();
     for (const { gone = [], rows = [], after, fill } of parts) {
       if (fill) subset.rows.forEach((row, key) => view.put(subset, key, { ...row, ...fill }));
       for (const row of gone) view.put(subset, keyOf(names, row), undefined);

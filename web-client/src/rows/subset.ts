@@ -5,7 +5,7 @@ import type { Condition, LastTxn, Row, Subset } from "../protocol.js";
 import type { Problem, SubsetState } from "../types.js";
 import { NOT_LOADED, rowSets } from "./definition.js";
 import { RowSet } from "./listing.js";
-import type { Screen } from "./screen.js";
+import type { Part } from "./part.js";
 import { Sequence } from "./sequence.js";
 import type { Shape, Table } from "./table.js";
 
@@ -47,7 +47,7 @@ export class LocalSubset {
   readonly request: Subset;
   readonly table: Table;
   /** If it has a window, related rows or totals. */
-  screen: Screen | undefined;
+  part: Part | undefined;
   /** A list of just itself, which all rows that no other subset has can share. */
   readonly alone: readonly LocalSubset[] = [this];
   readonly listeners = new Listeners<void>();
@@ -103,13 +103,14 @@ export class LocalSubset {
 
   /** Those that are asked for, and shown, together with it. The first is the one that apps see. */
   get group(): readonly LocalSubset[] {
-    return this.screen?.subsets ?? this.alone;
+    return this.part?.screen.subsets ?? this.alone;
   }
 
   /** The same object until `outdate`. Its rows are listed only when they are read. */
   get state(): SubsetState<Row> {
     if (this.#state) return this.#state;
-    const { group, screen } = this;
+    const { group } = this;
+    const screen = this.part?.screen;
     const source = screen ?? this.shown;
     const error = group.find((it) => it.error)?.error;
     const isLive = group.every((it) => it.phase === "live" && it.limit === it.request.limit);
@@ -134,7 +135,7 @@ export class LocalSubset {
   outdate(): LocalSubset {
     const first = this.group[0]!;
     first.#state = undefined;
-    this.screen?.outdate(this);
+    this.part?.outdate();
     return first;
   }
 

@@ -33,6 +33,8 @@ export class Table {
   readonly totals = new Set<LocalSubset>();
   /** Whether it is such a table, whose rows are not among those of its name. */
   isOfTotals = false;
+  /** The names under which screens put children into its rows. */
+  readonly included = new Set<string>();
   readonly slots = new Map<string, Slot>();
   /** By key, in the order of the queue. */
   readonly edits = new Map<string, Edit[]>();

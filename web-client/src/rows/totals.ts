@@ -1,7 +1,9 @@
 // What pending writes are expected to do to counts and sums. Other totals wait for Postgres.
 
+import { isEqual } from "../json.js";
 import type { Row } from "../protocol.js";
 import { defaultsOf, type Entry } from "../writes/edits.js";
+import type { Verdict } from "./condition.js";
 import { keyOf, pick } from "./keys.js";
 import type { LocalSubset } from "./subset.js";
 import { verdictOn } from "./view.js";
@@ -24,22 +26,24 @@ export function pendingTotals(
   entries: Iterable<Entry>,
 ): Map<string, Row | undefined> {
   const { shape, request, rows, covers, table } = subset;
+  const calls = Object.entries(request.aggregates ?? {}).flatMap(([name, call]) => {
+    const [, kind, quoted, plain] = CALL.exec(call) ?? [];
+    return kind ? [{ name, isSum: /sum/i.test(kind), column: quoted ?? plain!.toLowerCase() }] : [];
+  });
   const groups = new Map<string, Row>();
-  const emptied = new Set<string>();
-  const count = (row: Row, sign: number): void => {
+  const count = (row: Row, sign: bigint, known: typeof calls): void => {
     const key = keyOf(shape!.key, row);
     const held = groups.get(key) ?? rows.get(key);
     // A group that is not in a window may be just outside it.
-    if (!held && (sign < 0 || request.offset || rows.size >= subset.limit!)) return;
+    const isFull = request.offset || (!request.parent && rows.size >= subset.limit!);
+    if (!held && (sign < 0 || isFull)) return;
     const group = { ...(held ?? { ...pick(row, shape!.key), ...noTotals(subset) }) };
-    for (const [name, call] of Object.entries(request.aggregates ?? {})) {
-      const [, kind, quoted, plain] = CALL.exec(call) ?? [];
-      const value = plain === "*" ? 1 : row[quoted ?? plain?.toLowerCase() ?? ""];
-      if (!kind || (value ?? null) === null) continue;
+    for (const { name, isSum, column } of known) {
+      const value = column === "*" ? 1 : (row[column] ?? null);
+      if (value === null) continue;
       const isFloat = shape!.columns.some((it) => it.name === name && /^(real|dou)/.test(it.type));
-      const total = sum(group[name] ?? 0, /sum/i.test(kind) ? value : 1, sign);
-      if (total !== "NaN") group[name] = isFloat ? +total : total;
-      if (plain === "*" && shape!.key.length) emptied[+total ? "delete" : "add"](key);
+      const total = group[name] ?? 0;
+      group[name] = isFloat ? +total + Number(sign) * +value : sum(total, isSum ? value : 1, sign);
     }
     groups.set(key, group);
   };
@@ -47,24 +51,34 @@ export function pendingTotals(
   for (const { write, lsn = Infinity, edits } of entries) {
     for (const [index, { table: name, prior, post, base }] of write.changes.entries()) {
       if (name !== table.name || lsn <= covers) continue;
-      const known = edits.find((edit) => edit.index === index)?.table.shape;
-      const before = prior ? base : known && defaultsOf(write, index, known);
+      const described = edits.find((edit) => edit.index === index)?.table.shape;
+      const before = prior ? base : described && defaultsOf(write, index, described);
       const images = [prior && before, post && { ...before, ...post }];
-      const verdicts = images.map(
-        (row) =>
-          !!row && (shape!.key.every((it) => it in row) ? verdictOn(subset, row, []) : undefined),
-      );
+      const isIn = (row: Row): Verdict =>
+        shape!.key.every((it) => it in row) ? verdictOn(subset, row, []) : undefined;
+      const verdicts = images.map((row) => !!row && isIn(row));
       if (verdicts.includes(undefined)) continue;
-      images.forEach((row, place) => verdicts[place] && count(row!, place ? 1 : -1));
+      const known = calls.filter(
+        ({ column }) => !prior || column === "*" || column in Object(base),
+      );
+      images.forEach((row, place) => verdicts[place] && count(row!, place ? 1n : -1n, known));
     }
   }
+  const size = shape!.key.length && calls.find(({ column }) => column === "*")?.name;
+  const changed = [...groups].filter(([key, group]) => !isEqual(group, rows.get(key)));
   return new Map(
-    [...groups].map(([key, it]) => [key, emptied.has(key) ? undefined : Object.freeze(it)]),
+    changed.map(([key, it]) => [key, size && it[size] === "0" ? undefined : Object.freeze(it)]),
   );
 }
 
-/** With as many decimals as the one that has more, as in Postgres. */
-function sum(total: unknown, value: unknown, sign: number): string {
-  const decimals = [total, value].map((it) => `${it as string}`.split(".")[1]?.length ?? 0);
-  return (Number(total) + sign * Number(value)).toFixed(Math.min(Math.max(...decimals), 100));
+/** With as many decimals as the one that has more, as in Postgres. `total` if one is no plain number. */
+function sum(total: unknown, value: unknown, sign: bigint): unknown {
+  const parts = [total, value].map((it) => /^(-?\d+)\.?(\d*)$/.exec(it as string));
+  if (parts.includes(null)) return total;
+  const decimals = Math.max(...parts.map((it) => it![2]!.length));
+  const [a, b] = parts.map((it) => BigInt(it![1] + it![2]!.padEnd(decimals, "0")));
+  return `${a! + sign * b!}`.replace(/\d+/, (digits) => {
+    const padded = digits.padStart(decimals + 1, "0");
+    return decimals ? `${padded.slice(0, -decimals)}.${padded.slice(-decimals)}` : padded;
+  });
 }

@@ -23,6 +23,8 @@ export function issue(row: Row): Row {
 
 export class View {
   readonly #tables = new Map<string, Table>();
+  /** The subsets of screens that show rows of others, until any subset changes. */
+  readonly borrowers = new Set<LocalSubset>();
   #dirty: Slot[] = [];
   #toAnnounce: Slot[] = [];
   #changedSubsets = new Set<LocalSubset>();
@@ -45,7 +47,7 @@ export class View {
     else rows.delete(key);
     subset.unsaved?.add(key);
     subset.group[0]!.changedAt = subset.lsn;
-    if (!subset.screen) return;
+    if (!subset.part) return;
     // A screen shows its own rows, even where another subset has later ones.
     if (row) issue(row);
     else subset.order.remove(key);
@@ -82,6 +84,8 @@ export class View {
   /** Call when a subset's status has changed. */
   outdate(subset: LocalSubset): void {
     this.#changedSubsets.add(subset.outdate());
+    for (const borrower of this.borrowers)
+      if (this.borrowers.delete(borrower)) this.outdate(borrower);
   }
 
   /** Works out the rows that `put` and `refresh` have touched. */

@@ -21,7 +21,8 @@ export function sqlOf(where: object, params: unknown[]): string {
   const tests = givenIn(where).flatMap(([name, given]) => {
     if (name === "OR") return `(${(given as object[]).map(grouped).join(" or ") || false})`;
     if (name === "AND") return (given as object[]).map(grouped);
-    if (name === "NOT") return `${grouped(given)} is not true`;
+    if (name === "NOT")
+      return givenIn(given as object).length ? `${grouped(given)} is not true` : [];
     const column = `"${name.replaceAll('"', '""')}"`;
     const hasOperators = (given as object | null)?.constructor === Object;
     return givenIn(hasOperators ? (given as object) : { eq: given }).map(([operator, value]) => {

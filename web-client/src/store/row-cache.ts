@@ -3,6 +3,7 @@
 // A tab adds changes only to what it saved or read itself. It leaves a subset to another tab while
 // that keeps up, and else writes it afresh.
 
+import { keySoughtIn } from "../rows/lending.js";
 import type { LocalSubset } from "../rows/subset.js";
 import { getOrAdd, randomUuid } from "../util.js";
 import {
@@ -69,13 +70,14 @@ export class RowCache {
     this.#restores--;
   }
 
-  /** Gives the rows of each cached subset of the table, the latest first, while they are wanted. */
-  async search(table: string, restorer: Restorer): Promise<void> {
-    const definitions = await this.#database.read(["subsets"], (transaction) =>
-      transaction.objectStore("subsets").index("position").getAllKeys(keysUnder(table)),
+  /** Gives the rows of the cached subsets that may have the row it seeks, the latest first. */
+  async search(subset: LocalSubset, restorer: Restorer): Promise<void> {
+    const all = await this.#database.read(["subsets"], (transaction) =>
+      transaction.objectStore("subsets").index("position").getAll(keysUnder(subset.table.name)),
     );
-    for (const definition of definitions?.reverse() ?? []) {
-      if (restorer.isWanted()) await restore(this.#database, definition, restorer);
+    for (const { definition, bookmark } of all?.reverse() ?? []) {
+      const mayHaveIt = bookmark && keySoughtIn(subset, bookmark) !== undefined;
+      if (mayHaveIt && restorer.isWanted()) await restore(this.#database, definition, restorer);
     }
   }
 
@@ -142,7 +144,13 @@ export class RowCache {
     let pages = this.#pages.get(subset);
     if (pages?.revision !== stored?.revision) pages = undefined;
     this.#pages.delete(subset);
-    if (stored && !pages && this.#isLeftToAnotherTab(subset, stored)) return undefined;
+    // The subsets of a screen go with its first, which is planned before them.
+    const [first] = subset.group;
+    const isLeft =
+      first === subset
+        ? stored && !pages && this.#isLeftToAnotherTab(subset, stored)
+        : !this.#pages.has(first!);
+    if (isLeft) return undefined;
 
     let rewrite = pages?.rewriteFor(unsaved!, rows, MAX_ROWS_IN_PLACE);
     if (!pages || !rewrite) {
@@ -168,7 +176,7 @@ export class RowCache {
 
   #isLeftToAnotherTab(subset: LocalSubset, { lsn, time }: CachedSubset): boolean {
     const now = Date.now();
-    if (lsn >= subset.lsn || (lsn >= subset.group[0]!.changedAt && now - time < MAX_SILENCE)) {
+    if (lsn >= subset.lsn || (lsn >= subset.changedAt && now - time < MAX_SILENCE)) {
       this.#doubtedAt.delete(subset);
       return true;
     }

@@ -1,7 +1,8 @@
 // One connection: what to send next, and when each message may be acted on. No I/O.
 //
-// Two things are held back. Where the database makes a row's key, only `TXN_ACCEPTED` tells which
+// Three things are held back. Where the database makes a row's key, only `TXN_ACCEPTED` tells which
 // row it is; until then the write's `TXN`, and any load, would put the row beside its stand-in.
+// Likewise only the answer tells whether totals that were loaded meanwhile count the write already.
 // And a conflict waits for a `READY`, by which the rows show what the write lost to.
 
 import type { Change, Request, Response } from "../protocol.js";
@@ -33,8 +34,8 @@ export class Session {
   readonly #events: SessionEvents;
   readonly #startedAt = performance.now();
   readonly #inFlight = new Set<string>();
-  /** Sent, and with keys to come. */
-  readonly #unkeyed = new Set<string>();
+  /** Sent, and with answers that other messages wait for. */
+  readonly #undecided = new Set<string>();
   readonly #held: { message: Response; awaits: string[] }[] = [];
   /** Each with the `ref` of the `READY` that it waits for. */
   readonly #conflicts: { ref: number; rejection: Response }[] = [];
@@ -84,12 +85,12 @@ export class Session {
   receive(message: Response): void {
     const { type, payload } = message;
     if (type === "TXN") this.#askForKeys(payload.id);
-    if (isAnswer(message)) this.#unkeyed.delete(message.payload.id);
-    if (type === "TXN_ACCEPTED") this.#queue.learnKeys(payload);
-    const awaits = type === "TXN" ? [payload.id] : type === "READY" ? [...this.#unkeyed] : [];
+    if (isAnswer(message)) this.#undecided.delete(message.payload.id);
+    if (type === "TXN_ACCEPTED") this.#queue.noteAcceptance(payload);
+    const awaits = type === "TXN" ? [payload.id] : type === "READY" ? [...this.#undecided] : [];
     const held = this.#held;
     held.push({ message, awaits });
-    while (held[0] && !held[0].awaits.some((id) => this.#unkeyed.has(id))) {
+    while (held[0] && !held[0].awaits.some((id) => this.#undecided.has(id))) {
       this.#release(held.shift()!.message);
     }
   }
@@ -106,7 +107,8 @@ export class Session {
 
   #transmit(write: Write): void {
     this.#inFlight.add(write.id);
-    if (this.#queue.newKeys.areAwaitedBy(write)) this.#unkeyed.add(write.id);
+    const queue = this.#queue;
+    if (queue.newKeys.areAwaitedBy(write) || queue.isCounted(write)) this.#undecided.add(write.id);
     this.#events.send(toRequest(write));
   }
 

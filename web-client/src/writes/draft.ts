@@ -143,7 +143,7 @@ export class Draft {
 
   #insert(table: Table, values: Row): Row {
     const { shape } = table;
-    const post = this.#cleaned(values);
+    const post = this.#cleaned(table, values);
     const defaults = shape && defaultsOf(this.#write, this.#write.changes.length, shape);
     for (const { name, type, default: rule } of shape?.columns ?? []) {
       if (name in post || !shape!.key.includes(name)) continue;
@@ -164,7 +164,8 @@ export class Draft {
     const { key, own, isHeld, shown, row, seen, isTrusted } = this.#startOf(table, given, patch);
     const isComputed = typeof patch === "function";
     const values =
-      patch && this.#cleaned(isComputed ? patch(this.#watched(table, key, shown, own)) : patch);
+      patch &&
+      this.#cleaned(table, isComputed ? patch(this.#watched(table, key, shown, own)) : patch);
     const before = isComputed ? row : seen;
     const names = Object.keys(values ?? {}).filter((name) => !isEqual(values![name], before[name]));
     // It may be the app's edited copy, which nothing is left to be compared with.
@@ -227,7 +228,7 @@ export class Draft {
   #giveUp(table: Table, given: unknown, patch: Patch | undefined): never {
     const isRow = typeof given === "object";
     const prior = toJson(isRow ? (given as Row) : { [table.shape?.key[0] ?? "key"]: given });
-    const post = patch && (typeof patch === "function" ? {} : this.#cleaned(patch));
+    const post = patch && (typeof patch === "function" ? {} : this.#cleaned(table, patch));
     this.#push({ type: post ? "UPDATE" : "DELETE", table: table.name, prior, post, base: prior });
     throw new MissingRow(table.name, table.shape || "curTxnId" in prior ? "conflict" : "invalid");
   }
@@ -271,8 +272,16 @@ export class Draft {
     if (table.shape) this.#own.set(nameOf(table, keyOf(table.shape.key, row)), own);
   }
 
-  #cleaned(values: Row): Row {
-    return this.#queue.newKeys.withRealKeys(toJson(omit(values, VERSION_COLUMNS)));
+  /** Without what a spread row brings along: its versions, and its children, which may hide a column. */
+  #cleaned({ included, shape }: Table, values: Row): Row {
+    const children = [...included].filter(
+      (name) =>
+        (Object.isFrozen(values[name]) && values[name] instanceof Object) ||
+        !shape?.columns.some((it) => it.name === name),
+    );
+    return this.#queue.newKeys.withRealKeys(
+      toJson(omit(values, [...VERSION_COLUMNS, ...children])),
+    );
   }
 
   #push(change: Change): void {

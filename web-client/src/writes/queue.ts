@@ -82,7 +82,17 @@ export class Queue {
     }
   }
 
-  learnKeys({ id, keys }: Accepted): void {
+  noteAcceptance(accepted: Accepted): void {
+    this.#learnKeys(accepted);
+    this.noteCommit(accepted);
+  }
+
+  /** Whether it may change some subset's totals. */
+  isCounted(write: Write): boolean {
+    return this.#tablesOf(write).some(({ totals }) => totals.size);
+  }
+
+  #learnKeys({ id, keys }: Accepted): void {
     const entry = this.pending.get(id);
     if (!entry || !this.newKeys.areAwaitedBy(entry.write)) return;
     entry.write.changes.forEach((change, index) => {
@@ -106,10 +116,7 @@ export class Queue {
   settle(answer: Answer): void {
     if (this.#answers.has(answer.payload.id)) return;
     const isAccepted = answer.type === "TXN_ACCEPTED";
-    if (isAccepted) {
-      this.learnKeys(answer.payload);
-      this.noteCommit(answer.payload);
-    }
+    if (isAccepted) this.noteAcceptance(answer.payload);
     const write = this.#end(answer);
     if (write) this.#review(isAccepted ? [] : [...this.pending.values()], [[answer, write, false]]);
   }
@@ -126,7 +133,7 @@ export class Queue {
   retire(isThorough = false): void {
     for (const [id, entry] of this.committed) {
       if (entry.isParked && !isThorough) continue;
-      const subsets = this.#tablesOf(entry).flatMap((it) => [...it.subsets, ...it.totals]);
+      const subsets = this.#tablesOf(entry.write).flatMap((it) => [...it.subsets, ...it.totals]);
       const lagging = subsets.filter((it) => !it.error && it.covers < entry.lsn!);
       if (entry.lagging !== lagging.length) {
         for (const { table, key } of entry.edits) this.#view.refresh(table, key);
@@ -248,13 +255,13 @@ export class Queue {
     this.newKeys.note(entry.write);
   }
 
-  #tablesOf({ write }: Entry): Table[] {
+  #tablesOf(write: Write): Table[] {
     return [...new Set(write.changes.map(({ table }) => this.#view.tableOf(table)))];
   }
 
   #outdateScreens(entry: Entry): void {
-    for (const { subsets, totals } of this.#tablesOf(entry)) {
-      for (const subset of [...subsets, ...totals]) if (subset.screen) this.#view.outdate(subset);
+    for (const { subsets, totals } of this.#tablesOf(entry.write)) {
+      for (const subset of [...subsets, ...totals]) if (subset.part) this.#view.outdate(subset);
     }
   }
 

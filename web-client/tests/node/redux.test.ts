@@ -164,3 +164,28 @@ test("the state lists failures, and its tables read like plain objects", async (
   client.dismiss(failure);
   expect(state().failures).toEqual([]);
 });
+
+test("a screen's rows are in the state, in order and nested", async ({ backend, connect }) => {
+  await backend.sql("insert into todo (title, parent) values ('a', null), ('b', null), ('c', 2)");
+  const store = storeFor(connect());
+  const steps = { table: "todo", on: { parent: "id" } };
+  store.dispatch(
+    subscribe([
+      {
+        table: "todo",
+        where: { parent: null },
+        orderBy: "title desc",
+        limit: 1,
+        include: { steps },
+      },
+      { id: "counts", table: "todo", groupBy: ["done"], aggregates: { n: "count(*)" } },
+    ]),
+  );
+  await expect
+    .poll(() => store.getState().pgwake.subsets)
+    .toMatchObject({
+      todo: { rows: [{ title: "b", steps: [{ title: "c" }] }], hasMore: true },
+      counts: { rows: [{ done: false, n: "3" }] },
+    });
+  expect(Object.keys(store.getState().pgwake.tables.todo!).sort()).toEqual(["1", "2", "3"]);
+});

@@ -1,4 +1,5 @@
 import type { Client } from "pgwake";
+import { conflictsOf } from "pgwake/conflicts";
 import { expect, vi } from "vitest";
 import type { Backend } from "../support/backend.ts";
 import { film, test } from "./fixtures.ts";
@@ -259,4 +260,115 @@ test("in development, a slow window names the index that it lacks", async ({
   expect(warnings.join()).toContain(
     `create index on "public"."issue" ("assignee", "title" desc, "id")`,
   );
+});
+
+test("rows that are reached through a join table are in Postgres's order too", async ({
+  backend,
+  connect,
+}) => {
+  const labels = {
+    table: "label",
+    through: "labelling",
+    orderBy: 'name collate "sv-x-icu"',
+    limit: 2,
+  } as const;
+  const list = await tracker(backend, () =>
+    connect().subscribe({ table: "issue", limit: 1, include: { labels } }),
+  );
+  await backend.sql(
+    "update label set name = (array['ö', 'å', 'z'])[id]; insert into labelling values (1, 3)",
+  );
+  await expect.poll(() => list.rows[0]!.labels.map(({ name }: any) => name)).toEqual(["z", "å"]);
+});
+
+test("a conflict over a row that has left its window is no deletion", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const client = connect();
+  const list = await tracker(backend, () => client.subscribe(LIST));
+  wire.down();
+  const row = list.rows[0]!;
+  const writing = client.transact((tx) => tx.update("issue", row, { ...row, title: "mine" }));
+  await backend.sql("update issue set rank = 999, title = 'theirs' where id = 1");
+  wire.up();
+  client.connect();
+  expect(await writing).toMatchObject({ code: "conflict" });
+  expect(conflictsOf(client, client.failures[0]!)).toMatchObject([
+    { theirs: { title: "theirs" }, columns: ["title"] },
+  ]);
+});
+
+test("loadMore while a screen resumes gets all the rows", async ({ backend, connect, wire }) => {
+  const client = connect();
+  const list = await tracker(backend, () => client.subscribe(LIST));
+  const locker = await backend.session();
+  wire.down();
+  await backend.sql("update issue set rank = 0 where id = 9");
+  await locker.query("begin; lock comment");
+  wire.forget();
+  wire.up();
+  client.connect();
+  await expect.poll(() => wire.types("received")).toContain("SNAPSHOT");
+  list.loadMore();
+  await expect.poll(() => wire.types("received")).toContain("RESET");
+  await locker.query("rollback");
+  expect(ids(await list.live())).toEqual([9, 1, 2, 3, 4, 5]);
+});
+
+test("a null and the text null are two groups", async ({ backend, connect }) => {
+  await backend.sql(`${TRACKER}; update issue set title = case when id < 3 then 'null' end`);
+  const totals = connect().subscribe({
+    table: "issue",
+    groupBy: ["title"],
+    aggregates: { n: "count(*)" },
+    orderBy: "title",
+  });
+  expect(await totals.live()).toEqual([
+    { title: "null", n: "2" },
+    { title: null, n: "28" },
+  ]);
+});
+
+test("a write whose answer was lost counts once, and sums keep every digit", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  await backend.sql(`${TRACKER}; update issue set points = -15.000000000000000000001 where id = 1`);
+  const client = connect();
+  const totals = client.subscribe({
+    table: "issue",
+    aggregates: { n: "count(*)", points: "sum(points)" },
+  });
+  await totals.live();
+  const frames = film(client, () => Object.values(totals.rows[0]!).join(" "));
+  wire.holdFrom();
+  void client.transact((tx) => tx.insert("issue", { id: 40, points: 0.25 }));
+  await expect.poll(() => wire.held.map(({ type }) => type)).toContain("TXN_ACCEPTED");
+  wire.cut();
+  await settled(client);
+  await totals.live();
+  expect(frames).toEqual(["30 -0.500000000000000000001", "31 -0.250000000000000000001"]);
+});
+
+test("a row that a pending write moves to another screen keeps its children", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  const client = connect();
+  await tracker(backend, () => client.subscribe({ ...LIST, where: { level: "low" } }));
+  const high = client.subscribe({ ...LIST, where: { level: "high" }, limit: 1 });
+  await high.live();
+  wire.down();
+  void client.transact((tx) => {
+    tx.update("issue", 1, { level: "high" });
+    tx.delete("comment", 5);
+    tx.update("issue", 2, { level: "high" });
+  });
+  expect([brief(high.rows), high.hasMore]).toEqual([["1 Ann 4 bug,ux 4"], true]);
+  high.loadMore();
+  expect([ids(high.rows), high.hasMore]).toEqual([[1, 2], false]);
 });

@@ -3,7 +3,7 @@
 use crate::access::Identity;
 use crate::catalog::Catalog;
 use crate::protocol::{MAX_SCREEN_BYTES, ProtocolError, ResetReason, SubsetId};
-use crate::server::subset::feed::{Feed, Goal};
+use crate::server::subset::feed::Feed;
 use crate::server::subset::filter_state::Quota;
 use crate::server::subset::job::{Horizon, Job, JobId, Outcome, Reached, Ticket, Work};
 use crate::server::subset::member::Held;
@@ -32,6 +32,8 @@ pub struct Jobs {
     outcomes: Vec<(Ticket, Option<SubsetId>, Outcome)>,
     /// The connection's claims have changed since a running job started.
     pub have_old_claims: bool,
+    /// As a `SUBSCRIBE` has just read it, which spares its screens another reading.
+    pub present: Option<Horizon>,
 }
 
 struct Running {
@@ -70,8 +72,11 @@ impl Jobs {
         subscriptions.waiting().any(Waiting::wants_a_job) && self.running.len() < MAX_JOBS
     }
 
-    pub fn start_next(&mut self, feed: &mut Feed, identity: &Arc<Identity>) -> Option<Job> {
-        let Feed { subscriptions, goal, .. } = feed;
+    pub fn start_next(
+        &mut self,
+        subscriptions: &mut Subscriptions,
+        identity: &Arc<Identity>,
+    ) -> Option<Job> {
         if !self.can_start(subscriptions) {
             return None;
         }
@@ -84,7 +89,7 @@ impl Jobs {
                     Work::Load(due.take(MAX_TASKS).filter_map(Subscription::task).collect(), quota)
                 }
                 Sort::Amend => amendments(due.take(MAX_TASKS)),
-                Sort::Screens => screen_tasks(all, goal.as_ref()),
+                Sort::Screens => screen_tasks(all, self.present.take()),
             }
         });
         self.started += 1;
@@ -107,6 +112,7 @@ impl Jobs {
     }
 
     pub fn tick(&mut self, feed: &mut Feed, catalog: &Arc<Catalog>, out: &mut Outbox) {
+        self.present = None;
         let (may_split, mut taken_back) = (self.running.len() < MAX_JOBS_TO_SPLIT, Vec::new());
         for job in &mut self.running {
             let begun = job.tickets.iter().filter(|ticket| ticket.is_taken()).count();
@@ -179,17 +185,10 @@ fn amendments<'a>(due: impl Iterator<Item = &'a mut Subscription>) -> Work {
     Work::Amend(tasks, horizon)
 }
 
-fn screen_tasks(all: &mut [Subscription], goal: Option<&Goal>) -> Work {
+fn screen_tasks(all: &mut [Subscription], horizon: Option<Horizon>) -> Work {
     let is_due = |screen: &[Subscription]| screen.iter().any(wants_a_job);
     let others = screens::each(all).filter(|screen| !is_due(screen)).flatten();
     let room = MAX_SCREEN_BYTES.saturating_sub(screens::bytes(others));
-    // The present was read for the `SUBSCRIBE`, which will do unless time has passed since.
-    let is_new = |member: &Subscription| {
-        member.setbacks == 0 && member.waiting().is_some_and(|it| it.ticks == 0)
-    };
-    let are_new = screens::each(all).filter(|screen| is_due(screen)).flatten().all(is_new);
-    let horizon =
-        goal.filter(|goal| are_new && !goal.references.is_empty()).map(|goal| goal.horizon);
     let due = screens::each_mut(all).filter(|screen| is_due(screen)).take(MAX_TASKS);
     Work::Screens(due.map(screens::task).collect(), horizon, room)
 }

@@ -113,6 +113,7 @@ impl Subscriber {
 
     pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity) {
         (self.user, self.jobs.have_old_claims) = (identity.user(), self.wants_ticks());
+        self.jobs.present = None;
         self.feed.subscriptions.set_identity(earlier, identity);
     }
 
@@ -147,6 +148,9 @@ impl Subscriber {
             }
             screens::align(all, out);
         });
+        let has_screens_due =
+            self.feed.subscriptions.iter().any(|it| it.member.is_some() && it.waiting().is_some());
+        self.jobs.present = horizon.filter(|_| has_screens_due);
         match horizon {
             Some(horizon) => self.feed.aim_at(horizon).references.push(reference),
             None => {
@@ -239,7 +243,7 @@ impl Subscriber {
         let needs = self.feed.subscriptions.needs();
         if needs.revalidation {
             Some(Action::Revalidate)
-        } else if let Some(job) = self.jobs.start_next(&mut self.feed, identity) {
+        } else if let Some(job) = self.jobs.start_next(&mut self.feed.subscriptions, identity) {
             Some(Action::Start(Box::new(job)))
         } else if needs.job {
             Some(Action::Hold)

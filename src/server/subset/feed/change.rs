@@ -92,6 +92,7 @@ impl Feed {
         if filter.is_some_and(|filter| filter.is_touched_by(change, ParentsAt::none())) {
             self.prescan.note(place, Finding::Step);
         } else if change.table == subscription.view().table.oid
+            && !self.prescan.has_a_finding(place)
             && subscription.node().is_some_and(|node| node.is_touched_by(change, passes))
         {
             self.prescan.note(place, Finding::Rows);

@@ -25,7 +25,7 @@ const KEYBOARD = { coordinateGetter: sortableKeyboardCoordinates };
 
 export function Columns({ board, onOpen }: Props): ReactElement {
   const client = useClient();
-  const windows = useColumns(board);
+  const { windows, error } = useColumns(board);
   const sensors = useSensors(
     useSensor(MouseSensor, MOUSE),
     useSensor(TouchSensor, TOUCH),
@@ -33,7 +33,7 @@ export function Columns({ board, onOpen }: Props): ReactElement {
   );
   // Nothing is written until the drop.
   const [drag, setDrag] = useState<Place & { id: unknown }>();
-  if (!windows) return <Placeholder error={undefined} isLoaded={false} />;
+  if (!windows) return <Placeholder error={error} isLoaded={false} />;
   const dragged = STATUSES.flatMap((it) => windows[it].cards).find(({ id }) => id === drag?.id);
 
   const start = ({ active }: DragStartEvent): void => {

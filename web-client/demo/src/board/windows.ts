@@ -1,5 +1,6 @@
 // What a board shows: the first cards of each column with their assignees, and how many each has.
 
+import type { Problem } from "pgwake";
 import { useRows } from "pgwake/react";
 import type { Card, Status } from "../model.js";
 
@@ -22,8 +23,8 @@ function useCards(board: number, status: Status) {
   });
 }
 
-/** `undefined` until all are loaded. */
-export function useColumns(board: number): Record<Status, Window> | undefined {
+/** It has `windows` once all are loaded. */
+export function useColumns(board: number): { windows?: Record<Status, Window>; error?: Problem } {
   const todo = useCards(board, "todo");
   const doing = useCards(board, "doing");
   const done = useCards(board, "done");
@@ -33,10 +34,17 @@ export function useColumns(board: number): Record<Status, Window> | undefined {
     groupBy: ["status"],
     aggregates: { cards: "count(*)" },
   });
-  if (![todo, doing, done, counts].every(({ loaded }) => loaded)) return undefined;
+  const all = [todo, doing, done, counts];
+  if (!all.every(({ loaded }) => loaded)) return { error: all.find(({ error }) => error)?.error };
   const window = (status: Status, { rows, hasMore, loadMore }: typeof todo): Window => {
     const count = Number(counts.rows.find((it) => it.status === status)?.cards ?? 0);
     return { cards: rows, count, hasMore, loadMore };
   };
-  return { todo: window("todo", todo), doing: window("doing", doing), done: window("done", done) };
+  return {
+    windows: {
+      todo: window("todo", todo),
+      doing: window("doing", doing),
+      done: window("done", done),
+    },
+  };
 }
