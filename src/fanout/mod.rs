@@ -242,6 +242,11 @@ impl Fanout {
 
     /// Waits until the log has reached `lsn`. `None` if it ends first.
     pub async fn reach(&self, lsn: Lsn) -> Option<Head> {
+        let reached =
+            |state: &State| (!state.closed && state.head.lsn() >= lsn).then(|| state.head.clone());
+        if let head @ Some(_) = reached(&self.0.lock()) {
+            return head;
+        }
         let listener = self.listen();
         loop {
             let (head, _) = listener.unpark()?;

@@ -76,9 +76,12 @@ impl Probe {
 
     /// A condition that holds where it has one of the values.
     pub(super) fn sql<'v>(&self, values: impl Iterator<Item = &'v Value>) -> Option<String> {
-        let (own, array) = self.operands(values)?;
+        let mut count = 0;
+        let (own, array) = self.operands(values.inspect(|_| count += 1))?;
         Some(match self.field.kind.element() {
             Some(_) => format!("{own} && {array}"),
+            // Only after `=` does Postgres take an index's further columns to be in order.
+            None if count == 1 => format!("{own} = ({array})[1]"),
             None => format!("{own} = any ({array})"),
         })
     }

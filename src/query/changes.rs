@@ -65,6 +65,17 @@ impl Queries {
         Ok(())
     }
 
+    /// Whether any transaction is in only one of them.
+    pub(super) async fn are_apart(&self, cuts: [&Cut; 2]) -> Result<bool, QueryError> {
+        let mut are_apart = false;
+        self.each_block(cuts, |block| {
+            are_apart |= block.parts.iter().any(|part| direction(part, cuts) != 0);
+            Ok(())
+        })
+        .await?;
+        Ok(are_apart)
+    }
+
     /// Visits the changes between the cuts, each with its transaction and that one's direction.
     pub(super) async fn each_change(
         &self,

@@ -157,7 +157,7 @@ impl Draft {
     /// `answer` is to the query of [`sql::reading`], which was given the `lost` rows too.
     pub fn with_answer(
         &self,
-        answer: &[RowBuf],
+        sql::Answer { rows: answer, is_cut }: &sql::Answer,
         lost: &[RowBuf],
         comparer: &Comparer,
     ) -> Result<Draft, Fault> {
@@ -182,7 +182,7 @@ impl Draft {
                 if plan.order.is_empty() {
                     added.extend(rows);
                 } else {
-                    let is_whole = rows.len() < sql::rows_to_read(plan);
+                    let is_whole = !is_cut && rows.len() < sql::rows_to_read(plan);
                     let items = rows.into_iter().map(|(row, _)| Item::new(plan, row.clone()));
                     partition.list = List::of(items.collect::<Result<_, _>>()?, is_whole).into();
                 }

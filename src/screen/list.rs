@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// What holding a row takes besides its text.
 pub const ITEM_BYTES: usize = 192;
+/// Of the rows behind a window, so that large ones do not use up a connection's room.
+pub const MAX_SPARE_BYTES: usize = 4 << 20;
 /// The steps of a binary search that one ranking by Postgres serves. Each doubles its values.
 const STEPS_FORESEEN: u32 = 7;
 
@@ -116,7 +118,14 @@ impl List {
 
     /// Lets go of rows far behind the window.
     pub fn trim(&mut self, plan: &Plan) {
-        let most = plan.end().map_or(usize::MAX, |end| end + 2 * plan.spare_rows());
+        let Some(needed) = plan.needed_rows() else { return };
+        let mut bytes = 0;
+        let spares = self.items.iter().skip(needed).take(2 * plan.spare_rows());
+        let spares = spares.take_while(|item| {
+            bytes += item.memory();
+            bytes <= MAX_SPARE_BYTES
+        });
+        let most = needed + spares.count();
         if self.items.len() > most {
             self.bytes -= self.items.drain(most..).map(|item| item.memory()).sum::<usize>();
             self.frontier = self.items.last().cloned();

@@ -24,7 +24,7 @@ pub use clauses::Clauses;
 pub use delta::{Delta, Put};
 pub use draft::{Draft, Reading, SignedRows};
 pub use link::{Link, Parent};
-pub use list::{ITEM_BYTES, Item};
+pub use list::{ITEM_BYTES, Item, MAX_SPARE_BYTES};
 pub use node::{BYTES_PER_SQL_BYTE, Node};
 pub use order::{Comparer, Term};
 pub use plan::{Columns, Plan};

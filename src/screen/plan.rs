@@ -206,6 +206,11 @@ impl Plan {
         self.limit.map(|limit| self.offset + limit)
     }
 
+    /// At least one, which marks how far a list is known.
+    pub(super) fn needed_rows(&self) -> Option<usize> {
+        self.end().map(|end| end.max(1))
+    }
+
     /// Rows that are held behind the window, so that it can lose some without a query.
     pub(super) fn spare_rows(&self) -> usize {
         self.limit.unwrap_or(0) / 4 + if self.has_parent() { 1 } else { MIN_SPARE_ROWS }

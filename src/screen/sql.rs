@@ -24,6 +24,15 @@ pub struct Query {
     pub sql: String,
     pub encoder: RowEncoder,
     pub has_groups: bool,
+    /// The rows after so many are spare ones, and may be left out.
+    pub needed_rows: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Answer {
+    pub rows: Vec<RowBuf>,
+    /// Spare rows were left out.
+    pub is_cut: bool,
 }
 
 /// The rows that a snapshot has and the position lacks, and the other way round.
@@ -78,7 +87,9 @@ pub fn reading(
     } else {
         format!("{select} and ({}){order} limit {limit}", selecting(plan, reading)?)
     };
-    Ok(Query { sql, encoder: row_encoder(plan.projection.columns()), has_groups: false })
+    let (encoder, needed_rows) =
+        (row_encoder(plan.projection.columns()), plan.needed_rows().filter(|_| !plan.has_parent()));
+    Ok(Query { sql, encoder, has_groups: false, needed_rows })
 }
 
 /// Gives a rank for each of the values, in their order.
@@ -135,6 +146,7 @@ fn totalling(totals: &Totals, rows: &str) -> Query {
         sql,
         encoder: RowEncoder::new(names.zip(outputs.iter().map(|(_, encoding)| *encoding))),
         has_groups: true,
+        needed_rows: None,
     }
 }
 

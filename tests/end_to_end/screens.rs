@@ -145,12 +145,26 @@ async fn sums_of_floats_are_postgres_own() {
 }
 
 #[tokio::test]
+async fn a_window_of_large_rows_holds_few_spare_ones() {
+    let large = "create table large (id int primary key, body text);
+        insert into large select n, repeat('x', 4 << 20) from generate_series(1, 17) n";
+    let (db, wake) = read_only(&format!("{large}; {}", schema())).await;
+    let window = json!({"subsets": [{"table": "large", "limit": 1}]});
+    let mut ann = wake.member("ann").await.subscribed(window).await;
+    assert_eq!((ann.errors(), ids(ann.rows("large"))), (json!({}), json!([1])));
+    db.run("update large set body = 'second' where id = 2; delete from large where id = 1").await;
+    ann.until_heard("second").await;
+    assert_eq!(ids(ann.rows("large")), json!([2]));
+}
+
+#[tokio::test]
 async fn bad_and_oversized_screens_are_refused_by_name() {
     let wide = "create table wide (id int primary key, n int, body text);
         insert into wide select n, 1, repeat('x', 500) from generate_series(1, 100001) n";
     let (_db, wake) = read_only(&format!("{wide}; {}", schema())).await;
     let mut ann = wake.member("ann").await;
     for (fields, code, words) in [
+        (json!({"table": 5}), "invalid", "malformed subset"),
         (json!({"limit": 100_000, "offset": 1}), "too_large", "100000"),
         (json!({"table": "wide", "orderBy": "n"}), "too_large", "64 MiB"),
         (json!({"table": "wide", "groupBy": ["id"], "limit": 1}), "too_large", "groups"),

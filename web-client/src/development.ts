@@ -34,9 +34,11 @@ export function createClient(options: ClientOptions): Client {
   client.on("message", ({ type, payload }) => {
     if (type === "NOTICE") warnOnce(payload.message);
     if (type === "ERROR" && !payload.retryAfter) {
-      const table = engines.get(client)!.replica.withId(payload.subset)?.table.name;
+      const subset = engines.get(client)!.replica.withId(payload.subset);
+      // The children of a subset that is refused end with it.
+      if (!subset || subset !== subset.group.find(({ error }) => error)) return;
       warnOnce(
-        `a subset of "${table}" failed: ${payload.message}. It is tried again now and then.`,
+        `a subset of "${subset.table.name}" failed: ${payload.message}. It is tried again now and then.`,
       );
     }
   });
@@ -56,9 +58,11 @@ export function createClient(options: ClientOptions): Client {
   return client;
 }
 
-function checkSubset(subset: { table: unknown; where?: unknown }): void {
-  if (typeof subset?.table !== "string") throw new TypeError(`a subset is like { table: "todo" }`);
-  if (!["string", "object"].includes(typeof (subset.where ?? "")) || Array.isArray(subset.where)) {
+function checkSubset(subset: { where?: unknown }): void {
+  if (
+    !["string", "object"].includes(typeof (subset?.where ?? "")) ||
+    Array.isArray(subset?.where)
+  ) {
     throw new TypeError(
       `"where" is like { list: 7 }, or is SQL, as in "list = $1" with params: [7]`,
     );

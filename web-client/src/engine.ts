@@ -49,7 +49,7 @@ export class Engine {
     );
     this.replica = new Replica(this.view, {
       reshaped: () => this.outbox.queue.reindex(),
-      entries: () => this.outbox.queue.entries,
+      entries: () => this.outbox.queue,
       borrowed: (subset) => this.view.borrowers.add(subset),
       widened: (first) => this.step(() => this.#askAgain(first)),
     });

@@ -43,6 +43,10 @@ export function parseFrame<T>(frame: string, mayHaveDocuments: (message: T) => b
 export const toFrame = (message: unknown): string =>
   JSON.stringify(message).replace(EXACT_NUMBER, "$1");
 
+/** Such as a function, a Promise, a Map or a File, whose content JSON would drop. */
+export const isOpaque = (value: unknown): boolean =>
+  typeof value === "function" || Symbol.toStringTag in Object(value);
+
 /** A copy of an app's row or list, in JSON's terms. Throws rather than drop a value. */
 export function toJson<T extends object>(values: T): T {
   function convert(this: Record<string, unknown>, name: string, value: unknown): unknown {
@@ -50,8 +54,8 @@ export function toJson<T extends object>(values: T): T {
       return this === values ? String(value) : { "pgwake:number": String(value) };
     }
     if (typeof value === "number") return isFinite(value) ? value : String(value);
-    // An invalid Date has become null, and a Map, a File or the like would become `{}`.
-    if (value === null ? this[name] : Symbol.toStringTag in Object(value)) {
+    // An invalid Date has become null.
+    if (value === null ? this[name] : isOpaque(value)) {
       throw new TypeError(`"${name}" is not JSON`);
     }
     return value;

@@ -90,7 +90,7 @@ export interface Included extends Omit<Subset, "table" | "include" | "groupBy"> 
   groupBy?: readonly string[];
   on?: Record<string, string>;
   through?: string | Included;
-  include?: Record<string, Included>;
+  include?: Record<string, Included | undefined>;
 }
 
 type Field<Q, Name extends string, Otherwise> = Name extends keyof Q

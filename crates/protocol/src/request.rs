@@ -275,6 +275,9 @@ impl Subscribe {
         #[derive(Deserialize)]
         struct Named {
             id: Option<String>,
+        }
+        #[derive(Deserialize)]
+        struct Unnamed {
             table: String,
         }
 
@@ -283,7 +286,10 @@ impl Subscribe {
         let (mut ids, mut seen) = (Vec::new(), HashSet::new());
         for json in &subsets {
             let (named, _) = parse_object::<Named>(json.get(), "subset", &[])?;
-            let id = SubsetId(named.id.unwrap_or(named.table));
+            let id = SubsetId(match named.id {
+                Some(id) => id,
+                None => parse_object::<Unnamed>(json.get(), "subset", &[])?.0.table,
+            });
             if !seen.insert(id.clone()) {
                 return Err(Code::Invalid.because(format!(
                     "two subsets are called \"{id:.80}\"; give each its own id"

@@ -5,6 +5,7 @@ use crate::query::Queries;
 use crate::screen::Plan;
 use crate::turns::User;
 use postgres_protocol::escape::escape_identifier;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 /// Whether the table is small, or has an index that starts with all of `$2`, in any order, and then `$3`.
@@ -35,8 +36,8 @@ impl Queries {
         let linked = plan.link.own.iter().map(|field| &field.name);
         let (equal, table) = (Vec::from_iter(linked.chain(leading)), plan.table());
         let is_window = plan.totals.is_none() && plan.limit.is_some();
-        let order =
-            plan.order.iter().filter(|term| is_window && !equal.contains(&&term.field.name));
+        let mut named = HashSet::<&String>::from_iter(equal.iter().copied());
+        let order = plan.order.iter().filter(|term| is_window && named.insert(&term.field.name));
         let order = Vec::from_iter(order);
         if equal.is_empty() && order.is_empty() {
             return None;

@@ -27,6 +27,8 @@ pub struct Member<'a> {
     /// Of its filter, from the position of `base` to the one that is wanted.
     pub transition: Option<&'a Transition>,
     pub base: Option<&'a Arc<Node>>,
+    /// The transactions in between are known to change none of the rows that its base has or would have.
+    pub is_untouched: bool,
 }
 
 #[derive(Clone)]
@@ -121,9 +123,9 @@ impl Queries {
             }
         };
         if !draft.reading.is_empty() {
-            let (rows, lost) = Box::pin(reader.read(member, &draft.reading, to)).await?;
-            let bytes = draft.cost_bytes() + cost_bytes(rows.iter());
-            let take = |comparer: &_| draft.with_answer(&rows, &lost, comparer);
+            let (answer, lost) = Box::pin(reader.read(member, &draft.reading, to)).await?;
+            let bytes = draft.cost_bytes() + cost_bytes(answer.rows.iter());
+            let take = |comparer: &_| draft.with_answer(&answer, &lost, comparer);
             draft = reader.with_ranks(member.view, bytes, take).await?;
         }
         let bytes = draft.cost_bytes();
@@ -167,8 +169,12 @@ impl Queries {
         let draft = aside(bytes, || Draft::new(plan, Some(base), parents))?;
         let (wants, cuts) = (|row: Row<'_>| draft.takes(row), positions.map(Cut::at));
         let interests = base.interests().map(|interests| interests.cloned().collect());
-        let rows =
-            self.signed_rows(reader.asker, member, (&wants, interests), cuts.each_ref()).await?;
+        let rows = match member.is_untouched {
+            true => Vec::new(),
+            false => {
+                self.signed_rows(reader.asker, member, (&wants, interests), cuts.each_ref()).await?
+            }
+        };
         if rows.is_empty() && draft.is_untouched() {
             return Ok(Some(draft));
         }

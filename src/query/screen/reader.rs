@@ -10,8 +10,8 @@ use crate::pool::Pool;
 use crate::postgres::value::{Encoding, RowEncoder};
 use crate::protocol::{Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
 use crate::query::{Asker, Queries, QueryError};
-use crate::screen::sql::{self, Query, Since};
-use crate::screen::{Comparer, Draft, Reading, too_many_bytes, too_many_groups};
+use crate::screen::sql::{self, Answer, Query, Since};
+use crate::screen::{Comparer, Draft, MAX_SPARE_BYTES, Reading, too_many_bytes, too_many_groups};
 use crate::snapshot::Snapshot;
 use std::time::{Duration, Instant};
 
@@ -90,24 +90,12 @@ impl Reader<'_> {
         member: &Member<'_>,
         reading: &Reading,
         at: Lsn,
-    ) -> Result<(Vec<RowBuf>, Vec<RowBuf>), QueryError> {
-        let (queries, asker, plan) = (self.queries, self.asker, member.plan());
-        let (at, cut) = (Cut::at(at), self.open().await?.1.clone());
-        let mut transition = None;
-        if let Some(own) = member.transition {
-            transition = Some(queries.transition(asker, &own.after, [&at, &cut], true).await?);
-        }
-        let onward = Member { transition: transition.as_ref(), ..*member };
-        let wants = |row: Row<'_>| reading.covers(plan, row);
-        let interests = plan.has_parent().then(Vec::new);
-        let rows = queries.signed_rows(asker, &onward, (&wants, interests), [&at, &cut]).await?;
-        if rows.len() > MAX_ROWS_SINCE {
-            return Err(QueryError::TooMuch);
-        }
-        let mut since = Since::default();
-        for (row, sign) in rows {
-            if sign > 0 { &mut since.gained } else { &mut since.lost }.push(row);
-        }
+    ) -> Result<(Answer, Vec<RowBuf>), QueryError> {
+        let (plan, cuts) = (member.plan(), [Cut::at(at), self.open().await?.1.clone()]);
+        let since = match self.queries.are_apart(cuts.each_ref()).await? {
+            true => Box::pin(self.since(member, reading, cuts.each_ref())).await?,
+            false => Since::default(),
+        };
         let (leading, mut condition) = (member.leading_column(), member.view.condition_sql());
         if let Some((_, test)) = &leading {
             condition = format!("({condition}) and ({test})");
@@ -115,12 +103,38 @@ impl Reader<'_> {
         let write = || sql::reading(plan, &condition, reading, &since);
         let (query, began) =
             (aside(reading.keys() + since.gained.len() + since.lost.len(), write)?, Instant::now());
-        let rows = self.select(member.view, query).await?;
-        if began.elapsed() > SLOW_READ + SLOW_ROW * rows.len() as u32 {
+        let answer = self.select(member.view, query).await?;
+        if began.elapsed() > SLOW_READ + SLOW_ROW * answer.rows.len() as u32 {
             self.slow_reads
                 .push(SlowRead { plan: plan.clone(), leading: leading.map(|(column, _)| column) });
         }
-        Ok((rows, since.lost))
+        Ok((answer, since.lost))
+    }
+
+    /// From the position to the snapshot.
+    async fn since(
+        &self,
+        member: &Member<'_>,
+        reading: &Reading,
+        cuts: [&Cut; 2],
+    ) -> Result<Since, QueryError> {
+        let (Reader { queries, asker, .. }, plan) = (self, member.plan());
+        let mut transition = None;
+        if let Some(own) = member.transition {
+            transition = Some(queries.transition(asker, &own.after, cuts, true).await?);
+        }
+        let onward = Member { transition: transition.as_ref(), ..*member };
+        let wants = |row: Row<'_>| reading.covers(plan, row);
+        let interests = plan.has_parent().then(Vec::new);
+        let rows = queries.signed_rows(asker, &onward, (&wants, interests), cuts).await?;
+        if rows.len() > MAX_ROWS_SINCE {
+            return Err(QueryError::TooMuch);
+        }
+        let mut since = Since::default();
+        for (row, sign) in rows {
+            if sign > 0 { &mut since.gained } else { &mut since.lost }.push(row);
+        }
+        Ok(since)
     }
 
     /// Does the work again until Postgres has ranked all that only it can order. It costs as
@@ -141,36 +155,44 @@ impl Reader<'_> {
             }
             for (term, values) in questions {
                 let encoder = RowEncoder::new([("rank", &Encoding::Number)]);
-                let query =
-                    Query { sql: sql::ranking(&term, &values)?, encoder, has_groups: false };
+                let sql = sql::ranking(&term, &values)?;
+                let query = Query { sql, encoder, has_groups: false, needed_rows: None };
                 let rank =
                     |row: &RowBuf| str::from_utf8(row.row().values().next()??).ok()?.parse().ok();
                 let ranks = Box::pin(self.select(view, query)).await?;
-                let ranks = ranks.iter().map(rank).collect::<Option<Vec<i64>>>();
+                let ranks = ranks.rows.iter().map(rank).collect::<Option<Vec<i64>>>();
                 let ranks = ranks.filter(|ranks| ranks.len() == values.len()).ok_or(Fault)?;
                 comparer.answer(term, values.into_iter().zip(ranks));
             }
         }
     }
 
-    async fn select(&mut self, view: &View, query: Query) -> Result<Vec<RowBuf>, QueryError> {
+    async fn select(&mut self, view: &View, query: Query) -> Result<Answer, QueryError> {
         self.open().await?;
         // Taken out, so that a query that is given up does not outlive its snapshot.
         let (mut snapshot, cut) = self.open.take().expect("it was just opened");
+        let room = self.room;
         let read = async {
             let mut rows = snapshot.select(view.role(), &query.sql, query.encoder).await?;
-            let (mut found, mut bytes) = (Vec::new(), 0);
+            let (mut found, mut bytes, mut spare_bytes) = (Answer::default(), 0, 0);
             while let Some(row) = rows.next_row().await?.map(Row::to_buf) {
+                if query.needed_rows.is_some_and(|needed| found.rows.len() >= needed) {
+                    spare_bytes += row.memory();
+                    found.is_cut = spare_bytes > MAX_SPARE_BYTES;
+                    if found.is_cut {
+                        continue;
+                    }
+                }
                 bytes += row.memory();
-                if bytes > MAX_SCREEN_BYTES {
-                    let has_too_many = query.has_groups && found.len() > MAX_GROUPS;
+                if bytes > room {
+                    let has_too_many = query.has_groups && found.rows.len() > MAX_GROUPS;
                     return Err(QueryError::Refused(if has_too_many {
                         too_many_groups()
                     } else {
                         too_many_bytes()
                     }));
                 }
-                found.push(row);
+                found.rows.push(row);
             }
             Ok(found)
         };

@@ -164,6 +164,7 @@ impl Queries {
                 let rebased = members.iter().zip(&nodes).zip(&unchanged).map(
                     |((member, node), transition)| Member {
                         base: Some(node),
+                        is_untouched: false,
                         transition: transition.as_ref(),
                         ..*member
                     },

@@ -162,7 +162,8 @@ impl Loader<'_> {
                     return Ok(Some(found));
                 }
                 Some(Err((place, QueryError::Refused(refusal))))
-                    if screen.refused.len() >= RETRIES =>
+                    if screen.refused.len()
+                        >= if refusal.code == Code::TooLarge { 1 } else { RETRIES } =>
                 {
                     // Each refusal has the members before it read again.
                     (place..screen.members.len())
@@ -285,6 +286,7 @@ impl Members {
                 parent: parent_of(task, &tasks),
                 transition: transition.as_ref(),
                 base: task.held.node().filter(|_| from.is_some()),
+                is_untouched: false,
             }));
         let advanced =
             context.queries.screen_at(reader, &members, [from.unwrap_or(to), to]).await?;
@@ -341,7 +343,13 @@ impl Members {
             let members =
                 tasks.iter().zip(&resumed).zip(&transitions).map(|((task, found), transition)| {
                     let (parent, transition) = (parent_of(task, &tasks), transition.as_ref());
-                    Member { view: &task.view, parent, transition, base: Some(&found.node) }
+                    Member {
+                        view: &task.view,
+                        parent,
+                        transition,
+                        base: Some(&found.node),
+                        is_untouched: false,
+                    }
                 });
             let members = Vec::from_iter(members);
             context

@@ -31,6 +31,7 @@ pub async fn step(
             parent: member.selection.parent_among(screen.iter().map(|it| &it.id)),
             transition: transition.as_ref(),
             base: member.node(),
+            is_untouched: member.awaited_step().is_none(),
         }));
     let subsets = screen.iter().map(|member| (member.view(), &*member.selection)).collect();
     let mut reader = queries.reader(asker, subsets);

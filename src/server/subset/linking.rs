@@ -105,13 +105,12 @@ impl Linker<'_> {
         };
         let clauses = child.clauses.get_or_insert_default();
         let on = Link::bind(own, clauses.on.as_ref(), &bound)?.on();
+        let key = bound.columns.table.key.clone();
 
         parent.clauses.get_or_insert_default();
         if let Some(names) = &mut parent.columns {
-            let missing = on
-                .values()
-                .map(String::as_str)
-                .filter(|name| !names.iter().any(|own| own == *name));
+            let has = |name: &&String| key.contains(name) || names.iter().any(|own| own == *name);
+            let missing = on.values().filter(|name| !has(name)).map(String::as_str);
             *names = names.iter().chain(missing).collect();
         }
         clauses.on = Some(on);

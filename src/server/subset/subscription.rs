@@ -178,7 +178,8 @@ impl Subscription {
         self.shape = Shape::new(&self.id, &view);
         if !view.has_the_rule_of(&self.view) || !view.has_the_constraints_of(&self.view) {
             self.filter_state = FilterState::of(&view, None);
-            self.member.iter_mut().for_each(|member| member.step = MemberStep::None);
+            let found = self.member.iter_mut().filter(|member| member.step.found_at().is_some());
+            found.for_each(|member| member.step = MemberStep::None);
         }
         if view.table.oid != self.whole_table.table {
             self.whole_table = Arc::new(Interest::in_all_of(view.table.oid));

@@ -1,6 +1,6 @@
 // Makes failed writes again, on the rows as they are now and with the user's choices. No I/O.
 
-import { isEqual } from "../json.js";
+import { isEqual, isOpaque } from "../json.js";
 import type { Row } from "../protocol.js";
 import { omit, textOf, VERSION_COLUMNS } from "../rows/keys.js";
 import type { Table } from "../rows/table.js";
@@ -47,9 +47,7 @@ export class Resolution {
       // A row that is gone comes back only by choice.
       const unasked = conflict.base && !conflict.theirs ? "theirs" : "mine";
       const choice = conflict.columns.length ? choose(conflict) : unasked;
-      if (choice !== "mine" && choice !== "theirs" && (typeof choice !== "object" || !choice)) {
-        throw new TypeError(`a choice is "mine", "theirs" or the values to write`);
-      }
+      if (choice !== "mine" && choice !== "theirs") checkValues(choice, conflict, row.table);
       this.#decisions.set(row, {
         row: conflict.theirs && issue({ ...conflict.theirs }),
         yielded: choice === "mine" ? [] : conflict.columns,
@@ -109,5 +107,17 @@ export class Resolution {
     return Object.fromEntries(
       entries.map(([name, it]) => [name, this.#newKeys.get(textOf(it)) ?? it]),
     );
+  }
+}
+
+/** Before the failure leaves the list, since the user's own values give way to these. */
+function checkValues(values: Row, { mine, theirs }: Conflict, { name, shape }: Table): void {
+  if (typeof values !== "object" || !values || isOpaque(values)) {
+    throw new TypeError(`a choice is "mine", "theirs" or the values to write, and not a promise`);
+  }
+  for (const column in values) {
+    if (column in { ...mine, ...theirs } || shape?.columns.some((it) => it.name === column))
+      continue;
+    throw new TypeError(`no subset of "${name}" has the column "${column}"`);
   }
 }

@@ -97,7 +97,7 @@ export function theirsOf({ table, key, base, current }: ChangedRow): Row | null 
 }
 
 export function conflictOf(
-  { table, key, base, written }: ChangedRow,
+  { table, key, base, written, current }: ChangedRow,
   theirs: Row | null,
 ): Conflict {
   const differs = (row: Row | null | undefined, name: string): boolean =>
@@ -105,7 +105,8 @@ export function conflictOf(
   let columns = Object.keys(written ?? omit(base ?? {}, VERSION_COLUMNS));
   if (theirs)
     columns = columns.filter((it) => it in theirs && differs(base, it) && differs(written, it));
-  else if (!base || !written) columns = [];
+  // An insert can clash with a row that the user may not see.
+  else if (!written || (!base && current === undefined)) columns = [];
   const mine = written && { ...base, ...written };
   return { table: table.name, key, base, mine, theirs, columns };
 }

@@ -8,7 +8,7 @@ import {
   type RowSet,
   withChanges,
 } from "./listing.js";
-import { type Compare, placeFor } from "./order.js";
+import { type Compare, placeFor, placeOf } from "./order.js";
 
 export type Filter = (row: Row) => unknown;
 
@@ -82,13 +82,6 @@ function withChangesInOrder(
     if (post) copy.splice(placeFor(post, copy, 0, compare), 0, post);
   }
   return copy ?? rows;
-}
-
-/** -1 if it is not there. */
-function placeOf(row: Row, sorted: readonly Row[], compare: Compare<Row>): number {
-  const place = placeFor(row, sorted, 0, compare) - 1;
-  // An app's own function can find two rows equal.
-  return sorted[place] === row ? place : sorted.indexOf(row);
 }
 
 function merged(sorted: readonly Row[], added: Row[], compare: Compare<Row>): Row[] {

@@ -3,71 +3,80 @@
 
 import type { Row } from "../protocol.js";
 import { getOrAdd } from "../util.js";
-import { type Entry, shownAt } from "../writes/edits.js";
 import { keyOf } from "./keys.js";
-import { byTerms, placeFor } from "./order.js";
+import { byTerms, type Compare, placeFor } from "./order.js";
 import type { LocalSubset } from "./subset.js";
 import type { Shape } from "./table.js";
-import { pendingTotals } from "./totals.js";
 
-/** By owner, which is the values of `on` as text. */
-export interface Lists {
-  confirmed: Map<string, Row[]>;
-  shown: Map<string, Row[]>;
-  /** If each parent has at most one row, the place of each that is where the server put it, from 1. */
-  places: Map<Row, number>;
+/** What pending writes do to a subset. An owner is the values of `on`, as text. */
+export interface Pending {
+  update: () => void;
+  /** By key, what becomes of the `held` rows that change, and the rows that may join them. */
+  of: (owner: string, held: string[]) => Map<string, Row | undefined>;
 }
 
 /** `names` are the row's columns of `on`. A `numeric` may have other decimals in the parent. */
-export function ownerOf({ on, columns }: Shape, row: Row, names: string[]): string {
+export function ownerOf({ on, columns }: Shape, row: Row, names = Object.keys(on ?? {})): string {
   const key = keyOf(names, row);
   const isDecimal = key.includes(".") && columns.some((it) => on![it.name] && /^num/.test(it.type));
   return isDecimal ? key.replace(/(\.\d*[1-9])0+\b|\.0+\b/g, "$1") : key;
 }
 
-export function listsOf(subset: LocalSubset, entries: () => Iterable<Entry>): Lists {
-  const { rows, table, request, limit = Infinity } = subset;
-  const shape = subset.shape!;
-  const names = Object.keys(shape.on ?? {});
-  const pending = table.isOfTotals ? pendingTotals(subset, entries()) : pendingRows(subset);
-  const compare = byTerms(shape.order ?? [], shape.columns);
-  const confirmed = new Map<string, Row[]>();
-  const shown = pending.size ? new Map<string, Row[]>() : confirmed;
-  const places = new Map<Row, number>();
-  for (const key of shape.order ? subset.order.keys : rows.keys()) {
-    let row = rows.get(key)!;
-    const owner = ownerOf(shape, row, names);
-    getOrAdd(confirmed, owner, () => []).push(row);
-    if (pending.has(key)) {
-      const edited = pending.get(key);
-      // Only Postgres is sure of the order, so a row stays where it is unless it must move.
-      if (!edited || ownerOf(shape, edited, names) !== owner || compare(edited, row)) continue;
-      pending.set(key, undefined);
-      row = edited;
-    }
-    if (pending.size) getOrAdd(shown, owner, () => []).push(row);
-    if (shape.single && shape.order) places.set(row, places.size + 1);
-  }
-  for (const row of pending.values()) {
-    if (!row) continue;
-    const owner = ownerOf(shape, row, names);
-    const held = confirmed.get(owner) ?? [];
-    const isBefore = request.offset && !(held[0] && compare(row, held[0]) >= 0);
-    const isBeyond = held.length >= limit && !(held[0] && compare(row, held.at(-1)!) <= 0);
-    const list = getOrAdd(shown, owner, () => []);
-    if (!isBefore && !isBeyond) list.splice(placeFor(row, list, 0, compare), 0, row);
-  }
-  return { confirmed, shown, places };
-}
+/** Good until the subset is outdated. */
+export class Lists {
+  /** Keys, by owner. */
+  readonly confirmed = new Map<string, string[]>();
+  /** If each parent has at most one row, the place of each that is where the server put it, from 1. */
+  readonly places = new Map<Row, number>();
+  readonly #placesByKey = new Map<string, number>();
+  readonly #shown = new Map<string, Row[]>();
+  readonly #subset: LocalSubset;
+  readonly #pending: Pending;
+  readonly #compare: Compare<Row>;
 
-/** By key, the rows that pending writes have changed. `undefined` for one that is not in the subset. */
-function pendingRows(subset: LocalSubset): Map<string, Row | undefined> {
-  const { table, covers } = subset;
-  const pending = new Map<string, Row | undefined>();
-  for (const key of table.edits.keys()) {
-    const slot = table.slots.get(key);
-    if (!shownAt(table, key, covers).length) continue;
-    pending.set(key, slot?.members.includes(subset) ? slot.row : undefined);
+  constructor(subset: LocalSubset, pending: Pending) {
+    const { rows, shape } = subset;
+    const { order, columns, on, single } = shape!;
+    const names = Object.keys(on ?? {});
+    this.#subset = subset;
+    this.#pending = pending;
+    this.#compare = byTerms(order ?? [], columns);
+    pending.update();
+    for (const key of order ? subset.order.keys : rows.keys()) {
+      getOrAdd(this.confirmed, ownerOf(shape!, rows.get(key)!, names), () => []).push(key);
+      if (single && order) this.#placesByKey.set(key, this.#placesByKey.size + 1);
+    }
   }
-  return pending;
+
+  of(owner: string): Row[] {
+    return getOrAdd(this.#shown, owner, () => this.#list(owner));
+  }
+
+  #list(owner: string): Row[] {
+    const { rows, request, shape, limit = Infinity } = this.#subset;
+    const compare = this.#compare;
+    const held = this.confirmed.get(owner) ?? [];
+    const pending = this.#pending.of(owner, held);
+    const isOwn = (row: Row | undefined): row is Row => !!row && ownerOf(shape!, row) === owner;
+    const list: Row[] = [];
+    for (const key of held) {
+      let row = rows.get(key)!;
+      if (pending.has(key)) {
+        const edited = pending.get(key);
+        // Only Postgres is sure of the order, so a row stays where it is unless it must move.
+        if (!isOwn(edited) || compare(edited, row)) continue;
+        pending.delete(key);
+        row = edited;
+      }
+      list.push(row);
+      if (this.#placesByKey.size) this.places.set(row, this.#placesByKey.get(key)!);
+    }
+    const [first, last] = [rows.get(held[0]!), rows.get(held.at(-1)!)];
+    for (const row of [...pending.values()].filter(isOwn)) {
+      const isBefore = request.offset && !(first && compare(row, first) >= 0);
+      const isBeyond = held.length >= limit && !(last && compare(row, last) <= 0);
+      if (!isBefore && !isBeyond) list.splice(placeFor(row, list, 0, compare), 0, row);
+    }
+    return list;
+  }
 }

@@ -81,3 +81,10 @@ export function placeFor(
   }
   return low;
 }
+
+/** -1 if it is not there. */
+export function placeOf(row: Row, sorted: readonly Row[], compare: Compare<Row>): number {
+  const place = placeFor(row, sorted, 0, compare) - 1;
+  // An app's own function can find two rows equal.
+  return sorted[place] === row ? place : sorted.indexOf(row);
+}

@@ -7,12 +7,13 @@ import { originals } from "../writes/reads.js";
 import { TARGET } from "./definition.js";
 import { keyOf, omit } from "./keys.js";
 import { earlierIfSame } from "./listing.js";
-import { type Lists, listsOf, ownerOf } from "./lists.js";
+import { Lists, ownerOf } from "./lists.js";
 import { byTerms, placeFor } from "./order.js";
+import { PendingRows } from "./pending-rows.js";
 import type { Screen } from "./screen.js";
 import type { LocalSubset } from "./subset.js";
 import type { Table } from "./table.js";
-import { noTotals } from "./totals.js";
+import { noTotals, PendingTotals } from "./totals.js";
 import { verdictOn } from "./view.js";
 
 const NO_ROWS: readonly Row[] = Object.freeze([]);
@@ -20,6 +21,9 @@ const NO_ROWS: readonly Row[] = Object.freeze([]);
 export class Part {
   readonly screen: Screen;
   readonly children = new Map<string, Part>();
+  /** It has one of the two. */
+  readonly pendingRows: PendingRows | undefined;
+  readonly pendingTotals: PendingTotals | undefined;
   readonly #subset: LocalSubset;
   readonly #parent: Part | undefined;
   /** Its entry of `include`, and the table that this names. */
@@ -39,6 +43,9 @@ export class Part {
     this.#asked = asked;
     this.#source = source;
     this.#parent = parent;
+    if (subset.table.isOfTotals)
+      this.pendingTotals = new PendingTotals(subset, screen.events.entries);
+    else this.pendingRows = new PendingRows(subset);
     subset.request.parent = parent && parent.#subset.id;
     screen.add(subset);
   }
@@ -51,7 +58,7 @@ export class Part {
 
   /** Of its rows, if it has no parent. */
   get count(): number {
-    return [...this.#lists.shown.values()].flat().length;
+    return this.#lists.of(this.#ownerFor({})).length;
   }
 
   /** The same array until they change. */
@@ -61,8 +68,8 @@ export class Part {
   }
 
   #rowsOwnedBy(owner: string, limit = this.#subset.request.limit): readonly Row[] {
-    const list = this.#lists.shown.get(owner);
-    if (!list) return NO_ROWS;
+    const list = this.#lists.of(owner);
+    if (!list.length) return NO_ROWS;
     const earlier = this.#results.get(owner);
     if (earlier?.version === this.#version) return earlier.rows;
     const nested = list.slice(0, limit).map((row) => this.#nest(row));
@@ -77,9 +84,9 @@ export class Part {
 
   get #lists(): Lists {
     if (this.#cached) return this.#cached;
-    const lists = listsOf(this.#subset, this.screen.events.entries);
+    const lists = new Lists(this.#subset, (this.pendingRows ?? this.pendingTotals)!);
     for (const owner of this.#results.keys())
-      if (!lists.shown.has(owner)) this.#results.delete(owner);
+      if (!lists.confirmed.has(owner) && !lists.of(owner).length) this.#results.delete(owner);
     return (this.#cached = lists);
   }
 

@@ -13,6 +13,9 @@ import { type Bookmark, type Load, LocalSubset } from "./subset.js";
 import { type Shape, Table } from "./table.js";
 import type { View } from "./view.js";
 
+/** Of the subsets in one request. A server closes the connection over a message of 8 MiB. */
+const MAX_LENGTH = 2 << 20;
+
 export interface ReplicaEvents extends ScreenEvents {
   /** A table's key or columns have changed. */
   reshaped: () => void;
@@ -65,6 +68,8 @@ export class Replica {
     this.#byId.set(subset.id, subset);
     (isOfTotals ? table.totals : table.subsets).add(subset);
     this.#view.refreshEdited(own);
+    if (definition.length > MAX_LENGTH)
+      subset.error = { code: "too_large", message: "a subset's `params` have at most 1 MiB" };
     return subset;
   }
 
@@ -138,9 +143,15 @@ export class Replica {
 
   /** Those that the next `SUBSCRIBE` adds. */
   get unasked(): LocalSubset[] {
-    return [...this.subsets.values()].filter(
-      ({ group }) => group.some((it) => !it.askedIn) && !group.some((it) => it.isRestoring),
-    );
+    const unasked: LocalSubset[] = [];
+    let room = MAX_LENGTH;
+    for (const { id, definition, group } of this.subsets.values()) {
+      const isDue = id === group[0]!.id && group.some((it) => !it.askedIn);
+      if (!isDue || group.some((it) => it.isRestoring) || definition.length > room) continue;
+      room -= definition.length;
+      unasked.push(...group);
+    }
+    return unasked;
   }
 
   /** Has the next `SUBSCRIBE` try the failed subsets again. */

@@ -1,16 +1,15 @@
 // A subset with a window, related rows or totals, and its descendants. All are from one position. No I/O.
 
 import type { Row } from "../protocol.js";
-import type { Entry } from "../writes/edits.js";
 import type { Part } from "./part.js";
 import type { LocalSubset } from "./subset.js";
+import type { Entries } from "./totals.js";
 
 /** The server's. */
 const MAX_LIMIT = 100_000;
 
 export interface ScreenEvents {
-  /** The writes that some subset does not include yet. */
-  entries: () => Iterable<Entry>;
+  entries: () => Entries;
   /** Its first subset has another `limit`. */
   widened: (first: LocalSubset) => void;
   /** What it shows of this subset depends on others. */

@@ -2,10 +2,14 @@
 
 import { isEqual } from "../json.js";
 import type { Row } from "../protocol.js";
+import { getOrAdd } from "../util.js";
 import { defaultsOf, type Entry } from "../writes/edits.js";
+import type { Queue } from "../writes/queue.js";
 import type { Verdict } from "./condition.js";
 import { keyOf, pick } from "./keys.js";
+import { ownerOf, type Pending } from "./lists.js";
 import type { LocalSubset } from "./subset.js";
+import { Touched } from "./touched.js";
 import { verdictOn } from "./view.js";
 
 const CALL = /^\s*(count|sum)\s*\(\s*(?:"(.+)"|(\S+?))\s*\)/i;
@@ -20,55 +24,126 @@ export function noTotals(subset: LocalSubset): Row {
   return empties.get(subset)!;
 }
 
-/** By key, the groups that change. `undefined` for one that has no rows left. */
-export function pendingTotals(
-  subset: LocalSubset,
-  entries: Iterable<Entry>,
-): Map<string, Row | undefined> {
-  const { shape, request, rows, covers, table } = subset;
-  const calls = Object.entries(request.aggregates ?? {}).flatMap(([name, call]) => {
-    const [, kind, quoted, plain] = CALL.exec(call) ?? [];
-    return kind ? [{ name, isSum: /sum/i.test(kind), column: quoted ?? plain!.toLowerCase() }] : [];
-  });
-  const groups = new Map<string, Row>();
-  const count = (row: Row, sign: bigint, known: typeof calls): void => {
-    const key = keyOf(shape!.key, row);
-    const held = groups.get(key) ?? rows.get(key);
-    // A group that is not in a window may be just outside it.
-    const isFull = request.offset || (!request.parent && rows.size >= subset.limit!);
-    if (!held && (sign < 0 || isFull)) return;
-    const group = { ...(held ?? { ...pick(row, shape!.key), ...noTotals(subset) }) };
-    for (const { name, isSum, column } of known) {
-      const value = column === "*" ? 1 : (row[column] ?? null);
-      if (value === null) continue;
-      const isFloat = shape!.columns.some((it) => it.name === name && /^(real|dou)/.test(it.type));
-      const total = group[name] ?? 0;
-      group[name] = isFloat ? +total + Number(sign) * +value : sum(total, isSum ? value : 1, sign);
-    }
-    groups.set(key, group);
-  };
+/** The writes that some subset may not include yet, by id. */
+export type Entries = Pick<Queue, "pending" | "committed">;
 
-  for (const { write, lsn = Infinity, edits } of entries) {
-    for (const [index, { table: name, prior, post, base }] of write.changes.entries()) {
-      if (name !== table.name || lsn <= covers) continue;
-      const described = edits.find((edit) => edit.index === index)?.table.shape;
-      const before = prior ? base : described && defaultsOf(write, index, described);
-      const images = [prior && before, post && { ...before, ...post }];
-      const isIn = (row: Row): Verdict =>
-        shape!.key.every((it) => it in row) ? verdictOn(subset, row, []) : undefined;
-      const verdicts = images.map((row) => !!row && isIn(row));
-      if (verdicts.includes(undefined)) continue;
-      const known = calls.filter(
-        ({ column }) => !prior || column === "*" || column in Object(base),
-      );
-      images.forEach((row, place) => verdicts[place] && count(row!, place ? 1n : -1n, known));
+/** A row that joins its group, or leaves it. */
+interface Term {
+  row: Row;
+  sign: number;
+  /** The calls whose columns it is known to have. */
+  calls: Call[];
+}
+
+/** The sum of a group's terms. */
+interface Difference {
+  terms: number;
+  rows: number;
+  key: Row;
+  totals: Row;
+}
+
+interface Call {
+  name: string;
+  isSum: boolean;
+  column: string;
+}
+
+export class PendingTotals implements Pending {
+  readonly touched = new Touched<Entry>();
+  readonly #subset: LocalSubset;
+  readonly #entries: () => Entries;
+  readonly #calls: Call[];
+  readonly #counted = new Map<Entry, Term[]>();
+  /** By owner, and then by key. */
+  readonly #differences = new Map<string, Map<string, Difference>>();
+
+  constructor(subset: LocalSubset, entries: () => Entries) {
+    this.#subset = subset;
+    this.#entries = entries;
+    this.#calls = Object.entries(subset.request.aggregates ?? {}).flatMap(([name, call]) => {
+      const [, kind, quoted, plain] = CALL.exec(call) ?? [];
+      return kind ? { name, isSum: /sum/i.test(kind), column: quoted ?? plain!.toLowerCase() } : [];
+    });
+  }
+
+  update(): void {
+    const { pending, committed } = this.#entries();
+    const touched = this.touched.take(this.#subset);
+    if (!touched) for (const map of [this.#counted, this.#differences]) map.clear();
+    for (const entry of new Set([...(touched ?? pending.values()), ...committed.values()])) {
+      const { write, lsn = Infinity } = entry;
+      for (const term of this.#counted.get(entry) ?? []) this.#count(term, -1);
+      this.#counted.delete(entry);
+      const isKept = entry === (pending.get(write.id) ?? committed.get(write.id));
+      if (!isKept || lsn <= this.#subset.covers) continue;
+      this.#counted.set(entry, this.#termsOf(entry));
+      for (const term of this.#counted.get(entry)!) this.#count(term, 1);
     }
   }
-  const size = shape!.key.length && calls.find(({ column }) => column === "*")?.name;
-  const changed = [...groups].filter(([key, group]) => !isEqual(group, rows.get(key)));
-  return new Map(
-    changed.map(([key, it]) => [key, size && it[size] === "0" ? undefined : Object.freeze(it)]),
-  );
+
+  of(owner: string): Map<string, Row | undefined> {
+    const { shape, request, rows, limit } = this.#subset;
+    // A group that is not in a window may be just outside it.
+    const isFull = request.offset || (!request.parent && rows.size >= limit!);
+    const size = shape!.key.length && this.#calls.find(({ column }) => column === "*")?.name;
+    const groups = new Map<string, Row | undefined>();
+    for (const [key, difference] of this.#differences.get(owner) ?? []) {
+      const held = rows.get(key);
+      if (!held && (difference.rows <= 0 || isFull)) continue;
+      const group = { ...(held ?? { ...difference.key, ...noTotals(this.#subset) }) };
+      for (const name in difference.totals) this.#add(group, name, difference.totals[name], 1);
+      if (isEqual(group, held)) continue;
+      groups.set(key, size && group[size] === "0" ? undefined : Object.freeze(group));
+    }
+    return groups;
+  }
+
+  #termsOf({ write, edits }: Entry): Term[] {
+    const subset = this.#subset;
+    const shapes = new Map(edits.map(({ index, table }) => [index, table.shape]));
+    const isIn = (row: Row): Verdict =>
+      subset.shape!.key.every((it) => it in row) ? verdictOn(subset, row, []) : undefined;
+    return write.changes.flatMap(({ table, prior, post, base }, index) => {
+      if (table !== subset.table.name) return [];
+      const shape = shapes.get(index);
+      const before = prior ? base : shape && defaultsOf(write, index, shape);
+      const images = [prior && before, post && { ...before, ...post }];
+      const verdicts = images.map((row) => !!row && isIn(row));
+      if (verdicts.includes(undefined)) return [];
+      const calls = this.#calls.filter(
+        ({ column }) => !prior || column === "*" || column in Object(base),
+      );
+      return images.flatMap((row, at) =>
+        verdicts[at] ? { row: row!, sign: at || -1, calls } : [],
+      );
+    });
+  }
+
+  /** With a `direction` of -1, it takes the term back. */
+  #count({ row, sign, calls }: Term, direction: number): void {
+    const shape = this.#subset.shape!;
+    const [owner, key] = [ownerOf(shape, row), keyOf(shape.key, row)];
+    const groups = getOrAdd(this.#differences, owner, () => new Map<string, Difference>());
+    const blank = (): Difference => ({ terms: 0, rows: 0, key: pick(row, shape.key), totals: {} });
+    const difference = getOrAdd(groups, key, blank);
+    difference.terms += direction;
+    difference.rows += direction * sign;
+    for (const { name, isSum, column } of calls) {
+      const value = column === "*" ? 1 : (row[column] ?? null);
+      if (value !== null) this.#add(difference.totals, name, isSum ? value : 1, direction * sign);
+    }
+    if (!difference.terms) groups.delete(key);
+    if (!groups.size) this.#differences.delete(owner);
+  }
+
+  #add(totals: Row, name: string, value: unknown, sign: number): void {
+    const { type } = this.#subset.shape!.columns.find((it) => it.name === name)!;
+    const total = totals[name] ?? 0;
+    totals[name] = /^(real|dou)/.test(type)
+      ? Number(total) + sign * Number(value)
+      : sum(total, value, BigInt(sign));
+  }
 }
 
 /** With as many decimals as the one that has more, as in Postgres. `total` if one is no plain number. */

@@ -105,6 +105,9 @@ export class View {
       if (!slot.isToBeAnnounced) this.#toAnnounce.push(slot);
       slot.isToBeAnnounced = true;
 
+      // A row can gain or lose its edits and stay the same.
+      for (const subsets of [earlier, members])
+        for (const { part } of subsets) part?.pendingRows?.touched.add(key);
       if (row !== prior) table.shown.note(prior, row);
       if (row !== prior && prior) issued.add(prior);
       for (const subset of earlier) {

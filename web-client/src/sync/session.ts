@@ -62,8 +62,8 @@ export class Session {
     // Only the first request can replay, so it is not spent on nothing.
     if (!this.#asked && !pending.size && !this.#replica.unasked.length) return [];
     if (this.#isSubscribeDue && this.#asked - this.#answered < MAX_UNANSWERED) {
-      this.#isSubscribeDue = false;
       this.#events.send(this.#replica.request(++this.#asked));
+      this.#isSubscribeDue = !!this.#replica.unasked.length;
     }
     for (const id of this.#inFlight) if (!pending.has(id)) this.#inFlight.delete(id);
     for (const [id, { write, heardAt }] of pending) {
@@ -90,9 +90,11 @@ export class Session {
     const awaits = type === "TXN" ? [payload.id] : type === "READY" ? [...this.#undecided] : [];
     const held = this.#held;
     held.push({ message, awaits });
+    const step: Response[] = [];
     while (held[0] && !held[0].awaits.some((id) => this.#undecided.has(id))) {
-      this.#release(held.shift()!.message);
+      for (const due of this.#release(held.shift()!.message)) step.push(due);
     }
+    if (step.length || isAnswer(message)) this.#events.act(step);
   }
 
   #stamp(): Write[] {
@@ -120,18 +122,19 @@ export class Session {
     if (queue.writes.some(({ waits }) => waits.includes(id))) this.#transmit(write);
   }
 
-  #release(message: Response): void {
+  /** Returns what may now be acted on. */
+  #release(message: Response): Response[] {
     const { type, payload } = message;
     if (type === "TXN") {
       this.#parts.push(payload.changes);
-      if (payload.more) return;
+      if (payload.more) return [];
       if (this.#parts.length > 1) payload.changes = this.#parts.flat();
       this.#parts.length = 0;
     }
     if (type === "TXN_REJECTED" && payload.code === "conflict") {
       this.subscribeAgain();
       this.#conflicts.push({ ref: this.#asked + 1, rejection: message });
-      return this.#events.act([]);
+      return [];
     }
     if (type === "READY") this.#answered = (payload.ref as number | undefined) ?? this.#answered;
     if (type === "READY" || type === "TXN" || type === "PROGRESS") this.position = payload.lsn;
@@ -139,6 +142,6 @@ export class Session {
     while (this.#conflicts[0] && this.#conflicts[0].ref <= this.#answered) {
       step.push(this.#conflicts.shift()!.rejection);
     }
-    this.#events.act(step);
+    return step;
   }
 }

@@ -1,6 +1,6 @@
 // Turns an app's calls into a write: its changes, their versions, and what it was built on.
 
-import { isEqual, toJson } from "../json.js";
+import { isEqual, isOpaque, toJson } from "../json.js";
 import type { Row } from "../protocol.js";
 import { keyOf, omit, pick, textOf, VERSION_COLUMNS } from "../rows/keys.js";
 import type { Table } from "../rows/table.js";
@@ -274,6 +274,7 @@ export class Draft {
 
   /** Without what a spread row brings along: its versions, and its children, which may hide a column. */
   #cleaned({ included, shape }: Table, values: Row): Row {
+    if (isOpaque(values)) throw new TypeError("a row is a plain object, and cannot be awaited");
     const children = [...included].filter(
       (name) =>
         (Object.isFrozen(values[name]) && values[name] instanceof Object) ||

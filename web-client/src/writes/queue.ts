@@ -41,11 +41,6 @@ export class Queue {
     return [...this.pending.values()].map(({ write }) => write);
   }
 
-  /** The writes that the view shows. */
-  get entries(): Entry[] {
-    return [...new Set([...this.committed.values(), ...this.pending.values()])];
-  }
-
   /** A write to be filled in, which comes after all the others. */
   blank(id: string, author: string): Write {
     const order = Math.max(Date.now(), this.#order + 1);
@@ -123,7 +118,7 @@ export class Queue {
 
   /** Call when a table's key or columns have changed. */
   reindex(): void {
-    const { entries } = this;
+    const entries = new Set([...this.committed.values(), ...this.pending.values()]);
     // From the end, since each edit that comes or goes has those after it worked out again.
     for (const entry of [...entries].reverse()) this.#unindex(entry);
     for (const entry of entries) this.#index(entry);
@@ -261,6 +256,7 @@ export class Queue {
 
   #outdateScreens(entry: Entry): void {
     for (const { subsets, totals } of this.#tablesOf(entry.write)) {
+      for (const { part } of totals) part!.pendingTotals!.touched.add(entry);
       for (const subset of [...subsets, ...totals]) if (subset.part) this.#view.outdate(subset);
     }
   }

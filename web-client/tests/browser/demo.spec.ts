@@ -368,6 +368,7 @@ test("a removed member keeps nothing of the board but their own unsaved text", a
   await open(page, "cam");
   await invite();
   await button(page, "Website").click();
+  await expect(button(page, "Add a changelog")).toBeVisible();
   await database.query("update task set notes = 'Private' where title = 'Add a changelog'");
   await expect(log(page).first()).toContainText("Private");
   await button(page, "Add a changelog").click();

@@ -170,7 +170,35 @@ test("a bad choice leaves the failure listed", async ({ backend, connect }) => {
   const failure = await clash(backend, client, "update todo set title = 'theirs'", edit);
   await expect(resolve(client, failure, "ours" as any)).rejects.toThrow('"mine", "theirs"');
   await expect(resolve(client, failure, { title: new Map() })).rejects.toThrow("not JSON");
+  await expect(resolve(client, failure, (async () => "mine") as any)).rejects.toThrow("promise");
+  await expect(resolve(client, failure, { titel: "both" })).rejects.toThrow('"titel"');
   expect(client.failures).toEqual([failure]);
+});
+
+test("values that JSON would drop are refused, not accepted", async ({ backend, connect }) => {
+  await backend.sql("insert into todo (title) values ('base')");
+  const client = connect();
+  await client.subscribe({ table: "todo" }).live();
+  for (const patch of [
+    async () => ({ title: "x" }),
+    new Map([["title", "x"]]),
+    { title: () => "x" },
+  ])
+    await expect(client.transact((tx) => tx.update("todo", 1, patch as any))).rejects.toThrow(
+      TypeError,
+    );
+});
+
+test("an insert that clashes with a row which has since gone can give way", async ({
+  backend,
+  connect,
+}) => {
+  const client = connect();
+  const failure = await clash(backend, client, "insert into todo values (5, 'theirs')", add);
+  await backend.sql("delete from todo where id = 5");
+  await expect.poll(() => conflictsOf(client, failure)[0]!.theirs).toBeNull();
+  expect(await resolve(client, failure, "theirs")).toEqual([]);
+  expect(await backend.column("select title from todo")).toEqual(["base"]);
 });
 
 test("a rerun that throws leaves the edit listed", async ({ backend, connect }) => {

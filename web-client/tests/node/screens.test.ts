@@ -372,3 +372,79 @@ test("a row that a pending write moves to another screen keeps its children", as
   high.loadMore();
   expect([ids(high.rows), high.hasMore]).toEqual([[1, 2], false]);
 });
+
+test("a malformed subset throws, and says what is wrong", async ({ connect }) => {
+  const client = connect();
+  const many = Object.fromEntries(Array.from({ length: 20_000 }, (_, n) => [n, { table: "a" }]));
+  const cases: [object, string][] = [
+    [{ table: undefined }, "a subset is like"],
+    [{ include: { comment: true } }, "a subset is like"],
+    [{ include: { comment: "comment" } }, "a subset is like"],
+    [{ include: { label: { table: "label", through: 5 } } }, "a subset is like"],
+    [{ include: { ["__proto__"]: { table: "comment" } } }, "cannot have"],
+    [{ include: many }, "at most 100"],
+    ...[-1, 1.5, NaN, "5", []].map((limit): [object, string] => [{ limit }, '"limit" is a whole']),
+    [{ where: { OR: { id: 1 } } }, '"OR" takes an array'],
+    [{ where: { id: { in: new Set([1]) } } }, '"id" is not JSON'],
+    [{ where: { id: () => 1 } }, '"id" is not JSON'],
+  ];
+  for (const [fields, words] of cases)
+    expect(() => client.subscribe({ table: "issue", ...fields })).toThrow(words);
+});
+
+test("what is left out of a subset may be said to be nothing", async ({ backend, connect }) => {
+  await backend.sql(TRACKER);
+  const client = connect();
+  for (const limit of [null, Infinity]) {
+    const include = { a: undefined, b: false, "": { table: "comment" } };
+    expect(await client.subscribe({ table: "issue", limit, include } as any).live()).toHaveLength(
+      30,
+    );
+  }
+});
+
+test("long subsets do not end the connection, alone or together", async ({ backend, connect }) => {
+  await backend.sql(TRACKER);
+  const client = connect();
+  const long = (length: number) =>
+    client.subscribe({ table: "issue", where: { title: { not: "x".repeat(length) } }, limit: 1 });
+  const [tooLong, ...others] = [9e6, ...Array.from({ length: 10 }, (_, n) => 9e5 + n)].map(long);
+  await expect(tooLong!.live()).rejects.toMatchObject({ code: "too_large" });
+  for (const other of others) expect(ids(await other.live())).toEqual([1]);
+});
+
+test("screens with many pending writes show what Postgres then has", async ({
+  backend,
+  connect,
+  wire,
+}) => {
+  await backend.sql(TRACKER);
+  const client = connect();
+  const aggregates = { n: "count(*)", rank: "sum(rank)" } as const;
+  const list = client.subscribe({ ...LIST, limit: 5 });
+  const totals = client.subscribe({
+    table: "issue",
+    groupBy: ["level"],
+    aggregates,
+    orderBy: "level",
+  });
+  const all = ["issue", "person"].map((table) => client.subscribe({ table }));
+  await Promise.all([list, totals, ...all].map((it) => it.live()));
+  const shown = () => [ids(list.rows), totals.rows];
+  wire.down();
+  for (let n = 31; n < 130; n++) {
+    void client.transact((tx) => tx.insert("issue", { id: n, rank: -((n * 37) % 100) }));
+    void client.transact((tx) => tx.insert("comment", { id: n, issue: n }));
+    void client.transact((tx) => tx.update("issue", n - 20, { level: n % 2 ? "high" : "low" }));
+    if (n % 7 === 0) void client.transact((tx) => tx.update("issue", n - 3, { rank: -n }));
+    shown();
+  }
+  const [expected, frames, children] = [shown(), film(client, shown), brief(list.rows)];
+  wire.up();
+  client.connect();
+  await expect.poll(() => client.state.pending, { timeout: 20_000 }).toBe(0);
+  expect([client.failures, frames, brief(list.rows)]).toEqual([[], [expected], children]);
+  expect(ids(list.rows)).toEqual(
+    await backend.column("select id from issue order by rank, id limit 5"),
+  );
+});
