@@ -61,7 +61,10 @@ async fn steadily(db: &Postgres, issues: usize, viewers: usize) -> [f64; 3] {
 
 async fn counting_statements(issues: usize) -> Postgres {
     let db = database::start(&tracker(issues)).await;
-    db.restart_with("shared_preload_libraries = pg_stat_statements");
+    // Each read has a text of its own, and a full table would forget their counts.
+    db.restart_with(
+        "shared_preload_libraries = pg_stat_statements\npg_stat_statements.max = 100000",
+    );
     db.run("create extension pg_stat_statements").await;
     db
 }
