@@ -248,10 +248,12 @@ impl Draft {
     }
 }
 
+type RowsByKey<'r> = HashMap<Key, Vec<(&'r RowBuf, i64)>>;
+
 fn by_key<'r>(
     fields: &[Field],
     rows: impl Iterator<Item = (&'r RowBuf, i64)>,
-) -> Result<HashMap<Key, Vec<(&'r RowBuf, i64)>>, Fault> {
+) -> Result<RowsByKey<'r>, Fault> {
     let mut sorted = HashMap::<_, Vec<_>>::new();
     for (row, sign) in rows {
         sorted.entry(key_of(fields, row.row())?).or_default().push((row, sign));

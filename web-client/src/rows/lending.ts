@@ -25,6 +25,6 @@ export function keySoughtIn(
   const isThere = (name: string): boolean => shape.columns.some((it) => it.name === name);
   const hasEnough =
     hasWholeRows || (hasWholeRows === false && subset.request.columns?.every(isThere));
-  const isKey = `${Object.keys(sought).sort()}` === `${[...shape.key].sort()}`;
+  const isKey = Object.keys(sought).sort().join() === [...shape.key].sort().join();
   return hasEnough && isKey ? keyOf(shape.key, sought) : undefined;
 }
