@@ -116,6 +116,22 @@ async fn a_migration_reloads_only_the_subset_that_it_changes() {
 }
 
 #[tokio::test]
+async fn resuming_after_a_child_was_truncated_keeps_the_parent() {
+    let (db, wake) = read_only(&schema()).await;
+    let mut ann = wake.member("ann").await.subscribed(screen()).await;
+    ann.reconnect().await;
+    ann.messages.clear();
+    db.run("truncate comment; insert into comment values (7, 2, 'later')").await;
+    ann.resume().await;
+    let resets = ann.all("RESET").into_iter().map(|it| json!([it["subset"], it["reason"]]));
+    assert_eq!(Value::from_iter(resets), json!([["comment", "schema"]]));
+    assert_eq!(
+        (ids(ann.ordered("issue")), ids(ann.rows("comment"))),
+        (json!([1, 2, 3]), json!([7]))
+    );
+}
+
+#[tokio::test]
 async fn a_locked_child_holds_up_neither_the_connection_nor_later_changes() {
     let (db, wake) = read_only(&schema()).await;
     let request =

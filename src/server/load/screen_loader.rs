@@ -304,6 +304,15 @@ impl Members {
             });
         let mut found = Vec::from_iter(found);
         self.rebuild_resumed(context, (asker, reader), to, &mut found).await;
+        for (place, task) in tasks.iter().enumerate() {
+            // What a client has of a child follows from what it has of the parent.
+            let reason = parent_of(task, &tasks).and_then(|at| found[at].held.clone().err());
+            if let (Some(reason), Held::AsOf(..), Err(own @ ResetReason::New)) =
+                (reason, &task.held, &mut found[place].held)
+            {
+                *own = reason;
+            }
+        }
         Ok(found)
     }
 
@@ -352,18 +361,23 @@ impl Members {
                     }
                 });
             let members = Vec::from_iter(members);
-            context
-                .queries
-                .screen_between(reader, &members, [to, then])
-                .await
-                .map_err(|(_, error)| error)
+            let (queries, positions) = (context.queries, [to, then]);
+            Ok(match queries.screen_between(reader, &members, positions).await {
+                Ok(all) => (all, None),
+                // Those before it, such as its ancestors, do not depend on it.
+                Err((place, error)) => {
+                    let earlier =
+                        queries.screen_between(reader, &members[..place], positions).await;
+                    (earlier.unwrap_or_default(), Some(error))
+                }
+            })
         };
-        let rebuilt = rebuild.await;
+        let (rebuilt, error) = rebuild.await.unwrap_or_else(|error| (Vec::new(), Some(error)));
         for (place, found) in resumed.into_iter().enumerate() {
-            found.held = match &rebuilt {
-                Ok(rebuilt) => Ok(rebuilt[place].node.clone()),
-                Err(QueryError::Altered) => Err(ResetReason::Schema),
-                Err(_) => Err(ResetReason::Expired),
+            found.held = match (rebuilt.get(place), &error) {
+                (Some(rebuilt), _) => Ok(rebuilt.node.clone()),
+                (None, Some(QueryError::Altered)) => Err(ResetReason::Schema),
+                (None, _) => Err(ResetReason::Expired),
             };
         }
     }

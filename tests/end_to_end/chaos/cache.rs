@@ -1,6 +1,6 @@
 //! What a client keeps across connections. Turns messages into sightings to check. No I/O.
 
-use super::model::{Lsn, Row, Subset, User};
+use super::model::{Lsn, Row, Shape, Subset, User};
 use crate::support::*;
 use serde_json::Map;
 use std::collections::{BTreeMap, HashMap};
@@ -37,6 +37,8 @@ pub struct Reset {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Stage {
     WithoutHandle,
+    /// The last connection ended while its screen was catching up, which leaves it no handle.
+    CutOff,
     Resuming {
         from: Lsn,
     },
@@ -95,8 +97,13 @@ impl Cache {
         (self.loading, self.parts) = Default::default();
         self.first_barrier = barrier;
         for subset in self.user.subsets {
+            let was_unfinished = matches!(
+                self.stages.get(subset.id),
+                Some(Stage::Loading | Stage::Emptied | Stage::CutOff)
+            );
             let stage = match self.handles.contains_key(subset.id) {
                 true => Stage::Resuming { from: self.position },
+                false if was_unfinished && !matches!(subset.shape, Shape::Plain) => Stage::CutOff,
                 false => Stage::WithoutHandle,
             };
             self.stages.insert(subset.id, stage);

@@ -77,7 +77,8 @@ impl Fleet {
         let figures = self.audit.conclude(&self.crowd, &self.db, &[]).await;
         figures.print();
         let subsets = super::model::USERS.iter().map(|user| user.subsets.len()).sum();
-        assert_eq!(Vec::from_iter(&figures.0["resets"]), [(&"new: no handle".into(), &subsets)]);
+        let resets = figures.0["resets"].iter().filter(|(cause, _)| !cause.ends_with("cut off"));
+        assert_eq!(Vec::from_iter(resets), [(&"new: no handle".into(), &subsets)]);
         assert!(figures.0["connections"]["by clients"] > 2 * self.crowd.remotes.len());
         assert!(figures.0["writes"]["accepted"] > 0);
         assert!(self.instances.iter().all(|it| !it.printed().contains("panicked")));

@@ -3,7 +3,7 @@
 
 use super::Figures;
 use super::cache::{Reset, Sighting, Stage};
-use super::model::{Alteration, Lsn};
+use super::model::{Alteration, Lsn, Shape};
 use super::oracle::{Migration, Oracle};
 use super::rig::RETAIN_BYTES;
 use std::collections::HashMap;
@@ -68,10 +68,12 @@ impl Spent {
         oracle: &Oracle,
         losses: &[Loss],
     ) -> Option<&'static str> {
-        let table = ready.user.subsets.iter().find(|it| it.id == reset.subset)?.table;
+        let subset = ready.user.subsets.iter().find(|it| it.id == reset.subset)?;
+        let table = subset.table;
 
         match (reset.reason.as_str(), reset.stage) {
             ("new", Stage::WithoutHandle) => return Some("no handle"),
+            ("new", Stage::CutOff) => return Some("a screen was cut off"),
             // One load that has to wait for a lock is announced twice.
             (reason, Stage::Emptied) if reason == self.last_reason => {
                 return Some("repeated before any rows");
@@ -83,7 +85,24 @@ impl Spent {
         }
         let unspent = self.migrations_up_to + 1..=ready.lsn;
         let mut migrations = oracle.migrations.iter().filter(|it| unspent.contains(&it.lsn));
-        self.migrations_up_to = migrations.find(|it| calls_for(it, table, reset))?.lsn;
+        // A screen loads as one, so a subset that is half loaded starts over with its fellow.
+        let is_repeated = matches!(reset.stage, Stage::Loading) && reset.reason == self.last_reason;
+        let fellows = ready.user.subsets.iter().filter_map(|child| match child.shape {
+            Shape::TopOf(parent, _) if child.id == reset.subset => Some(parent.table),
+            Shape::TopOf(parent, _) if parent.id == reset.subset => Some(child.table),
+            _ => None,
+        });
+        let fellows = Vec::from_iter(fellows.filter(|_| is_repeated));
+        // What a client that resumes has of a child is worked out from its parent's rows.
+        let parent = match subset.shape {
+            Shape::TopOf(parent, _) if !matches!(reset.stage, Stage::Live) => Some(parent.table),
+            _ => None,
+        };
+        let is_a_cause = |it: &&Migration| {
+            parent.into_iter().chain([table]).any(|table| calls_for(it, table, reset))
+                || fellows.iter().any(|fellow| bears_on(it, fellow))
+        };
+        self.migrations_up_to = migrations.find(is_a_cause)?.lsn;
         Some("DDL")
     }
 
@@ -106,11 +125,13 @@ impl Spent {
     }
 }
 
+fn bears_on(migration: &Migration, table: &str) -> bool {
+    migration.table == table || (migration.table.as_str(), table) == ("seat", "task")
+}
+
 fn calls_for(migration: &Migration, table: &str, reset: &Reset) -> bool {
     match (reset.reason.as_str(), migration.alteration) {
-        (reason, _) if migration.table != table => {
-            reason == "access" && (migration.table.as_str(), table) == ("seat", "task")
-        }
+        (reason, _) if migration.table != table => reason == "access" && bears_on(migration, table),
         (reason, Alteration::Policy) => reason == "access",
         // That is how a subset that is loading is emptied.
         ("new", Alteration::Truncate) => matches!(reset.stage, Stage::Emptied | Stage::Loading),
