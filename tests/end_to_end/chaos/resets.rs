@@ -81,6 +81,10 @@ impl Spent {
             ("expired", Stage::Resuming { from }) => {
                 return self.cause_of_expiry(from, ready.lsn, oracle, losses);
             }
+            // The log was cut back after the difference had been announced.
+            ("expired", Stage::Loading) if !matches!(subset.shape, Shape::Plain) => {
+                return self.cause_of_expiry(reset.position, ready.lsn, oracle, losses);
+            }
             _ => {}
         }
         let unspent = self.migrations_up_to + 1..=ready.lsn;
