@@ -116,7 +116,7 @@ async fn a_migration_reloads_only_the_subset_that_it_changes() {
 }
 
 #[tokio::test]
-async fn resuming_after_a_child_was_truncated_keeps_the_parent() {
+async fn on_resuming_a_child_reloads_with_its_parent_but_no_parent_with_its_child() {
     let (db, wake) = read_only(&schema()).await;
     let mut ann = wake.member("ann").await.subscribed(screen()).await;
     ann.reconnect().await;
@@ -129,6 +129,12 @@ async fn resuming_after_a_child_was_truncated_keeps_the_parent() {
         (ids(ann.ordered("issue")), ids(ann.rows("comment"))),
         (json!([1, 2, 3]), json!([7]))
     );
+
+    ann.reconnect().await;
+    ann.messages.clear();
+    db.run(&format!("alter policy seated on issue using (id > 1 and {ME} = 'ann')")).await;
+    ann.resume().await;
+    assert_eq!(ann.resets(), ["access", "access"]);
 }
 
 #[tokio::test]

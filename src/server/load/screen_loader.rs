@@ -18,7 +18,6 @@ use crate::server::subset::kind;
 use crate::server::subset::member::Held;
 use crate::server::transport::frames::{Shape, SnapshotFrames};
 use crate::turns::Turn;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
@@ -39,8 +38,6 @@ struct Loader<'a> {
 struct Members {
     members: Vec<MemberTask>,
     from: Option<Lsn>,
-    /// Why these have lost what their clients hold.
-    resets: HashMap<SubsetId, ResetReason>,
     refused: Vec<(SubsetId, Outcome)>,
 }
 
@@ -68,7 +65,7 @@ pub async fn load(
         Loader { context, horizon, room, answers: Answers::default(), long_turn: None };
     for ScreenTask { ticket, members, from } in tasks.into_iter().filter(|task| task.ticket.take())
     {
-        let screen = Members { members, from, resets: HashMap::new(), refused: Vec::new() };
+        let screen = Members { members, from, refused: Vec::new() };
         tokio::select! {
             biased;
             loaded = loader.load(screen, &ticket, pipe) => loaded?,
@@ -219,8 +216,7 @@ impl Members {
             };
             let difference = member.view.fingerprint.difference(today.fingerprint);
             if let Some(reason) = difference.filter(|_| !member.view.is_equivalent_to(&today)) {
-                self.resets.insert(member.id.clone(), reason);
-                member.held = Held::Nothing;
+                (member.held, member.reason) = (Held::Nothing, reason);
             }
             if !today.has_the_rule_of(&member.view) || !today.has_the_constraints_of(&member.view) {
                 member.filter = None;
@@ -293,8 +289,7 @@ impl Members {
 
         let found =
             tasks.iter().zip(transitions).zip(advanced).map(|((task, transition), advanced)| {
-                let reason = self.resets.get(&task.id).copied().unwrap_or(ResetReason::New);
-                let held = task.held.node().cloned().ok_or(reason);
+                let held = task.held.node().cloned().ok_or(task.reason);
                 Found {
                     filter: transition.map(|it| it.after),
                     node: advanced.node,

@@ -46,6 +46,8 @@ pub struct MemberTask {
     pub view: View,
     pub filter: Option<Filter>,
     pub held: Held,
+    /// Why it is to be loaded, if its client's rows are of no use.
+    pub reason: ResetReason,
 }
 
 pub struct Task {

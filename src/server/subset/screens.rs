@@ -6,7 +6,7 @@ use super::job::{MemberTask, ScreenTask, Stub, Ticket};
 use super::member::MemberStep;
 use super::subscription::{Need, Subscription};
 use crate::log::Cut;
-use crate::protocol::{Code, Lsn, MAX_SCREEN_BYTES, Response};
+use crate::protocol::{Code, Lsn, MAX_SCREEN_BYTES, ResetReason, Response};
 use crate::screen::too_many_bytes;
 use crate::server::transport::outbox::Outbox;
 use std::collections::HashSet;
@@ -103,6 +103,10 @@ pub fn task(screen: &mut [Subscription]) -> ScreenTask {
             view: member.view().clone(),
             filter: known.map(|known| known.filter.clone()),
             held: member.member.as_ref().map(|member| member.held.clone()).unwrap_or_default(),
+            reason: match member.waiting().map(|waiting| &waiting.need) {
+                Some(Need::Rows(reason)) => *reason,
+                _ => ResetReason::New,
+            },
         }
     });
     let task = ScreenTask {
