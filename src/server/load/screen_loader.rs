@@ -367,12 +367,15 @@ impl Members {
                 }
             })
         };
-        let (rebuilt, error) = rebuild.await.unwrap_or_else(|error| (Vec::new(), Some(error)));
+        // An error from the filters concerns the tables that decide what the user sees.
+        let (rebuilt, error) = rebuild.await.unwrap_or_else(|_: QueryError| (Vec::new(), None));
+        let has_expired = then < context.queries.source.log.start_lsn();
         for (place, found) in resumed.into_iter().enumerate() {
             found.held = match (rebuilt.get(place), &error) {
                 (Some(rebuilt), _) => Ok(rebuilt.node.clone()),
+                _ if has_expired => Err(ResetReason::Expired),
                 (None, Some(QueryError::Altered)) => Err(ResetReason::Schema),
-                (None, _) => Err(ResetReason::Expired),
+                (None, _) => Err(ResetReason::Access),
             };
         }
     }
