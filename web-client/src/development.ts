@@ -35,8 +35,7 @@ export function createClient(options: ClientOptions): Client {
     if (type === "NOTICE") warnOnce(payload.message);
     if (type === "ERROR" && !payload.retryAfter) {
       const subset = engines.get(client)!.replica.withId(payload.subset);
-      // The children of a subset that is refused end with it.
-      if (!subset || subset !== subset.group.find(({ error }) => error)) return;
+      if (!subset?.isFirstToFail) return;
       warnOnce(
         `a subset of "${subset.table.name}" failed: ${payload.message}. It is tried again now and then.`,
       );

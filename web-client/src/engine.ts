@@ -210,9 +210,7 @@ export class Engine {
   /** The table, the grant or the column may be yet to come. */
   #retryLater({ subset: id, code, retryAfter }: ErrorReport): void {
     const subset = this.replica.withId(id);
-    // The children of a subset that is refused end with it.
-    const isCause = subset && subset === subset.group.find(({ error }) => error);
-    if (!isCause || (code === "too_large" && !retryAfter)) return;
+    if (!subset?.isFirstToFail || (code === "too_large" && !retryAfter)) return;
     clearTimeout(subset.retry);
     const retry = (): unknown => subset.error && this.step(() => this.#askAgain(subset));
     subset.retry = setTimeout(retry, retryAfter ?? backOff(subset.refusals + 1));

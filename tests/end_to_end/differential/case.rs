@@ -107,15 +107,8 @@ impl User {
             json!({"id": index.to_string(), "table": "item", "where": condition, "params": params,
                    "columns": (index % 2 == 0).then_some(["rev"])})
         });
-        let (subsets, reference) = (Vec::from_iter(subsets), new_id());
-        let from =
-            resumes.then(|| json!({"lsn": self.replica.lsn, "handles": self.replica.handles}));
-        if resumes {
-            self.replica.reconnect().await;
-        }
-        self.replica
-            .send("SUBSCRIBE", json!({"subsets": subsets, "ref": reference, "from": from}))
-            .await;
+        let subsets = Vec::from_iter(subsets);
+        let reference = self.replica.ask_for(subsets, resumes).await;
         loop {
             let message = self.replica.read().await.expect("the connection closed");
             self.note(&message);

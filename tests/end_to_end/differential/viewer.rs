@@ -81,15 +81,7 @@ impl Viewer {
     async fn subscribe(&mut self, resumes: bool) {
         let members = self.screens.iter().flat_map(|screen| &screen.members);
         let subsets = Vec::from_iter(members.map(|member| member.request.clone()));
-        let from =
-            resumes.then(|| json!({"lsn": self.replica.lsn, "handles": self.replica.handles}));
-        if resumes {
-            self.replica.reconnect().await;
-        }
-        let reference = new_id();
-        self.replica
-            .send("SUBSCRIBE", json!({"subsets": subsets, "ref": reference, "from": from}))
-            .await;
+        let reference = self.replica.ask_for(subsets, resumes).await;
         loop {
             let message = self.replica.read().await.expect("the connection closed");
             self.note(&message);

@@ -133,6 +133,17 @@ impl Replica {
         (self.loading, self.parts) = Default::default();
     }
 
+    /// Reads no answer. Returns the `ref` of the `READY` to come.
+    pub async fn ask_for(&mut self, subsets: Vec<Value>, resumes: bool) -> Value {
+        let from = resumes.then(|| json!({"lsn": self.lsn, "handles": self.handles}));
+        if resumes {
+            self.reconnect().await;
+        }
+        let reference = new_id();
+        self.send("SUBSCRIBE", json!({"subsets": subsets, "ref": reference, "from": from})).await;
+        reference
+    }
+
     pub fn copy_subset(&mut self, from: &str, to: &str) {
         self.live.insert(to.into(), self.live[from].clone());
         self.keys.insert(to.into(), self.keys[from].clone());

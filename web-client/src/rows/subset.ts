@@ -106,6 +106,11 @@ export class LocalSubset {
     return this.part?.screen.subsets ?? this.alone;
   }
 
+  /** The children of a subset that is refused end with it, and are not the cause. */
+  get isFirstToFail(): boolean {
+    return this === this.group.find(({ error }) => error);
+  }
+
   /** The same object until `outdate`. Its rows are listed only when they are read. */
   get state(): SubsetState<Row> {
     if (this.#state) return this.#state;
