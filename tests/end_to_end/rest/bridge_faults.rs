@@ -113,9 +113,9 @@ async fn through_faults_and_kills_both_sides_end_equal_with_no_duplicate_and_no_
         }
         // Whatever it had sent has arrived by now.
         tokio::time::sleep(Duration::from_millis(100)).await;
-        let cents = rng.u64(1..15) * 200;
-        let remote = it.api.state().article_at(cents);
-        if let Some(record) = remote.filter(|it| !overwritten.contains(&it["title"])) {
+        let sent = (1..15).filter_map(|n| Some((n * 200, it.api.state().article_at(n * 200)?)));
+        let sent = Vec::from_iter(sent.filter(|(_, it)| !overwritten.contains(&it["title"])));
+        if let Some((cents, record)) = rng.choice(sent) {
             it.api.state().change(
                 record["id"].as_u64().unwrap(),
                 json!({"title": format!("theirs {round}")}),

@@ -26,10 +26,13 @@ pub fn free_port() -> u16 {
         let count = NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         (10_000 + (std::process::id() % 40 * 500 + count) % 20_000) as u16
     });
-    candidates
-        .into_iter()
-        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
-        .unwrap()
+    // It must not listen: a process that another test forks meanwhile would keep the port until its `exec`.
+    let is_free = |port: &u16| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(([127, 0, 0, 1], *port).into()).is_ok()
+    };
+    candidates.into_iter().find(is_free).unwrap()
 }
 
 pub fn pg_bin() -> PathBuf {
