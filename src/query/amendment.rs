@@ -41,6 +41,17 @@ pub(super) fn projection(view: &View, transition: &Transition) -> Projection {
     Projection::new(&view.table, columns.map(|column| column.name.as_str()))
 }
 
+/// SQL for the rows that may come out differently. `None` if there are none.
+fn condition_for(
+    Transition { before, after, changes }: &Transition,
+    difference: Option<Difference>,
+) -> Result<Option<String>, QueryError> {
+    Ok(match difference {
+        Some(difference) => (!difference.0.is_empty()).then(|| difference.sql()),
+        None => Some(before.index_keys(changes.len())?.or(after.index_keys(changes.len())?).sql()),
+    })
+}
+
 impl Queries {
     /// The rows that one transaction brings into a subset or takes out of it without writing them.
     pub async fn memberships(
@@ -69,6 +80,32 @@ impl Queries {
         self.memberships.answer(question, asker, find).await
     }
 
+    /// Like [`Queries::memberships`], for a change that names no keys or too many. The first cut is a
+    /// position, and `written` is what the selector finds between the two.
+    pub(super) async fn scan_memberships(
+        &self,
+        asker: &Asker,
+        transition: &Transition,
+        (selector, written): (Selector<'_>, &NetChange),
+        cuts: [&Cut; 2],
+    ) -> Result<Vec<Membership>, QueryError> {
+        if transition.before.program.main.source.reader.is_some() {
+            return Err(QueryError::Overtaken);
+        }
+        let difference = transition.difference(transition.changes.len());
+        let Some(condition) = condition_for(transition, difference)? else { return Ok(Vec::new()) };
+        let (wants, limit, at) = (selector.wants, Some(MAX_KEYS), cuts[0].end());
+        let request = ScanRequest { selector, condition, limit, reader: None, at };
+        let (mut scan, mut rows) =
+            (self.scan(&self.lookups, asker, request).await?, NetChange::default());
+        while let Some(row) = scan.next().await? {
+            if wants(row.row()) && !written.counts.contains_key(&row) {
+                rows.add(row, 1)?;
+            }
+        }
+        self.judge(asker, transition, rows.counts.into_keys().collect(), cuts).await
+    }
+
     /// The second cut is a position.
     pub async fn amendment<'a>(
         &'a self,
@@ -88,12 +125,8 @@ impl Queries {
         let difference = transition.difference(level);
         // Without keys it may be every row of the table, and each needs its parents.
         let limit = (difference.is_none() && after.fetches_parents()).then_some(MAX_SET_ROWS);
-        let condition = match difference {
-            Some(difference) => (!difference.0.is_empty()).then(|| difference.sql()),
-            None => Some(before.index_keys(level)?.or(after.index_keys(level)?).sql()),
-        };
         let mut scan = None;
-        if let Some(condition) = condition {
+        if let Some(condition) = condition_for(transition, difference)? {
             let reader = main.source.reader.as_deref().map(|role| (role, after));
             // Under the user's own role, the rows that they have lost cannot be found.
             if reader.is_some() && (!transition.only_widens() || main.unreadable_column().is_some())

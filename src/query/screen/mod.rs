@@ -16,6 +16,7 @@ use crate::log::{Cut, Row, RowBuf};
 use crate::offload::{aside, offload};
 use crate::protocol::Lsn;
 use crate::screen::{BYTES_PER_SQL_BYTE, Delta, Draft, Node, Plan, too_many_bytes};
+use signed_rows::Wanted;
 use std::sync::{Arc, Weak};
 
 /// One subset of a screen. Parents come before their children.
@@ -169,11 +170,10 @@ impl Queries {
         let draft = aside(bytes, || Draft::new(plan, Some(base), parents))?;
         let (wants, cuts) = (|row: Row<'_>| draft.takes(row), positions.map(Cut::at));
         let interests = base.interests().map(|interests| interests.cloned().collect());
+        let wanted = Wanted { wants: &wants, interests, is_worth_a_scan: false };
         let rows = match member.is_untouched {
             true => Vec::new(),
-            false => {
-                self.signed_rows(reader.asker, member, (&wants, interests), cuts.each_ref()).await?
-            }
+            false => self.signed_rows(reader.asker, member, wanted, cuts.each_ref()).await?,
         };
         if rows.is_empty() && draft.is_untouched() {
             return Ok(Some(draft));

@@ -2,6 +2,7 @@
 
 use super::Member;
 use super::advice::SlowRead;
+use super::signed_rows::Wanted;
 use crate::access::{Selection, View};
 use crate::filter::{Fault, Filter};
 use crate::log::{Cut, Row, RowBuf};
@@ -126,7 +127,8 @@ impl Reader<'_> {
         let onward = Member { transition: transition.as_ref(), ..*member };
         let wants = |row: Row<'_>| reading.covers(plan, row);
         let interests = plan.has_parent().then(Vec::new);
-        let rows = queries.signed_rows(asker, &onward, (&wants, interests), cuts).await?;
+        let wanted = Wanted { wants: &wants, interests, is_worth_a_scan: !asker.is_in_a_hurry() };
+        let rows = queries.signed_rows(asker, &onward, wanted, cuts).await?;
         if rows.len() > MAX_ROWS_SINCE {
             return Err(QueryError::TooMuch);
         }

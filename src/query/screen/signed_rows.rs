@@ -9,15 +9,21 @@ use crate::query::{Asker, Queries, QueryError};
 use crate::screen::SignedRows;
 use std::sync::Arc;
 
-/// The rows that matter, and the interests that have them all, if the filter's are not the narrowest.
-type Wanted<'a> = (&'a (dyn Fn(Row<'_>) -> bool + Sync), Option<Vec<Arc<Interest>>>);
+/// The rows that matter.
+pub(super) struct Wanted<'a> {
+    pub wants: &'a (dyn Fn(Row<'_>) -> bool + Sync),
+    /// Those that have them all, if the filter's are not the narrowest.
+    pub interests: Option<Vec<Arc<Interest>>>,
+    /// They may be searched for, where a change of the filter does not name them.
+    pub is_worth_a_scan: bool,
+}
 
 impl Queries {
     pub(super) async fn signed_rows(
         &self,
         asker: &Asker,
         member: &Member<'_>,
-        (wants, interests): Wanted<'_>,
+        Wanted { wants, interests, is_worth_a_scan }: Wanted<'_>,
         cuts: [&Cut; 2],
     ) -> Result<SignedRows, QueryError> {
         let (own, mut written) = (&member.plan().projection, NetChange::default());
@@ -42,8 +48,14 @@ impl Queries {
             Selector { projection: &projection, interests: &interests, wants: &may_pass };
         self.add_net_change(&mut written, &selector, cuts).await?;
 
+        let unwritten = match self.memberships(asker, member.view, transition, cuts).await {
+            Err(QueryError::TooMuch) if is_worth_a_scan => {
+                let scan = self.scan_memberships(asker, transition, (selector, &written), cuts);
+                Box::pin(scan).await?.into()
+            }
+            unwritten => unwritten?,
+        };
         let written = self.judge_written(asker, transition, &written, cuts).await?;
-        let unwritten = self.memberships(asker, member.view, transition, cuts).await?;
         let unwritten = unwritten.iter().filter(|change| wants(change.row.row()));
         let signed = written.iter().chain(unwritten).map(|change| {
             let row = own.of(change.row.row()).ok_or(QueryError::Altered)?;
