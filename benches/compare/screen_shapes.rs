@@ -41,8 +41,7 @@ async fn steadily(db: &Postgres, issues: usize, viewers: usize) -> [f64; 3] {
         })
     });
     let (listening, session) = (Vec::from_iter(listening), db.session().await);
-    let reads =
-        "(select coalesce(sum(calls), 0) from pg_stat_statements where query like 'copy%comment%')";
+    let reads = "(select coalesce(sum(calls), 0) from pg_stat_statements where query like 'select%comment% r0 %')";
     let counts = async || [1e3 * cpu_seconds(pid(&wake)), db.value(reads).await.as_f64().unwrap()];
     let (before, mut pace) = (counts().await, tokio::time::interval(Duration::from_millis(10)));
     for _ in 0..TRANSACTIONS {

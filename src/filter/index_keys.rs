@@ -76,7 +76,7 @@ impl IndexKeys {
         IndexKeys::of(Probe::of_column(field), values)
     }
 
-    fn of(probe: Probe, values: impl Iterator<Item = Value>) -> IndexKeys {
+    pub(super) fn of(probe: Probe, values: impl Iterator<Item = Value>) -> IndexKeys {
         let values: Vec<Value> = values.filter(|value| !value.is_null()).collect();
         IndexKeys::Terms(
             (!values.is_empty()).then_some((probe.into(), values)).into_iter().collect(),

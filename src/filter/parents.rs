@@ -1,6 +1,8 @@
 //! Rows that a filter looks up by key without holding them all, as a comment's policy looks up its
 //! issue. Whoever evaluates such a filter brings the parents that its rows name.
 
+use super::index::Interest;
+use super::index_keys::IndexKeys;
 use super::probe::{KeyProbes, Probe};
 use super::set::Key;
 use super::value::{Fault, Fuel, Value};
@@ -62,6 +64,13 @@ pub struct Parents(Vec<(u128, Arc<Histories>)>);
 pub struct ParentsAt<'a>(pub &'a Parents, pub &'a Cut);
 
 impl KeyedRows {
+    /// In the changes to rows with these keys, and perhaps in some more.
+    pub fn interest<'k>(&self, keys: impl Iterator<Item = &'k Key>) -> Arc<Interest> {
+        let of_first = |probe: &Probe| IndexKeys::of(probe.clone(), keys.map(|key| key[0].clone()));
+        let keys = self.key.0.first().map_or(IndexKeys::Everything, of_first);
+        Interest::new(self.projection.table.oid, keys).into()
+    }
+
     pub fn new(projection: Projection, key: KeyProbes) -> KeyedRows {
         KeyedRows { id: identity_of(&(&projection, &key)), projection, key }
     }

@@ -3,7 +3,7 @@
 use super::changes::Selector;
 use super::scan::ScanRequest;
 use super::{Asker, Queries, QueryError};
-use crate::filter::{Histories, History, Key, KeyedRows};
+use crate::filter::{Histories, History, Interest, Key, KeyedRows};
 use crate::log::{Cut, Row, RowBuf};
 use crate::protocol::Lsn;
 use quick_cache::sync::Cache;
@@ -65,7 +65,7 @@ impl Queries {
         let mut cache = cache.lock().await;
         // Taken out, so that an asker who gives up leaves nothing half done.
         let mut kept = std::mem::take(&mut *cache);
-        if kept.bytes > MAX_CACHE_BYTES || self.roll(rows, &mut kept, until).await.is_err() {
+        if kept.bytes > MAX_CACHE_BYTES || self.roll(rows, &[], &mut kept, until).await.is_err() {
             kept = RowCache { position: until, ..RowCache::default() };
         }
         *cache = kept;
@@ -84,7 +84,9 @@ impl Queries {
                     }
                     fetched => fetched?,
                 };
-            self.roll(rows, &mut fetched, cache.position).await?;
+            // Each who is behind has keys of their own, and must not read all the log for them.
+            let interests = [rows.interest(fetched.histories.keys())];
+            self.roll(rows, &interests, &mut fetched, cache.position).await?;
             cache.bytes += fetched.bytes;
             cache.histories.extend(fetched.histories);
         }
@@ -96,7 +98,8 @@ impl Queries {
         let wanted_key =
             |row: Row<'_>| rows.key.read(row).map(|key| key.filter(|key| keys.contains(key)));
         let wants = |row: Row<'_>| wanted_key(row) != Ok(None);
-        let selector = Selector { projection: &rows.projection, interests: &[], wants: &wants };
+        let interests = &[rows.interest(keys.iter())];
+        let selector = Selector { projection: &rows.projection, interests, wants: &wants };
         let condition = rows.key.sql(keys.iter());
         let request = ScanRequest { selector, condition, limit: Some(MAX_ROWS), reader: None, at };
         let mut scan = Box::pin(self.scan(&self.lookups, asker, request)).await?;
@@ -118,12 +121,13 @@ impl Queries {
     async fn roll(
         &self,
         rows: &KeyedRows,
+        interests: &[Arc<Interest>],
         cache: &mut RowCache,
         to: Lsn,
     ) -> Result<(), QueryError> {
         let cuts = [cache.position, to].map(Cut::at);
         if to > cache.position && !cache.histories.is_empty() {
-            self.each_change(&rows.projection, &[], cuts.each_ref(), |part, change, _| {
+            self.each_change(&rows.projection, interests, cuts.each_ref(), |part, change, _| {
                 let mut known = Vec::new();
                 for (row, sign) in change.signed_rows() {
                     if let Some(key) =

@@ -135,13 +135,13 @@ impl Scan {
 
     pub async fn next(&mut self) -> Result<Option<RowBuf>, QueryError> {
         while let Some(rows) = &mut self.rows {
-            let Some(row) = rows.next_row().await?.map(|row| row.to_buf()) else {
+            let Some(row) = rows.next().await?.map(|row| row.to_buf()) else {
                 self.finish().await;
                 break;
             };
             let Some(left) = self.left.checked_sub(1) else {
                 // It was the last, so this leaves the connection fit for use.
-                rows.next_row().await?;
+                rows.next().await?;
                 self.finish().await;
                 return Err(QueryError::TooMuch);
             };

@@ -230,6 +230,11 @@ impl Draft {
         self.node.cost_bytes() + self.touched.len()
     }
 
+    /// Whether Postgres must be asked for more of its parents' rows than are known already.
+    pub fn is_mostly_new(&self) -> bool {
+        2 * self.gained.len() > self.node.partitions.size()
+    }
+
     /// Whether it is just its base so far.
     pub fn is_untouched(&self) -> bool {
         self.touched.is_empty() && !self.has_another_window

@@ -42,6 +42,12 @@ pub struct Since {
     pub lost: Vec<RowBuf>,
 }
 
+impl Since {
+    pub fn is_empty(&self) -> bool {
+        self.gained.is_empty() && self.lost.is_empty()
+    }
+}
+
 /// For each parent. Without a limit, more than may be held.
 pub(super) fn rows_to_read(plan: &Plan) -> usize {
     plan.end().map_or(MAX_SCREEN_BYTES / ITEM_BYTES + 1, |end| end + plan.spare_rows())

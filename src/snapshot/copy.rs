@@ -1,6 +1,5 @@
 //! A line of `COPY … TO STDOUT` to a row's JSON. COPY prints values exactly as the stream does.
 
-use crate::log::Row;
 use crate::postgres::value::{RowEncoder, RowError, require_room_for};
 
 pub struct CopyDecoder {
@@ -39,21 +38,6 @@ impl CopyDecoder {
         }
         self.encoder.finish(column, &mut self.json)?;
         if self.json.len() <= self.max_bytes { Ok(&self.json) } else { Err(RowError::TooLarge) }
-    }
-
-    /// As the log has rows, for a filter to read.
-    pub fn decode_row(&mut self, line: &[u8]) -> anyhow::Result<Row<'_>> {
-        let fields = line.strip_suffix(b"\n").unwrap_or(line).split(|byte| *byte == b'\t');
-        let text = |field| (field != b"\\N").then(|| unescape(field, &mut self.unescaped).to_vec());
-        let texts: Vec<Option<Vec<u8>>> = fields.map(text).collect();
-        self.json.clear();
-        Row::write_within(
-            self.max_bytes,
-            &self.encoder,
-            texts.iter().map(Option::as_deref),
-            &mut self.json,
-        )?;
-        Ok(Row::read(&mut self.json.as_slice())?)
     }
 }
 

@@ -5,30 +5,28 @@
 
 mod constants;
 mod copy;
+mod rows;
 
 pub use constants::Compiler;
 pub use copy::CopyDecoder;
+pub use rows::{JsonRows, Rows};
 
 use crate::access::{Identity, View};
 use crate::catalog::{self, Column, Table};
 use crate::filter::RangeId;
 use crate::limits::Limits;
-use crate::log::{Projection, Row};
-use crate::offload::off_thread_if_large;
-use crate::pool::{Lease, OVERSIZED_ROW, Pace, Pool};
+use crate::log::Projection;
+use crate::pool::{Lease, OVERSIZED_ROW, Pool};
 use crate::postgres::value::{RowEncoder, RowError};
-use crate::postgres::{ServerError, Session, Visibility, explain, sqlstate};
+use crate::postgres::{ServerError, Session, Visibility, sqlstate};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::Result;
-use bytes::Bytes;
-use futures::TryStreamExt;
 use postgres_protocol::escape::escape_identifier;
+use rows::Preamble;
 use std::collections::{BTreeMap, BTreeSet};
-use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tokio_postgres::CopyOutStream;
 use tokio_postgres::error::SqlState;
 
 pub struct Snapshot {
@@ -42,13 +40,6 @@ pub struct Snapshot {
     timeout: Duration,
     max_row_bytes: usize,
     last_query_began: Instant,
-}
-
-pub struct Rows {
-    lines: Pin<Box<CopyOutStream>>,
-    decoder: CopyDecoder,
-    pace: Pace,
-    last_bytes: usize,
 }
 
 impl Snapshot {
@@ -68,10 +59,10 @@ impl Snapshot {
             String::from_iter(plans.map(|(table, _)| format!("select from {table} limit 0;"))),
             (limits.snapshot_timeout / 3).min(Duration::from_secs(5)).as_millis(),
         );
-        Snapshot::open(pool, limits, identity, tables.into_keys(), &then).await
+        Snapshot::open(pool, limits, identity, &opening(limits, tables.into_keys(), &then)).await
     }
 
-    /// For a few short queries as the user, which wait for no lock. It cannot [recover](Self::recover).
+    /// For a few short queries, which wait for no lock.
     pub async fn begin_briefly(
         pool: &Pool,
         limits: &Limits,
@@ -79,36 +70,41 @@ impl Snapshot {
         tables: impl Iterator<Item = &Arc<Table>>,
     ) -> Result<Snapshot> {
         let tables = BTreeSet::from_iter(tables.map(|table| table.sql_rows()));
-        let then = Session::sql_to_act_as(&identity.role, &identity.claims);
-        let snapshot =
-            Snapshot::open(pool, limits, Some(identity), tables.into_iter(), &then).await?;
-        Ok(Snapshot { acting: Some(identity.role.clone()), ..snapshot })
+        Snapshot::open(pool, limits, Some(identity), &opening(limits, tables, "")).await
     }
 
-    /// In one round trip. `then` runs once the tables are locked.
+    /// One such query as the user, from beginning to end in one round trip. `read` must take all its rows.
+    pub async fn once<T, E: From<anyhow::Error>>(
+        (pool, limits): (&Pool, &Limits),
+        identity: &Identity,
+        tables: impl Iterator<Item = &Arc<Table>>,
+        (sql, encoder): (&str, RowEncoder),
+        read: impl AsyncFnOnce(Rows) -> Result<T, E>,
+    ) -> Result<(T, Visibility), E> {
+        let lease = pool.lease(identity.user()).await?;
+        let tables = BTreeSet::from_iter(tables.map(|table| table.sql_rows()));
+        let acting = Session::sql_to_act_as(&identity.role, &identity.claims);
+        let statements = format!("{}, {acting}; {sql}; rollback", opening(limits, tables, ""));
+        let preamble = match Preamble::of(&lease, &statements, 1).await {
+            Ok(preamble) => preamble,
+            Err(error) => return Err(roll_back(lease).await.err().unwrap_or(error).into()),
+        };
+        let visibility = preamble.value()?.parse()?;
+        let found = read(preamble.rows(&lease, encoder, limits.max_row_bytes)).await?;
+        lease.release();
+        Ok((found, visibility))
+    }
+
     async fn open(
         pool: &Pool,
         &Limits { snapshot_timeout: timeout, max_row_bytes, .. }: &Limits,
         identity: Option<&Arc<Identity>>,
-        tables: impl Iterator<Item = String>,
-        then: &str,
+        opening: &str,
     ) -> Result<Snapshot> {
         let lease = pool.lease(identity.map_or(User::NOBODY, |identity| identity.user())).await?;
-        // The lock comes before the first query, or a rewrite in between would empty the table.
-        let begin = format!(
-            "begin isolation level repeatable read read only; set local lock_timeout = '20ms';
-             lock table {} in access share mode; {then} set local statement_timeout = {};
-             select pg_catalog.pg_current_snapshot()",
-            Vec::from_iter(tables).join(", "),
-            timeout.as_millis(),
-        );
-        let visibility = match lease.last_value(&begin).await {
+        let visibility = match lease.last_value(opening).await {
             Ok(text) => text.parse()?,
-            Err(error) => {
-                lease.run("rollback").await?;
-                lease.release();
-                return Err(error);
-            }
+            Err(error) => return roll_back(lease).await.and(Err(error)),
         };
         let (identity, began) = (identity.cloned(), Instant::now());
         Ok(Snapshot {
@@ -157,8 +153,13 @@ impl Snapshot {
     }
 
     /// Under the user's role, so that Postgres itself applies the policies and the `where`.
-    pub async fn rows(&mut self, view: &View) -> Result<Rows> {
-        self.copy(view.role(), &view.table, view.columns().collect(), &view.condition_sql()).await
+    pub async fn rows(&mut self, view: &View) -> Result<JsonRows> {
+        let sql = selecting(&view.table, view.columns(), &view.condition_sql());
+        let decoder = CopyDecoder::new(catalog::row_encoder(view.columns()));
+        if let Some(acting) = self.switch_to(view.role()) {
+            self.lease.run(&acting).await?;
+        }
+        JsonRows::of(&self.lease, &sql, decoder.within(self.max_row_bytes)).await
     }
 
     /// As the role `reader`, or else as the server's own. `condition` may end in a `LIMIT`.
@@ -168,77 +169,58 @@ impl Snapshot {
         reader: Option<&str>,
         condition: &str,
     ) -> Result<Rows> {
-        let role = reader.unwrap_or("none");
-        self.copy(role, &projection.table, projection.columns().collect(), condition).await
+        let sql = selecting(&projection.table, projection.columns(), condition);
+        self.select(reader.unwrap_or("none"), &sql, catalog::row_encoder(projection.columns()))
+            .await
     }
 
     /// After an error, makes the snapshot usable again.
     pub async fn recover(&mut self) -> Result<()> {
-        match self.acting {
-            Some(_) => self.lease.run("rollback to acting").await,
-            None => Ok(()),
-        }
+        self.acting = None;
+        self.lease.run("rollback to begun").await
     }
 
     /// What it has read stands, even if its connection is lost now.
     pub async fn end(self) {
-        if self.lease.run("rollback").await.is_ok() {
-            self.lease.release();
-        }
-    }
-
-    async fn copy(
-        &mut self,
-        role: &str,
-        table: &Table,
-        columns: Vec<&Column>,
-        condition: &str,
-    ) -> Result<Rows> {
-        let names: Vec<String> =
-            columns.iter().map(|column| escape_identifier(&column.name)).collect();
-        let (names, table, alias) = (names.join(", "), table.sql_rows(), RangeId::MAIN);
-        let select = format!("select {names} from {table} {alias} where {condition}");
-        self.select(role, &select, catalog::row_encoder(columns)).await
+        let _ = roll_back(self.lease).await;
     }
 
     pub async fn select(&mut self, role: &str, sql: &str, encoder: RowEncoder) -> Result<Rows> {
-        if self.acting.as_deref() != Some(role) {
-            let claims = self.identity.as_ref().map_or("{}", |identity| &identity.claims);
-            let (acting, saved) =
-                futures::join!(self.lease.act_as(role, claims), self.lease.run("savepoint acting"));
-            acting.map_err(explain).and(saved)?;
-            self.acting = Some(role.into());
-        }
-        let copy = format!("copy ({sql}) to stdout");
+        let acting = self.switch_to(role);
+        let selects = usize::from(acting.is_some());
+        let preamble =
+            Preamble::of(&self.lease, &(acting.unwrap_or_default() + sql), selects).await?;
+        Ok(preamble.rows(&self.lease, encoder, self.max_row_bytes))
+    }
+
+    /// The statements that must come before a query as this role.
+    fn switch_to(&mut self, role: &str) -> Option<String> {
         self.last_query_began = Instant::now();
-        let lines = Box::pin(self.lease.copy_out(&copy).await.map_err(explain)?);
-        // Only now are the rows of an unfinished earlier `COPY` out of the way.
-        let pace = self.lease.pace();
-        let decoder = CopyDecoder::new(encoder).within(self.max_row_bytes);
-        Ok(Rows { lines, decoder, pace, last_bytes: 0 })
+        let claims = self.identity.as_ref().map_or("{}", |identity| &identity.claims);
+        (self.acting.replace(role.into()).as_deref() != Some(role))
+            .then(|| format!("select {};", Session::sql_to_act_as(role, claims)))
     }
 }
 
-impl Rows {
-    async fn next_line(&mut self) -> Result<Option<Bytes>> {
-        self.pace.used(std::mem::take(&mut self.last_bytes));
-        let line = self.lines.try_next().await.map_err(explain)?;
-        self.last_bytes = line.as_ref().map_or(0, Bytes::len);
-        Ok(line)
-    }
+/// It ends in a `SELECT` of the snapshot. `then` runs once the tables are locked.
+fn opening(limits: &Limits, tables: impl IntoIterator<Item = String>, then: &str) -> String {
+    // The lock comes before the first query, or a rewrite in between would empty the table.
+    format!(
+        "begin isolation level repeatable read read only; set local lock_timeout = '20ms';
+         lock table {} in access share mode; {then} set local statement_timeout = {};
+         savepoint begun; select pg_catalog.pg_current_snapshot()",
+        Vec::from_iter(tables).join(", "),
+        limits.snapshot_timeout.as_millis(),
+    )
+}
 
-    /// The next row's JSON.
-    pub async fn next(&mut self) -> Result<Option<&[u8]>> {
-        let line = self.next_line().await?;
-        let Some(line) = line else { return Ok(None) };
-        let decoder = &mut self.decoder;
-        Ok(Some(off_thread_if_large(line.len(), move || decoder.decode(&line))?))
-    }
+fn selecting<'c>(table: &Table, columns: impl Iterator<Item = &'c Column>, test: &str) -> String {
+    let names = Vec::from_iter(columns.map(|column| escape_identifier(&column.name))).join(", ");
+    format!("select {names} from {} {} where {test}", table.sql_rows(), RangeId::MAIN)
+}
 
-    pub async fn next_row(&mut self) -> Result<Option<Row<'_>>> {
-        let line = self.next_line().await?;
-        line.map(|line| self.decoder.decode_row(&line)).transpose()
-    }
+async fn roll_back(lease: Lease) -> Result<()> {
+    lease.run("rollback").await.map(|()| lease.release())
 }
 
 /// For an error that lies in the query or the data, and so would come again.

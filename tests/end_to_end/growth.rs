@@ -18,12 +18,9 @@ async fn a_subquery_reads_only_the_rows_in_its_range() {
     let request = json!({"subsets": [{"table": "comment", "where": condition}]});
     let mut client = wake.visitor().await.subscribed(request).await;
     let log = db.log();
-    let scan = log.lines().find(|line| {
-        line.contains(r#"from only "public"."issue""#)
-            && line.contains(r#"copy (select "id", "workspace""#)
-    });
-    let query = scan.unwrap().split_once("copy ").unwrap().1.trim_end_matches(" to stdout");
-    assert_eq!(db.value(&format!("select count(*) from {query} found")).await, 9);
+    let scan = log.lines().find(|line| line.contains(r#" from only "public"."issue" r0 "#));
+    let query = scan.unwrap().rsplit_once(" from only ").unwrap().1;
+    assert_eq!(db.value(&format!("select count(*) from {query}")).await, 9);
 
     db.run("update issue set day = '2000-01-20' where id = 50; delete from issue where id = 10")
         .await;

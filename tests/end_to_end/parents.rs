@@ -77,7 +77,7 @@ async fn a_new_parent_takes_the_same_queries_for_any_number_of_users() {
         user.until_heard("first").await;
     }
     // The comments of that issue, the issue itself, and its project.
-    assert!(db.log().matches("copy (select").count() <= 3, "{}", db.log());
+    assert!((1..=3).contains(&db.log().matches(" r0 where ").count()), "{}", db.log());
 }
 
 #[tokio::test]

@@ -31,9 +31,7 @@ fn ids(rows: Vec<Value>) -> Value {
 }
 
 fn reads(db: &Postgres, table: &str) -> usize {
-    let log = db.log();
-    let copies = log.lines().filter(|line| line.contains("copy ("));
-    copies.filter(|line| line.contains(&format!("\"public\".\"{table}\""))).count()
+    db.log().matches(&format!(r#" from only "public"."{table}" r0 "#)).count()
 }
 
 #[tokio::test]
@@ -135,6 +133,22 @@ async fn on_resuming_a_child_reloads_with_its_parent_but_no_parent_with_its_chil
     db.run(&format!("alter policy seated on issue using (id > 1 and {ME} = 'ann')")).await;
     ann.resume().await;
     assert_eq!(ann.resets(), ["access", "access"]);
+}
+
+#[tokio::test]
+async fn it_resumes_with_the_difference_after_a_change_of_access_that_names_no_rows() {
+    let (db, wake) = read_only(&schema()).await;
+    let is_seated = format!("exists (select from seat where person = {ME})");
+    db.run(&format!("alter policy seated on issue using (id > 1 and {is_seated} or id > 2)")).await;
+    let mut ann = wake.member("ann").await.subscribed(screen()).await;
+    ann.reconnect().await;
+    ann.messages.clear();
+    db.run("delete from seat where person = 'ann'").await;
+    ann.resume().await;
+    assert_eq!((ids(ann.ordered("issue")), ann.resets().len()), (json!([3, 4, 5]), 0));
+    let sent = ann.all("SNAPSHOT").into_iter().filter(|it| it["rows"] != json!([]));
+    let sent = sent.map(|it| json!([it["gone"], it["rows"][0]["id"]]));
+    assert_eq!(Value::from_iter(sent), json!([[[{"id": 2}], 5], [[{"id": 2}], 5]]));
 }
 
 #[tokio::test]

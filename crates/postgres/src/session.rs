@@ -217,12 +217,14 @@ impl Session {
         self.rows(Session::ACT_AS, &[Text::of(role), Text::ascii_json(claims)]).await.map(drop)
     }
 
-    /// The same as statements, for a batch of them.
+    /// The same as a list of values to select, for a batch of statements. Unlike `SET`, it leaves the
+    /// claims out of `pg_stat_statements`.
     pub fn sql_to_act_as(role: &str, claims: &str) -> String {
         let claims = escape_literal(&Text::ascii_json(claims).0.unwrap_or_default());
         format!(
-            "set local \"request.jwt.claims\" = {claims}; set local role {};",
-            escape_identifier(role)
+            "pg_catalog.set_config('request.jwt.claims', {claims}, true) is null, \
+             pg_catalog.set_config('role', {}, true)",
+            escape_literal(role)
         )
     }
 

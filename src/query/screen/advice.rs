@@ -1,13 +1,16 @@
 //! Names the index that a slow read lacks.
 
+use crate::digest::identity_of;
 use crate::postgres::Text;
 use crate::query::Queries;
 use crate::screen::Plan;
 use crate::turns::User;
+use anyhow::Context;
 use postgres_protocol::escape::escape_identifier;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+const KEPT_SECONDS: i64 = 2;
 /// Whether the table is small, or has an index that starts with all of `$2`, in any order, and then `$3`.
 const IS_SERVED: &str = "
     select coalesce((select sum(pg_relation_size(relid)) from pg_partition_tree($1::oid)),
@@ -43,12 +46,18 @@ impl Queries {
             return None;
         }
         let first = Text(order.first().map(|term| term.field.name.clone()));
-        let lease = self.lookups.lease(user).await.ok()?;
         let parameters = [Text::of(table.oid.0), Text::array(&equal), first];
-        let begin = "begin; set local lock_timeout = '20ms'";
-        let rows = lease.rows_rolled_back(begin, IS_SERVED, &parameters).await.ok()?;
-        lease.release();
-        if rows.ok()?.first()?.try_get(0).ok()? {
+        let ask = async {
+            let lease = self.lookups.lease(user).await?;
+            let begin = "begin; set local lock_timeout = '20ms'";
+            let rows = lease.rows_rolled_back(begin, IS_SERVED, &parameters).await?;
+            lease.release();
+            anyhow::Ok(rows?.pop().context("no answer")?.try_get(0)?)
+        };
+        // On a busy machine every read is slow, and this must not add to that.
+        let question =
+            identity_of(&(&parameters, jiff::Timestamp::now().as_second() / KEPT_SECONDS));
+        if self.screens.are_served.get_or_insert_async(&question, ask).await.ok()? {
             return None;
         }
         let order = order.iter().map(|term| term.sql(&escape_identifier(&term.field.name)));

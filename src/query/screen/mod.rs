@@ -168,6 +168,9 @@ impl Queries {
         }
         let bytes = parent.map_or(0, |parent| parent.node.cost_bytes());
         let draft = aside(bytes, || Draft::new(plan, Some(base), parents))?;
+        if draft.is_mostly_new() {
+            return Ok(None);
+        }
         let (wants, cuts) = (|row: Row<'_>| draft.takes(row), positions.map(Cut::at));
         let interests = base.interests().map(|interests| interests.cloned().collect());
         let wanted = Wanted { wants: &wants, interests, is_worth_a_scan: false };

@@ -8,12 +8,13 @@ use crate::filter::{Fault, Filter};
 use crate::log::{Cut, Row, RowBuf};
 use crate::offload::{aside, offload};
 use crate::pool::Pool;
+use crate::postgres::Visibility;
 use crate::postgres::value::{Encoding, RowEncoder};
 use crate::protocol::{Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
 use crate::query::{Asker, Queries, QueryError};
 use crate::screen::sql::{self, Answer, Query, Since};
 use crate::screen::{Comparer, Draft, MAX_SPARE_BYTES, Reading, too_many_bytes, too_many_groups};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Rows, Snapshot};
 use std::time::{Duration, Instant};
 
 /// Further behind, one difference for all that has happened since is quicker than a query for each step.
@@ -92,19 +93,26 @@ impl Reader<'_> {
         reading: &Reading,
         at: Lsn,
     ) -> Result<(Answer, Vec<RowBuf>), QueryError> {
-        let (plan, cuts) = (member.plan(), [Cut::at(at), self.open().await?.1.clone()]);
-        let since = match self.queries.are_apart(cuts.each_ref()).await? {
-            true => Box::pin(self.since(member, reading, cuts.each_ref())).await?,
-            false => Since::default(),
-        };
-        let (leading, mut condition) = (member.leading_column(), member.view.condition_sql());
+        let (plan, view, at) = (member.plan(), member.view, Cut::at(at));
+        let (leading, mut condition) = (member.leading_column(), view.condition_sql());
         if let Some((_, test)) = &leading {
             condition = format!("({condition}) and ({test})");
         }
-        let write = || sql::reading(plan, &condition, reading, &since);
-        let (query, began) =
-            (aside(reading.keys() + since.gained.len() + since.lost.len(), write)?, Instant::now());
-        let answer = self.select(member.view, query).await?;
+        let write = |since: &Since| {
+            let bytes = reading.keys() + since.gained.len() + since.lost.len();
+            aside(bytes, || sql::reading(plan, &condition, reading, since))
+        };
+        // Mostly, no row that it reads has changed since the position.
+        if self.is_brief()
+            && let Some((answer, cut)) = self.select_once(view, write(&Since::default())?).await?
+            && self.since(member, reading, [&at, &cut]).await?.is_empty()
+        {
+            return Ok((answer, Vec::new()));
+        }
+        let cut = self.open().await?.1.clone();
+        let since = self.since(member, reading, [&at, &cut]).await?;
+        let (query, began) = (write(&since)?, Instant::now());
+        let answer = self.select(view, query).await?;
         if began.elapsed() > SLOW_READ + SLOW_ROW * answer.rows.len() as u32 {
             self.slow_reads
                 .push(SlowRead { plan: plan.clone(), leading: leading.map(|(column, _)| column) });
@@ -120,15 +128,18 @@ impl Reader<'_> {
         cuts: [&Cut; 2],
     ) -> Result<Since, QueryError> {
         let (Reader { queries, asker, .. }, plan) = (self, member.plan());
+        if !queries.are_apart(cuts).await? {
+            return Ok(Since::default());
+        }
         let mut transition = None;
         if let Some(own) = member.transition {
-            transition = Some(queries.transition(asker, &own.after, cuts, true).await?);
+            transition = Some(Box::pin(queries.transition(asker, &own.after, cuts, true)).await?);
         }
         let onward = Member { transition: transition.as_ref(), ..*member };
         let wants = |row: Row<'_>| reading.covers(plan, row);
         let interests = plan.has_parent().then(Vec::new);
         let wanted = Wanted { wants: &wants, interests, is_worth_a_scan: !asker.is_in_a_hurry() };
-        let rows = queries.signed_rows(asker, &onward, wanted, cuts).await?;
+        let rows = Box::pin(queries.signed_rows(asker, &onward, wanted, cuts)).await?;
         if rows.len() > MAX_ROWS_SINCE {
             return Err(QueryError::TooMuch);
         }
@@ -156,12 +167,9 @@ impl Reader<'_> {
                 return Ok(draft?);
             }
             for (term, values) in questions {
-                let encoder = RowEncoder::new([("rank", &Encoding::Number)]);
-                let sql = sql::ranking(&term, &values)?;
-                let query = Query { sql, encoder, has_groups: false, needed_rows: None };
                 let rank =
                     |row: &RowBuf| str::from_utf8(row.row().values().next()??).ok()?.parse().ok();
-                let ranks = Box::pin(self.select(view, query)).await?;
+                let ranks = Box::pin(self.rank(view, &sql::ranking(&term, &values)?)).await?;
                 let ranks = ranks.rows.iter().map(rank).collect::<Option<Vec<i64>>>();
                 let ranks = ranks.filter(|ranks| ranks.len() == values.len()).ok_or(Fault)?;
                 comparer.answer(term, values.into_iter().zip(ranks));
@@ -169,34 +177,48 @@ impl Reader<'_> {
         }
     }
 
+    async fn rank(&mut self, view: &View, sql: &str) -> Result<Answer, QueryError> {
+        let query = || {
+            let encoder = RowEncoder::new([("rank", &Encoding::Number)]);
+            Query { sql: sql.into(), encoder, has_groups: false, needed_rows: None }
+        };
+        if self.is_brief()
+            && let Some((answer, _)) = self.select_once(view, query()).await?
+        {
+            return Ok(answer);
+        }
+        self.select(view, query()).await
+    }
+
+    /// The stream waits for it, and it has needed no lasting snapshot so far.
+    fn is_brief(&self) -> bool {
+        self.asker.is_in_a_hurry() && self.open.is_none()
+    }
+
+    /// In a snapshot of its own. `None` if it fails, since only a snapshot that stays can tell why.
+    async fn select_once(
+        &self,
+        view: &View,
+        Query { sql, encoder, has_groups, needed_rows }: Query,
+    ) -> Result<Option<(Answer, Cut)>, QueryError> {
+        let Some(identity) = &self.asker.identity else { return Ok(None) };
+        let (settled, room) = (self.before_a_snapshot()?, self.room);
+        let read = async move |rows| collect(rows, has_groups, needed_rows, room).await;
+        let source = (self.pool, &self.queries.limits);
+        match Snapshot::once(source, identity, view.tables(), (&sql, encoder), read).await {
+            Ok((answer, visibility)) => Ok(Some((answer, self.place(settled, &visibility).await?))),
+            Err(QueryError::Failed(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     async fn select(&mut self, view: &View, query: Query) -> Result<Answer, QueryError> {
         self.open().await?;
         // Taken out, so that a query that is given up does not outlive its snapshot.
         let (mut snapshot, cut) = self.open.take().expect("it was just opened");
-        let room = self.room;
         let read = async {
-            let mut rows = snapshot.select(view.role(), &query.sql, query.encoder).await?;
-            let (mut found, mut bytes, mut spare_bytes) = (Answer::default(), 0, 0);
-            while let Some(row) = rows.next_row().await?.map(Row::to_buf) {
-                if query.needed_rows.is_some_and(|needed| found.rows.len() >= needed) {
-                    spare_bytes += row.memory();
-                    found.is_cut = spare_bytes > MAX_SPARE_BYTES;
-                    if found.is_cut {
-                        continue;
-                    }
-                }
-                bytes += row.memory();
-                if bytes > room {
-                    let has_too_many = query.has_groups && found.rows.len() > MAX_GROUPS;
-                    return Err(QueryError::Refused(if has_too_many {
-                        too_many_groups()
-                    } else {
-                        too_many_bytes()
-                    }));
-                }
-                found.rows.push(row);
-            }
-            Ok(found)
+            let rows = snapshot.select(view.role(), &query.sql, query.encoder).await?;
+            collect(rows, query.has_groups, query.needed_rows, self.room).await
         };
         let found = read.await.map_err(|error| explained(error, &snapshot, view))?;
         self.open = Some((snapshot, cut));
@@ -212,11 +234,7 @@ impl Reader<'_> {
 
     async fn begin(&mut self) -> Result<(), QueryError> {
         let Reader { queries, asker, pool, .. } = *self;
-        if asker.is_in_a_hurry() && (self.is_barred || asker.lag > MAX_LAG_TO_READ) {
-            return Err(QueryError::Late);
-        }
-        let (identity, settled) =
-            (asker.identity.as_ref(), queries.source.fanout.head().progress.settled);
+        let (identity, settled) = (asker.identity.as_ref(), self.before_a_snapshot()?);
         let tables = self.subsets.iter().flat_map(|(view, _)| view.tables());
         let snapshot = match identity.filter(|_| asker.is_in_a_hurry()) {
             Some(identity) => {
@@ -224,14 +242,7 @@ impl Reader<'_> {
             }
             None => Snapshot::begin(pool, &queries.limits, identity, tables).await?,
         };
-        let placed =
-            queries.place(settled, &snapshot.visibility).await.and_then(|(cut, catalog)| {
-                let holds = |(view, selection): &(&View, &Selection)| {
-                    view.holds_under(&catalog, selection, view.role())
-                };
-                self.subsets.iter().all(holds).then_some(cut).ok_or(QueryError::Altered)
-            });
-        match placed {
+        match self.place(settled, &snapshot.visibility).await {
             Ok(cut) => self.open = Some((snapshot, cut)),
             Err(error) => {
                 snapshot.end().await;
@@ -240,6 +251,48 @@ impl Reader<'_> {
         }
         Ok(())
     }
+
+    /// The position up to which queries see everything.
+    fn before_a_snapshot(&self) -> Result<Lsn, QueryError> {
+        if self.asker.is_in_a_hurry() && (self.is_barred || self.asker.lag > MAX_LAG_TO_READ) {
+            return Err(QueryError::Late);
+        }
+        Ok(self.queries.source.fanout.head().progress.settled)
+    }
+
+    async fn place(&self, settled: Lsn, visibility: &Visibility) -> Result<Cut, QueryError> {
+        let (cut, catalog) = self.queries.place(settled, visibility).await?;
+        let holds = |(view, selection): &(&View, &Selection)| {
+            view.holds_under(&catalog, selection, view.role())
+        };
+        self.subsets.iter().all(holds).then_some(cut).ok_or(QueryError::Altered)
+    }
+}
+
+async fn collect(
+    mut rows: Rows,
+    has_groups: bool,
+    needed_rows: Option<usize>,
+    room: usize,
+) -> Result<Answer, QueryError> {
+    let (mut found, mut bytes, mut spare_bytes) = (Answer::default(), 0, 0);
+    while let Some(row) = rows.next().await?.map(Row::to_buf) {
+        if needed_rows.is_some_and(|needed| found.rows.len() >= needed) {
+            spare_bytes += row.memory();
+            found.is_cut = spare_bytes > MAX_SPARE_BYTES;
+            if found.is_cut {
+                continue;
+            }
+        }
+        bytes += row.memory();
+        if bytes > room {
+            let has_too_many = has_groups && found.rows.len() > MAX_GROUPS;
+            let refusal = if has_too_many { too_many_groups() } else { too_many_bytes() };
+            return Err(QueryError::Refused(refusal));
+        }
+        found.rows.push(row);
+    }
+    Ok(found)
 }
 
 fn explained(error: QueryError, snapshot: &Snapshot, view: &View) -> QueryError {

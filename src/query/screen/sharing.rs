@@ -21,6 +21,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 const KEPT_SCREENS: usize = 20_000;
+const KEPT_ADVICE: usize = 256;
 /// Of steps, for viewers who are a little behind the first.
 const KEPT_STEP_BYTES: usize = 8 << 20;
 /// A step shares most of its nodes with the one before, but may be the last to hold them.
@@ -37,6 +38,8 @@ pub struct Screens {
     steps: Memo<Arc<[Advanced]>>,
     known: Cache<u128, Arc<Known>>,
     pub(super) placed: Mutex<Option<Placed>>,
+    /// Whether an index serves a read that was slow.
+    pub(super) are_served: Cache<u128, bool>,
 }
 
 #[derive(Default)]
@@ -57,6 +60,7 @@ impl Default for Screens {
             steps: Memo::with_room_for((KEPT_STEP_BYTES / ROW_BYTES) as u64, weight),
             known: Cache::new(KEPT_SCREENS),
             placed: Mutex::default(),
+            are_served: Cache::new(KEPT_ADVICE),
         }
     }
 }

@@ -14,19 +14,17 @@ pub fn check(input: &[u8]) {
     let encoder = || RowEncoder::new(columns.iter().map(|(name, it)| (name.as_str(), it)));
     let mut decoder = CopyDecoder::new(encoder());
 
-    let for_clients = decoder.decode(rest).ok().map(<[u8]>::to_vec);
-    let for_filters = decoder.decode_row(rest).ok();
-    assert_eq!(for_clients, for_filters.map(Row::to_json));
-    if let Some(row) = for_filters {
-        assert!(is_one_line_of_json(&row.to_json()));
-        assert_eq!(row.fields().count(), columns.len());
-        assert!(row.fields().all(|field| is_one_line_of_json(&[b"{", field, b"}"].concat())));
-    }
+    assert!(decoder.decode(rest).ok().is_none_or(is_one_line_of_json));
 
     let values = rest.split(|byte| *byte == b'|').map(|value| (value != b"-").then_some(value));
     let mut logged = Vec::new();
     let streamed = Row::write(&encoder(), values.clone(), &mut logged).ok();
-    let streamed = streamed.map(|()| Row::read(&mut logged.as_slice()).unwrap().to_json());
+    let streamed = streamed.map(|()| Row::read(&mut logged.as_slice()).unwrap());
+    if let Some(row) = streamed {
+        assert_eq!(row.fields().count(), columns.len());
+        assert!(row.fields().all(|field| is_one_line_of_json(&[b"{", field, b"}"].concat())));
+    }
+    let streamed = streamed.map(Row::to_json);
     let mut line = Vec::from_iter(values.map(field)).join(&b'\t');
     line.push(b'\n');
     assert_eq!(
