@@ -44,7 +44,10 @@ pub enum Stage {
     },
     /// It has had a `RESET`, and no rows since.
     Emptied,
-    Loading,
+    /// Its rows are those of this position, while the connection goes on.
+    Loading {
+        from: Lsn,
+    },
     Live,
 }
 
@@ -99,7 +102,7 @@ impl Cache {
         for subset in self.user.subsets {
             let was_unfinished = matches!(
                 self.stages.get(subset.id),
-                Some(Stage::Loading | Stage::Emptied | Stage::CutOff)
+                Some(Stage::Loading { .. } | Stage::Emptied | Stage::CutOff)
             );
             let stage = match self.handles.contains_key(subset.id) {
                 true => Stage::Resuming { from: self.position },
@@ -176,7 +179,11 @@ impl Cache {
 
     fn start_loading(&mut self, subset: &'static str) -> &mut Rows {
         self.handles.remove(subset);
-        self.stages.insert(subset, Stage::Loading);
+        let from = match self.stages[subset] {
+            Stage::Resuming { from } | Stage::Loading { from } => from,
+            _ => self.position,
+        };
+        self.stages.insert(subset, Stage::Loading { from });
         self.loading.extend(self.live.remove_entry(subset));
         self.loading.get_mut(subset).expect("a SNAPSHOT amends rows that the client does not have")
     }

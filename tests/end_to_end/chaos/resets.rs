@@ -82,15 +82,16 @@ impl Spent {
                 return self.cause_of_expiry(from, ready.lsn, oracle, losses);
             }
             // The log was cut back after the difference had been announced.
-            ("expired", Stage::Loading) if !matches!(subset.shape, Shape::Plain) => {
-                return self.cause_of_expiry(reset.position, ready.lsn, oracle, losses);
+            ("expired", Stage::Loading { from }) if !matches!(subset.shape, Shape::Plain) => {
+                return self.cause_of_expiry(from, ready.lsn, oracle, losses);
             }
             _ => {}
         }
         let unspent = self.migrations_up_to + 1..=ready.lsn;
         let mut migrations = oracle.migrations.iter().filter(|it| unspent.contains(&it.lsn));
         // A screen loads as one, so a subset that is half loaded starts over with its fellow.
-        let is_repeated = matches!(reset.stage, Stage::Loading) && reset.reason == self.last_reason;
+        let is_repeated =
+            matches!(reset.stage, Stage::Loading { .. }) && reset.reason == self.last_reason;
         let fellows = ready.user.subsets.iter().filter_map(|child| match child.shape {
             Shape::TopOf(parent, _) if child.id == reset.subset => Some(parent.table),
             Shape::TopOf(parent, _) if parent.id == reset.subset => Some(child.table),
@@ -138,7 +139,9 @@ fn calls_for(migration: &Migration, table: &str, reset: &Reset) -> bool {
         (reason, _) if migration.table != table => reason == "access" && bears_on(migration, table),
         (reason, Alteration::Policy) => reason == "access",
         // That is how a subset that is loading is emptied.
-        ("new", Alteration::Truncate) => matches!(reset.stage, Stage::Emptied | Stage::Loading),
+        ("new", Alteration::Truncate) => {
+            matches!(reset.stage, Stage::Emptied | Stage::Loading { .. })
+        }
         (reason, _) => reason == "schema",
     }
 }
