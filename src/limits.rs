@@ -62,6 +62,15 @@ pub struct Limits {
     /// Reading one subset's rows from Postgres
     #[arg(long, value_name = "TIME", env = "PGWAKE_SNAPSHOT_TIMEOUT", default_value = "1m", value_parser = time)]
     pub snapshot_timeout: Duration,
+    /// Queries of views, functions and other queried subsets that run at once, each on a connection to Postgres
+    #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_QUERIES", default_value = "4", value_parser = count)]
+    pub max_queries: usize,
+    /// One such query
+    #[arg(long, value_name = "TIME", env = "PGWAKE_QUERY_TIMEOUT", default_value = "10s", value_parser = time)]
+    pub query_timeout: Duration,
+    /// Rows that one such query gives
+    #[arg(long, value_name = "COUNT", env = "PGWAKE_MAX_QUERIED_ROWS", default_value = "100000", value_parser = count)]
+    pub max_queried_rows: usize,
     /// Waiting for a turn to write, or to read a snapshot
     #[arg(long, value_name = "TIME", env = "PGWAKE_QUEUE_TIMEOUT", default_value = "20s", value_parser = time)]
     pub queue_timeout: Duration,

@@ -30,8 +30,8 @@ update only event set n = :counter where id = lpad(:client_id, 32, '0')::uuid re
 \startpipeline
 set constraints all immediate;
 set local role to default;
-select 1 / (cardinality(:oids::oid[]) = (select count(*) from pg_constraint
-                                         where conrelid = any ((select :oids::oid[])::oid[]) and contype = 'p')
+select 1 / (cardinality(:oids::oid[]) = (select count(distinct indrelid) from pg_index
+                                         where indrelid = any ((select :oids::oid[])::oid[]) and indisprimary)
         and cardinality(:oids::oid[]) = (select count(*) from pg_trigger
                                          where tgrelid = any ((select :oids::oid[])::oid[]) and tgname = 'zz_pgwake_stamp'
                                            and tgenabled in ('A', 'O')))::int;

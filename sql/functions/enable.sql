@@ -108,11 +108,16 @@ begin
     on conflict (relation) do update set membership = excluded.membership;
 end $$;
 
-create or replace function pgwake.enable(target regclass, writable boolean default false, exposed boolean default true)
+create or replace function pgwake.enable(
+    target regclass, writable boolean default false, exposed boolean default true, key text[] default null)
 returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s'
 set client_min_messages = warning as $$
 declare
-    obstacle text := pgwake.obstacle(target);
+    obstacle text := pgwake.why_unpublished(target);
+    primary_key name[] := nullif(pgwake.index_columns(pgwake.key_index(target, null)), '{}');
+    own_key name[] := pgwake.checked_key(
+        format('%s', target), key, (select entry.key from pgwake.enabled entry where mark = pgwake.mark_of(target)),
+        array(select attname from pg_attribute where attrelid = target and attnum > 0 and not attisdropped));
     version_column name;
     version_type regtype := coalesce(
         (select min(atttypid) from pg_attribute where attrelid = target and attname in ('curTxnId', 'prvTxnId')),
@@ -121,8 +126,28 @@ declare
     own_mark name;
     step text;
 begin
+    if key <> '{}' and not (primary_key @> own_key and primary_key <@ own_key) then
+        raise exception 'table % has a primary key, so it takes no other', target using errcode = 'invalid_parameter_value';
+    end if;
+    own_key := case when primary_key is null then coalesce(
+        own_key, nullif(pgwake.index_columns((select min(index) from pgwake.candidate_keys(target) index)), '{}')) end;
+
     if obstacle is not null then
-        raise exception 'table % %', target, obstacle using errcode = 'object_not_in_prerequisite_state';
+        if (select relkind not in ('r', 'p', 'v', 'm', 'f') or relispartition or relpersistence = 't'
+                   or relnamespace = 'pgwake'::regnamespace or oid < 16384 from pg_class where oid = target) then
+            raise exception '% %', target, obstacle using errcode = 'object_not_in_prerequisite_state';
+        elsif writable or not exposed then
+            raise exception '% can be neither writable nor hidden, since it %', target, obstacle
+                using errcode = 'object_not_in_prerequisite_state';
+        end if;
+        perform pgwake.disable(target) where pgwake.mark_of(target) in (select mark from pgwake.enabled);
+        perform pgwake.enable_by_name(target, coalesce(key, own_key::text[]));
+        return;
+    end if;
+    obstacle := pgwake.why_unstreamed(target, own_key);
+    if writable and obstacle is not null then
+        raise exception 'table % cannot be writable, since it %', target, obstacle
+            using errcode = 'object_not_in_prerequisite_state';
     end if;
 
     perform pgwake.set_full_identity(target);
@@ -162,9 +187,14 @@ begin
     perform pgwake.publish(target);
 
     perform pgwake.forget_dropped();
-    insert into pgwake.enabled as entry (relation, writable, exposed, mark) values (target, writable, exposed, own_mark)
-    on conflict (mark) do update set relation = target, writable = excluded.writable, exposed = excluded.exposed
-    where (entry.relation, entry.writable, entry.exposed) <> (target, excluded.writable, excluded.exposed);
+    delete from pgwake.named entry where not is_function and pgwake.object_of(entry) = target;
+    insert into pgwake.enabled as entry (relation, writable, exposed, mark, key, is_queried)
+    values (target, writable, exposed, own_mark, own_key, obstacle is not null)
+    on conflict (mark) do update
+    set relation = target, writable = excluded.writable, exposed = excluded.exposed, key = excluded.key,
+        is_queried = excluded.is_queried
+    where (entry.relation, entry.writable, entry.exposed, entry.key, entry.is_queried)
+          is distinct from (target, excluded.writable, excluded.exposed, excluded.key, excluded.is_queried);
 end $$;
 
 -- Leaves the replica identity, which others may rely on, and the version columns with their trigger:
@@ -172,6 +202,7 @@ end $$;
 create or replace function pgwake.disable(target regclass)
 returns void language plpgsql set search_path = pg_catalog set lock_timeout = '5s' as $$
 begin
+    delete from pgwake.named entry where not is_function and pgwake.object_of(entry) = target;
     delete from pgwake.enabled where mark in (select unnest(pgwake.marks_of(target)));
     if found then
         perform pgwake.unpublish(target);

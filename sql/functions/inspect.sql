@@ -49,30 +49,50 @@ begin
                           where tgrelid = part and tgname = 'zz_pgwake_stamp' and tgenabled in ('A', 'O')));
 end $$;
 
--- Why a table cannot be followed exactly, or null if it can.
-create or replace function pgwake.obstacle(target regclass) returns text
+-- The key columns of an index, in its order.
+create or replace function pgwake.index_columns(index oid) returns name[]
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    return array(select attname from pg_index cross join unnest(indkey[0:indnkeyatts - 1]) with ordinality part (number, place)
+                 join pg_attribute on (attrelid, attnum) = (indrelid, number)
+                 where indexrelid = index order by place);
+end $$;
+
+-- The unique indexes that could be the table's primary key.
+create or replace function pgwake.candidate_keys(target oid) returns setof oid
+language sql stable set search_path = pg_catalog as $$
+    select indexrelid from pg_index
+    where indrelid = target and indisunique and indimmediate and indisvalid and indpred is null and indexprs is null
+      and not exists (select from pg_attribute
+                      where attrelid = target and attnum = any (indkey[0:indnkeyatts - 1]) and not attnotnull)
+$$;
+
+-- That of the primary key, or else one on just the columns of `key`.
+create or replace function pgwake.key_index(target oid, key name[]) returns oid
+language plpgsql stable set search_path = pg_catalog as $$
+begin
+    return coalesce(
+        (select indexrelid from pg_index where indrelid = target and indisprimary),
+        (select min(index) from pgwake.candidate_keys(target) index, pgwake.index_columns(index) columns
+         where columns @> key and columns <@ key));
+end $$;
+
+-- Why a table cannot be in the publication, or null if it can.
+create or replace function pgwake.why_unpublished(target regclass) returns text
 language plpgsql stable set search_path = pg_catalog as $$
 begin
     return case
-        when c.relkind not in ('r', 'p') then 'is not a table; enable the tables that it reads'
         when c.relnamespace = 'pgwake'::regnamespace or c.oid < 16384 then 'is internal'
+        when c.relkind in ('v', 'm') then 'is a view'
+        when c.relkind not in ('r', 'p', 'f') then 'is neither a table nor a view'
         when c.relispartition then format('is a partition; enable %s instead', pg_partition_root(c.oid))
         when exists (select from pg_class part where part.oid = any (array(select pgwake.parts(c.oid)))
                      and (part.relpersistence <> 'p' or part.relkind = 'f'))
             then 'is unlogged, temporary or partly foreign, so its changes are not in the WAL; '
                  'make it an ordinary logged table'
-        when heir.oid is not null
-            then format('has INHERITS children, such as %s, whose rows a SELECT gives but its stream lacks; '
-                        'disable it if it is enabled, and enable its children and subscribe to those, '
-                        'or make it a partitioned table', heir.oid::regclass)
-        when k.oid is null then 'has no primary key; add one'
-        when k.condeferrable then 'has a deferrable primary key; make it not deferrable'
         when exists (select from pg_attribute where attrelid = c.oid and attgenerated = 'v' and not attisdropped)
             then 'has a virtual generated column, with which Postgres refuses updates to a '
                  'published table; drop the column, and add it again with STORED'
-        when current_setting('server_version_num')::integer < 180000 and exists (
-            select from pg_attribute where attrelid = c.oid and attnum = any (k.conkey) and attgenerated <> '')
-            then 'has a generated column in its primary key, which Postgres streams only from version 18'
         else (select format('is in the publication %I, which has a column list or leaves out generated columns, so '
                             'Postgres would refuse updates under REPLICA IDENTITY FULL; publish every column there', name)
               from pg_class part, pgwake.other_publications(part.oid)
@@ -83,12 +103,32 @@ begin
                     select from pgwake.former_identities where mark = (select pgwake.mark_of(part.oid))) end
               order by name limit 1)
     end
-    from pg_class c left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
+    from pg_class c where c.oid = target;
+end $$;
+
+-- Why the changes of a published table do not tell its rows, or null if they do.
+create or replace function pgwake.why_unstreamed(target regclass, key name[]) returns text
+language plpgsql stable set search_path = pg_catalog as $$
+declare
+    index oid := pgwake.key_index(target, key);
     -- Only its own session sees the rows of a temporary one.
-    cross join lateral (
-        select min(inhrelid) filter (where (select relpersistence <> 't' from pg_class where oid = inhrelid)) as oid
-        from pg_inherits where inhparent = c.oid and c.relkind = 'r') heir
-    where c.oid = target;
+    heir regclass := (select min(inhrelid) from pg_inherits join pg_class on oid = inhrelid
+                      where inhparent = target and not relispartition and relpersistence <> 't');
+begin
+    return case
+        when heir is not null
+            then format('has INHERITS children, such as %s, whose rows a SELECT gives but its stream lacks; '
+                        'enable its children and subscribe to those, or make it a partitioned table', heir)
+        when index is null and key is not null
+            then 'has no primary key, and no unique index on its key with NOT NULL columns; add either'
+        when index is null then 'has no primary key; add one'
+        when not (select indimmediate from pg_index where indexrelid = index)
+            then 'has a deferrable primary key; make it not deferrable'
+        when current_setting('server_version_num')::integer < 180000 and exists (
+            select from pg_attribute
+            where attrelid = target and attgenerated <> '' and attname = any (pgwake.index_columns(index)))
+            then 'has a generated column in its primary key, which Postgres streams only from version 18'
+    end;
 end $$;
 
 -- Changes whenever the publication's settings do. Null unless they are what pgwake needs.

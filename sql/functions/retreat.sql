@@ -50,7 +50,7 @@ language sql stable set search_path = pg_catalog as $$
     -- followed, the server mends the identity or the publication instead.
     select format('select pgwake.unpublish(%s)', relation::oid), null::oid,
            format('table %s %s. Until then it is out of the publication pgwake, so that your updates and deletes work',
-                  relation, pgwake.obstacle(relation))
+                  relation, coalesce(pgwake.why_unpublished(relation), pgwake.why_unstreamed(relation, key)))
     from pgwake.enabled
     where relation = pgwake.marked(mark) and case
         when pgwake.membership(relation) is null or exists (
@@ -59,7 +59,8 @@ language sql stable set search_path = pg_catalog as $$
               and (relreplident <> 'f'
                    or exists (select from pg_attribute
                               where attrelid = part.oid and attgenerated = 'v' and not attisdropped)))
-        then pgwake.is_published(relation) and pgwake.obstacle(relation) is not null end
+        then pgwake.is_published(relation) and (pgwake.why_unpublished(relation) is not null
+                 or not is_queried and pgwake.why_unstreamed(relation, key) is not null) end
     union all
     -- Also for tables that were disabled or detached since.
     select format('select pgwake.restore_identity(%s)', c.oid), c.oid,

@@ -51,6 +51,11 @@ impl Signer {
         Signer { history, epochs: Arc::new(epochs), key: hmac::Key::new(hmac::HMAC_SHA256, key) }
     }
 
+    /// Of a row's JSON. It is the same on every instance, and no one else can make two sums of these agree.
+    pub fn digest_of(&self, row: &[u8]) -> u64 {
+        hmac::sign(&self.key, &[b"row", row].concat()).as_ref().get_u64()
+    }
+
     /// The history and the epoch.
     pub fn identity(&self) -> (HistoryId, u64) {
         (self.history, self.epochs.current)

@@ -39,7 +39,7 @@ impl TokenRoles {
 }
 
 /// A dot leads into an object, unless a claim has it in its name, as Auth0's URLs do.
-fn find<'a>(object: &'a str, path: &str) -> Option<&'a str> {
+pub(super) fn find<'a>(object: &'a str, path: &str) -> Option<&'a str> {
     let members: HashMap<String, &RawValue> = serde_json::from_str(object).ok()?;
     if let Some(value) = members.get(path) {
         return Some(value.get());

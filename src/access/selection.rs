@@ -1,11 +1,13 @@
 //! What a subset asks for, apart from its id and its position.
 
+use crate::catalog::Table;
 use crate::filter::{Condition, MAX_NESTING, Texts};
 use crate::limits::Limits;
 use crate::offload::JSON_BYTES_PER_BYTE;
-use crate::protocol::{Code, ProtocolError, Subset, SubsetId, TableName};
+use crate::protocol::{Code, MAX_PARAMS_BYTES, ProtocolError, Subset, SubsetId, TableName};
 use crate::screen::Clauses;
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// A selection without a `where` costs about as much as this much SQL.
@@ -13,6 +15,7 @@ const SELECTION_BYTES: usize = 16;
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Selection {
+    /// Or a view's name, or with `args` a function's.
     pub table: TableName,
     pub condition: Option<Condition>,
     pub columns: Option<Texts>,
@@ -23,6 +26,9 @@ pub struct Selection {
     pub clauses: Option<Box<Clauses>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parent: Option<Parent>,
+    /// The JSON of each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub args: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -51,10 +57,12 @@ impl Selection {
                 "a window, related rows and totals need `snapshot`, and cannot be replayed",
             ));
         }
+        let (table, args) = source_of(subset)?;
         Ok(Selection {
             clauses,
+            args,
             parent: subset.parent.clone().map(|id| Parent { id, selection: None, digest: 0 }),
-            table: subset.table.clone(),
+            table,
             condition,
             columns: subset
                 .columns
@@ -82,6 +90,8 @@ impl Selection {
     pub fn text_bytes(&self) -> usize {
         let condition = self.condition.as_ref();
         SELECTION_BYTES
+            + self.args.iter().flatten().map(|(_, json)| json.len()).sum::<usize>()
+                / JSON_BYTES_PER_BYTE
             + self.clauses.as_ref().map_or(0, |clauses| clauses.text_bytes())
             + condition.map_or(0, |condition| condition.sql.len() + condition.params.bytes())
             + self
@@ -91,8 +101,16 @@ impl Selection {
     }
 
     pub fn whole(table: TableName) -> Selection {
-        let (clauses, parent) = (None, None);
-        Selection { table, condition: None, columns: None, with_rows: true, clauses, parent }
+        let (clauses, parent, args) = (None, None, None);
+        Selection { table, condition: None, columns: None, with_rows: true, clauses, parent, args }
+    }
+
+    /// All of a table, a view or a function, the last without any of its arguments.
+    pub fn of_any(source: &Table) -> Selection {
+        Selection {
+            args: source.function().map(|_| BTreeMap::new()),
+            ..Selection::whole(source.name())
+        }
     }
 
     pub fn parents(&self) -> Option<&Arc<Selection>> {
@@ -115,9 +133,30 @@ impl Selection {
                 .parents()
                 .zip(other.parents())
                 .is_none_or(|(own, others)| own.is_a_window_onto(others));
-        (&self.table, &self.condition, &self.columns)
-            == (&other.table, &other.condition, &other.columns)
+        (&self.table, &self.args, &self.condition, &self.columns)
+            == (&other.table, &other.args, &other.condition, &other.columns)
             && clauses(self) == clauses(other)
             && has_its_parent
+    }
+}
+
+fn source_of(
+    subset: &Subset,
+) -> Result<(TableName, Option<BTreeMap<String, String>>), ProtocolError> {
+    let invalid = |why: &str| Err(Code::Invalid.because(why));
+    let args =
+        || subset.args.iter().flatten().map(|(name, json)| (name.clone(), json.get().to_owned()));
+    let bytes: usize =
+        subset.args.iter().flatten().map(|(name, json)| name.len() + json.get().len()).sum();
+    match (&subset.function, subset.table.is_empty()) {
+        (None, true) | (Some(_), false) => {
+            invalid("a subset needs either a `table` or a `function`")
+        }
+        (None, false) if subset.args.is_some() => invalid("`args` needs a `function`"),
+        (None, false) => Ok((subset.table.clone(), None)),
+        (Some(_), true) if bytes > MAX_PARAMS_BYTES => {
+            Err(Code::TooLarge.because(format!("`args` have at most {MAX_PARAMS_BYTES} bytes")))
+        }
+        (Some(function), true) => Ok((function.clone(), Some(args().collect()))),
     }
 }

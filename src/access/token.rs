@@ -1,6 +1,7 @@
 //! From a token, or the lack of one, to a role and claims.
 
-use super::{TokenRoles, Verifier};
+use super::{ClaimSetting, TokenRoles, Verifier};
+use crate::postgres::{Actor, Setting};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::{Result, ensure};
@@ -10,17 +11,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Identity {
     pub role: String,
     /// JSON, for `request.jwt.claims`.
     pub claims: String,
+    /// One for each `--claim-setting`.
+    pub settings: Vec<Setting>,
     pub subject: Option<serde_json::Value>,
     pub expires: Option<SystemTime>,
     pub may_replay: bool,
 }
 
 impl Identity {
+    pub fn actor(&self) -> Actor<'_> {
+        Actor { role: &self.role, claims: &self.claims, settings: &self.settings }
+    }
+
     /// `None` if it never expires.
     pub fn time_left(&self) -> Option<std::time::Duration> {
         Some(self.expires?.duration_since(SystemTime::now()).unwrap_or_default())
@@ -38,7 +45,8 @@ impl Identity {
             claims.retain(|name, _| !["exp", "iat", "nbf", "jti"].contains(&name.as_str()));
             serde_json::to_string(&claims).ok()
         };
-        lasting(self).is_some_and(|own| Some(own) == lasting(earlier))
+        self.settings == earlier.settings
+            && lasting(self).is_some_and(|own| Some(own) == lasting(earlier))
     }
 
     pub fn has_expired(&self) -> bool {
@@ -55,6 +63,7 @@ pub struct Gate {
     token_roles: TokenRoles,
     replay_roles: Vec<String>,
     verifier: Option<Verifier>,
+    settings: Vec<ClaimSetting>,
 }
 
 impl Gate {
@@ -77,7 +86,7 @@ impl Gate {
             "say who may connect: --anon-role ROLE for clients without a token, \
              or --role ROLE with --jwks-url URL or --jwt-secret SECRET for those with one"
         );
-        let gate = Gate { anon_role, token_roles, replay_roles, verifier };
+        let gate = Gate { anon_role, token_roles, replay_roles, verifier, settings: Vec::new() };
         for role in &gate.replay_roles {
             ensure!(
                 gate.roles().contains(role),
@@ -85,6 +94,17 @@ impl Gate {
             );
         }
         Ok(gate)
+    }
+
+    pub fn with_settings(self, settings: Vec<ClaimSetting>) -> Result<Gate> {
+        for (place, setting) in settings.iter().enumerate() {
+            let (name, earlier) = (setting.name(), &settings[..place]);
+            ensure!(
+                earlier.iter().all(|it| it.name() != name),
+                "--claim-setting names {name} twice"
+            );
+        }
+        Ok(Gate { settings, ..self })
     }
 
     /// Every role that a connection can have.
@@ -113,7 +133,9 @@ impl Gate {
             .map_err(|_| refuse("the token has its sub or exp claim twice"))?;
         let role = self.token_roles.pick(&claims)?;
         let lifetime = Duration::try_from_secs_f64(known.exp).ok();
+        let settings = self.settings.iter().map(|setting| setting.under(&claims));
         Ok(Arc::new(Identity {
+            settings: settings.collect::<Result<_, _>>()?,
             claims,
             subject: known.sub,
             expires: lifetime.and_then(|lifetime| SystemTime::UNIX_EPOCH.checked_add(lifetime)),
@@ -126,6 +148,7 @@ impl Gate {
         Identity {
             role: role.clone(),
             claims: "{}".into(),
+            settings: self.settings.iter().flat_map(|setting| setting.under("{}")).collect(),
             subject: None,
             expires: None,
             may_replay,

@@ -1,14 +1,15 @@
 //! What one role gets of one table.
 
 use super::Selection;
+use super::source::{as_queried, enabled_table, source, whole_source};
 use crate::catalog::{
     CURRENT_VERSION, Catalog, Column, DefaultValue, PREVIOUS_VERSION, SchemaObjects, Table,
 };
 use crate::digest::short_digest_of;
-use crate::filter::{Rule, Texts};
+use crate::filter::{Delegated, Rule, Texts};
 use crate::offload::aside;
-use crate::protocol::{Code, ForeignKey, ProtocolError, TableName};
-use crate::screen::{Columns, Parent, Plan};
+use crate::protocol::{Code, ForeignKey, ProtocolError};
+use crate::screen::{Clauses, Columns, Parent, Plan};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -26,9 +27,11 @@ pub struct View {
     pub fingerprint: Fingerprint,
     /// Positions in the table. `None` for whole rows, whatever columns they have.
     shown: Option<Vec<usize>>,
-    /// `None` for every row.
+    /// `None` for every row, and where it is queried.
     pub rule: Option<Arc<Rule>>,
-    /// For a subset of a screen.
+    /// Its `where`, if it is queried.
+    pub delegated: Option<Arc<Delegated>>,
+    /// For a subset of a screen, and for one that is queried.
     pub plan: Option<Arc<Plan>>,
     /// Digests of the rule's two parts.
     pub policy: u64,
@@ -37,44 +40,48 @@ pub struct View {
     role: String,
 }
 
-/// The table, if it is offered to clients and the role may use its schema.
-pub fn enabled_table<'a>(
-    catalog: &'a Catalog,
-    name: &TableName,
-    role: &str,
-) -> Result<&'a Arc<Table>, ProtocolError> {
-    let is_offered = |table: &&Arc<Table>| {
-        table.exposed && table.grants.get(role).is_some_and(|grant| grant.may_use_schema)
-    };
-    catalog.named(name).filter(is_offered).ok_or_else(|| name.forbidden_to(role))
-}
-
-/// Those of an enabled table.
-pub fn nameable_columns<'a>(
-    catalog: &'a Catalog,
-    name: &TableName,
-    role: &'a str,
-) -> Result<Columns<'a>, ProtocolError> {
-    let table = enabled_table(catalog, name, role)?;
-    let grant = Some(&table.grants[role]).filter(|grant| grant.may_read_any());
-    Ok(Columns { catalog, table, role, grant: grant.ok_or_else(|| name.forbidden_to(role))? })
-}
-
 fn plan_of(
     own: Columns<'_>,
-    selection: &Selection,
+    (selection, clauses): (&Selection, &Clauses),
     shown: &[usize],
-) -> Result<Option<Arc<Plan>>, ProtocolError> {
-    let Some(clauses) = &selection.clauses else { return Ok(None) };
-    let parent = selection.parents().and_then(|parent| {
-        let clauses = parent.clauses.as_ref()?;
-        Some(
-            nameable_columns(own.catalog, &parent.table, own.role)
-                .map(|columns| Parent { columns, clauses }),
-        )
+) -> Result<Arc<Plan>, ProtocolError> {
+    let parent = selection.parents().and_then(|parent| Some((parent, parent.clauses.as_deref()?)));
+    let table =
+        parent.map(|(parent, _)| whole_source(own.catalog, parent, own.role)).transpose()?;
+    let parent = parent.zip(table.as_ref()).map(|((_, clauses), table)| Parent {
+        columns: Columns::of(own.catalog, table, own.role),
+        clauses,
     });
     let shown = Vec::from_iter(shown.iter().map(|&index| own.table.columns[index].name.as_str()));
-    Ok(Some(Plan::bind(own, clauses, parent.transpose()?.as_ref(), &shown)?.into()))
+    Ok(Plan::bind(own, clauses, parent.as_ref(), &shown)?.into())
+}
+
+fn queriable(
+    catalog: &Catalog,
+    selection: &Selection,
+    role: &str,
+) -> Result<Arc<Table>, ProtocolError> {
+    let table = whole_source(catalog, selection, role)?;
+    // Any other obstacle is for the server or the table's owner to mend.
+    if table.querying.is_none() {
+        table.require_followable()?;
+    }
+    if let Some(name) = table.key.iter().find(|name| table.column(name).is_none()) {
+        return Err(Code::Unsupported.because(format!(
+            "\"{}\" has lost the column \"{name}\" of its key; enable it again with another",
+            selection.table
+        )));
+    }
+    Ok(table)
+}
+
+fn require_assumable(catalog: &Catalog, role: &str) -> Result<(), ProtocolError> {
+    if catalog.library.roles.get(role).is_some_and(|role| !role.is_assumable) {
+        return Err(Code::Forbidden.because(format!(
+            "the role that pgwake logs in as may not act as \"{role}\"; grant it that role"
+        )));
+    }
+    Ok(())
 }
 
 fn state_of(column: &Column) -> (&str, u32, &str) {
@@ -82,15 +89,70 @@ fn state_of(column: &Column) -> (&str, u32, &str) {
 }
 
 impl View {
+    /// Streamed if that may work, and else queried.
+    pub fn any(
+        catalog: &Arc<Catalog>,
+        selection: &Selection,
+        role: &str,
+    ) -> Result<View, ProtocolError> {
+        View::new(catalog, selection, role).or_else(|refusal| {
+            let lacks_columns =
+                source(catalog, selection, role).is_ok_and(|it| !it.unstreamed_columns.is_empty());
+            match selection.with_rows && (refusal.code == Code::Unsupported || lacks_columns) {
+                true => View::queried(catalog, selection, role),
+                false => Err(refusal),
+            }
+        })
+    }
+
+    pub fn queried(
+        catalog: &Arc<Catalog>,
+        selection: &Selection,
+        role: &str,
+    ) -> Result<View, ProtocolError> {
+        let table = queriable(catalog, selection, role)?;
+        require_assumable(catalog, role)?;
+        let bind = || Delegated::bind(catalog, &table, role, selection.condition.as_ref());
+        let delegated = aside(selection.text_bytes(), bind)?;
+        let (table, plain) =
+            (as_queried(table, (selection, role), &delegated)?, Clauses::default());
+        let clauses = selection.clauses.as_deref().unwrap_or(&plain);
+        let mut view = View::of_table(catalog, &table, (selection, Some(clauses)), role)?;
+        // After a change to any of this, it may be possible to stream it.
+        let policies = table.grants[role].policies.iter().flatten().map(|it| (it.oid, &it.version));
+        let is_bound =
+            aside(selection.text_bytes(), || View::new(catalog, selection, role).is_ok());
+        view.policy = short_digest_of(&(Vec::from_iter(policies), is_bound));
+        view.fingerprint.access ^= view.policy;
+        Ok(View { delegated: Some(delegated.into()), ..view })
+    }
+
+    /// Only the columns that the role gets of a table, a view or a function, however it is followed.
+    pub fn described(
+        catalog: &Arc<Catalog>,
+        source: &Table,
+        role: &str,
+    ) -> Result<View, ProtocolError> {
+        let selection = Selection::of_any(source);
+        View::of_table(catalog, &queriable(catalog, &selection, role)?, (&selection, None), role)
+    }
+
+    /// A streamed one.
     pub fn new(
         catalog: &Arc<Catalog>,
         selection: &Selection,
         role: &str,
     ) -> Result<View, ProtocolError> {
         let mut view = View::of_columns(catalog, selection, role)?;
-        if catalog.library.roles.get(role).is_some_and(|role| !role.is_assumable) {
-            return Err(Code::Forbidden.because(format!(
-                "the role that pgwake logs in as may not act as \"{role}\"; grant it that role"
+        require_assumable(catalog, role)?;
+        let has_all = selection.with_rows && selection.columns.is_none() && !view.has_totals();
+        let mut lacking = view.table.unstreamed_columns.iter().filter(|_| has_all);
+        if let Some(column) = lacking.find(|column| view.table.grants[role].may_read(&column.name))
+        {
+            return Err(Code::Unsupported.because(format!(
+                "table \"{}\" has the generated column \"{}\", which Postgres streams only from \
+                 version 18; leave it out with `columns`",
+                selection.table, column.name
             )));
         }
         let bind = || Rule::bind(catalog, &view.table, role, selection.condition.as_ref());
@@ -115,13 +177,38 @@ impl View {
     ) -> Result<View, ProtocolError> {
         match self.is_under(catalog, role) {
             true => Ok(self.clone()),
+            false => self.alike(catalog, selection, role),
+        }
+    }
+
+    /// Another view, which is queried if this one is.
+    pub fn alike(
+        &self,
+        catalog: &Arc<Catalog>,
+        selection: &Selection,
+        role: &str,
+    ) -> Result<View, ProtocolError> {
+        match self.is_queried() {
+            true => View::queried(catalog, selection, role),
             false => View::new(catalog, selection, role),
         }
     }
 
+    /// Of the client's `where` and `args`.
+    pub fn memory_bytes(&self) -> usize {
+        match &self.delegated {
+            Some(delegated) => delegated.sql.len() + self.table.sql_rows().len(),
+            None => self.rule.as_ref().map_or(0, |rule| rule.memory_bytes()),
+        }
+    }
+
+    pub fn is_queried(&self) -> bool {
+        self.delegated.is_some()
+    }
+
     pub fn holds_under(&self, catalog: &Arc<Catalog>, selection: &Selection, role: &str) -> bool {
         self.is_under(catalog, role)
-            || View::new(catalog, selection, role).is_ok_and(|now| now.is_equivalent_to(self))
+            || self.alike(catalog, selection, role).is_ok_and(|now| now.is_equivalent_to(self))
     }
 
     pub fn is_under(&self, catalog: &Arc<Catalog>, role: &str) -> bool {
@@ -138,9 +225,18 @@ impl View {
         selection: &Selection,
         role: &str,
     ) -> Result<View, ProtocolError> {
-        let own @ Columns { table, grant, .. } = nameable_columns(catalog, &selection.table, role)?;
+        let table = source(catalog, selection, role)?;
         table.require_followable()?;
+        View::of_table(catalog, table, (selection, selection.clauses.as_deref()), role)
+    }
 
+    fn of_table(
+        catalog: &Arc<Catalog>,
+        table: &Arc<Table>,
+        (selection, clauses): (&Selection, Option<&Clauses>),
+        role: &str,
+    ) -> Result<View, ProtocolError> {
+        let own @ Columns { grant, .. } = Columns::of(catalog, table, role);
         let named = selection.columns.iter().flat_map(Texts::iter);
         let is_missing = |name: &&str| table.column(name).is_none() || !grant.may_read(name);
         let missing_key = table.key.iter().map(String::as_str).find(|name| !grant.may_read(name));
@@ -166,7 +262,7 @@ impl View {
         let (mut shown, withheld): (Vec<usize>, Vec<usize>) = (0..table.columns.len())
             .filter(|&index| is_wanted(&table.columns[index]))
             .partition(|&index| grant.may_read(&table.columns[index].name));
-        let plan = plan_of(own, selection, &shown)?;
+        let plan = clauses.map(|clauses| plan_of(own, (selection, clauses), &shown)).transpose()?;
         if let Some(plan) = &plan {
             shown = plan.projection.positions().collect();
         }
@@ -190,6 +286,7 @@ impl View {
             fingerprint,
             shown: (!is_whole).then_some(shown),
             rule: None,
+            delegated: None,
             plan,
             policy: 0,
             condition: 0,
@@ -257,7 +354,10 @@ impl View {
     /// Its `where`, for a query under its role.
     pub fn condition_sql(&self) -> String {
         let condition = self.rule.as_ref().and_then(|rule| rule.condition.as_ref());
-        condition.map_or("true".into(), |condition| condition.sql())
+        match &self.delegated {
+            Some(delegated) => delegated.sql.clone(),
+            None => condition.map_or("true".into(), |condition| condition.sql()),
+        }
     }
 
     pub fn role(&self) -> &str {
@@ -286,7 +386,10 @@ impl View {
     }
 
     pub fn is_writable(&self) -> bool {
-        !self.has_totals() && self.table.writable && self.table.grants[&self.role].may_write
+        !self.has_totals()
+            && self.table.writable
+            && self.table.obstacle.is_none()
+            && self.table.grants[&self.role].may_write
     }
 
     /// Those of which the role can see both ends.

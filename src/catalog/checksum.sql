@@ -1,6 +1,8 @@
--- $1: the types that the enabled tables use. The last column changes whenever a row that the other
+-- $1: the types that the enabled tables use. The last column but one changes whenever a row that the other
 -- queries here depend on does, at a fraction of their cost.
 with enabled as (select array(select relation::oid from pgwake.enabled) as oids),
+named as (select array(select oid from pg_class where relname = any (array(select name from pgwake.named))
+                       and relpersistence <> 't') as oids),
 -- Tables that still have pgwake's replica identity or trigger.
 disabled as (select array(select stxrelid from pg_statistic_ext where stxnamespace = 'pgwake'::regnamespace
                           except select relation from pgwake.enabled except select inhrelid from pg_inherits) as oids),
@@ -15,9 +17,21 @@ select
     (select history from pgwake.installation),
     (select pgwake.era(lineage) from pgwake.installation),
     array(select slot_name::text from pg_replication_slots where active and database = current_database()),
-    concat(count(*), ' ', sum(hashtextextended(version, 0)))
+    concat(count(*), ' ', sum(hashtextextended(version, 0))),
+    -- What else a query may depend on.
+    (select concat(count(*), ' ', sum(hashtextextended(xmin::text, 0))) from (
+        select xmin from pg_class where oid >= 16384 and relpersistence <> 't'
+        union all select xmin from pg_rewrite where oid >= 16384
+        union all select xmin from pg_attribute
+            where attrelid = any (array(select ev_class from pg_rewrite where oid >= 16384)) and attacl is not null
+    ) versions)
 from (
     select concat(relation::oid, ' ', xmin) from pgwake.enabled
+    union all select xmin::text from pgwake.named
+    union all select concat(oid, ' ', xmin) from pg_class where oid = any ((select oids from named)::oid[])
+    union all select xmin::text from pg_attribute where attnum > 0 and attrelid = any ((select oids from named)::oid[])
+    union all select concat(oid, ' ', xmin) from pg_class where oid = any (array(
+        select indexrelid from pg_index where indrelid = any ((select oids from enabled)::oid[]) and indisunique and indisvalid))
     union all select xmin::text from pgwake.partitions
     union all select xmin::text from pgwake.joins
     union all select xmin::text from pgwake.roles

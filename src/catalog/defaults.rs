@@ -52,7 +52,7 @@ impl Defaults {
     /// The columns must have their encodings.
     pub fn fill_in(&self, table: &mut Table, library: &SchemaObjects) {
         let Some(entries) = self.0.get(&table.oid) else { return };
-        for column in &mut table.columns {
+        for column in table.columns.iter_mut().chain(&mut table.unstreamed_columns) {
             let Some(entry) = entries.iter().find(|entry| entry.column == column.name) else {
                 continue;
             };

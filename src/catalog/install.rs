@@ -11,6 +11,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../../sql/migrations/0002_records.sql"),
     include_str!("../../sql/migrations/0003_instances.sql"),
     include_str!("../../sql/migrations/0004_marks.sql"),
+    include_str!("../../sql/migrations/0005_queried.sql"),
 ];
 /// Run after any migration. So a change to one of these needs a new migration, even an empty one.
 const DEFINITIONS: &[&str] = &[
@@ -18,6 +19,7 @@ const DEFINITIONS: &[&str] = &[
     include_str!("../../sql/functions/marks.sql"),
     include_str!("../../sql/functions/inspect.sql"),
     include_str!("../../sql/functions/partitions.sql"),
+    include_str!("../../sql/functions/named.sql"),
     include_str!("../../sql/functions/enable.sql"),
     include_str!("../../sql/functions/retreat.sql"),
 ];
@@ -26,7 +28,8 @@ select pgwake.hand_over(stxname) from pg_statistic_ext join pg_namespace n on n.
 where nspname = 'pgwake' and stxowner <> nspowner and pg_has_role(stxowner, 'usage');
 select pgwake.enable(relation, writable, exposed)
 from pgwake.enabled
-where relation = pgwake.marked(mark) and pgwake.obstacle(relation) is null and not pgwake.has_joined(relation);
+where relation = pgwake.marked(mark) and pgwake.why_unpublished(relation) is null
+  and (is_queried or pgwake.why_unstreamed(relation, key) is null) and not pgwake.has_joined(relation);
 ";
 pub(super) const PUBLICATION: &str = include_str!("../../sql/publication.sql");
 

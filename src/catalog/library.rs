@@ -26,6 +26,9 @@ pub struct SchemaObjects {
     pub casts: Vec<(u32, u32)>,
     /// Likewise: name, left and right.
     pub operators: Vec<(String, u32, u32)>,
+    /// The schema of each extension that a `where` may use.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub extensions: BTreeMap<String, String>,
     /// It is a mix of two that were read, for a time in between.
     #[serde(default)]
     pub is_interim: bool,
@@ -122,6 +125,18 @@ pub struct Builtin {
 impl Collation {
     pub const DEFAULT: u32 = 100;
     pub const C: u32 = 950;
+
+    /// One of Postgres's own, of which only the name is known.
+    pub fn built_in(name: &str) -> Collation {
+        Collation {
+            oid: 0,
+            schema: "pg_catalog".into(),
+            name: name.into(),
+            is_deterministic: true,
+            orders_by_bytes: false,
+            folds_only_ascii: false,
+        }
+    }
 }
 
 impl SchemaObjects {

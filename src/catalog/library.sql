@@ -54,6 +54,8 @@ select json_build_object(
                or collname in ('default', 'C', 'POSIX', 'ucs_basic', 'unicode', 'und-x-icu', 'pg_c_utf8')
                or collname = any ($2::name[])
                or c.oid in (select attcollation from pg_attribute join pgwake.enabled on relation = attrelid)
+               or c.oid in (select attcollation from pgwake.named entry
+                            join pg_attribute on attrelid = pgwake.object_of(entry) and not is_function)
                or c.oid in (select typcollation from pg_type where oid >= 16384))
         order by c.oid),
     'routines', array(
@@ -98,6 +100,9 @@ select json_build_object(
           -- An extension's, such as intarray's, agree with Postgres's own wherever they give an answer.
           and not exists (select from pg_depend where classid = o.tableoid and objid = o.oid and deptype = 'e')
         order by oid),
+    'extensions', (select coalesce(json_object_agg(extname, nspname), '{}')
+                   from pg_extension join pg_namespace n on n.oid = extnamespace
+                   where extname in ('citext', 'pg_trgm', 'unaccent')),
     'builtins', (
         select coalesce(json_object_agg(proname, entry), '{}')
         from (select proname, json_build_object(

@@ -6,6 +6,7 @@
 mod defaults;
 pub mod install;
 mod library;
+mod queried;
 mod read;
 mod repairs;
 mod rule_check;
@@ -14,6 +15,7 @@ mod sources;
 mod watcher;
 
 pub use library::{Builtin, Collation, Parameter, Role, Routine, SchemaObjects, UserType};
+pub use queried::{Function, Input, Named, Querying, SourceKind};
 pub use read::{describe_columns, read_once};
 pub use rule_check::RuleCheck;
 pub use rule_rows::RuleRow;
@@ -30,13 +32,17 @@ use std::sync::Arc;
 pub const CURRENT_VERSION: &str = "curTxnId";
 pub const PREVIOUS_VERSION: &str = "prvTxnId";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct TableOid(pub u32);
 
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub struct Catalog {
     pub library: Arc<SchemaObjects>,
+    /// Only a reading has them. Queries go by the latest one, and never by the log's catalog.
+    pub by_name: Arc<Named>,
     tables: BTreeMap<TableOid, Arc<Table>>,
     names: HashMap<TableName, TableOid>,
 }
@@ -45,18 +51,26 @@ pub struct Catalog {
 struct Stored {
     tables: Vec<Arc<Table>>,
     library: Arc<SchemaObjects>,
+    #[serde(default, skip_serializing_if = "Named::is_empty")]
+    by_name: Arc<Named>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub oid: TableOid,
     pub schema: String,
     pub relation: String,
     pub columns: Vec<Arc<Column>>,
+    /// Generated ones, before Postgres 18.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unstreamed_columns: Vec<Arc<Column>>,
     pub key: Vec<String>,
+    /// The unique index that stands in for a primary key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_index: Option<u32>,
     /// For each key column, its index's equality as SQL.
     pub key_operators: Vec<String>,
-    /// The primary key's name in the table and in each partition.
+    /// The name of the key's index in the table and in each partition.
     pub key_constraints: Vec<String>,
     /// Tables whose updates can change a row's key here, through foreign keys.
     pub key_follows: Vec<TableOid>,
@@ -72,8 +86,10 @@ pub struct Table {
     pub has_heirs: bool,
     /// Row security applies even to the role that the server logs in as.
     pub restricts_server: bool,
-    /// Why the table cannot be followed exactly, worded to follow its name.
+    /// Why the table cannot be streamed, worded to follow its name.
     pub obstacle: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub querying: Option<Querying>,
     /// Changes whenever the table may have been out of the stream for a while.
     pub enrolment: String,
     /// Changes whenever DDL may have added or removed rows, which the stream does not report.
@@ -106,7 +122,7 @@ pub struct Partition {
 }
 
 /// Hashes of the catalog rows that decide who may read a table.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     /// Changes whenever one of them is written.
     pub version: i64,
@@ -195,7 +211,7 @@ impl Catalog {
     ) -> Catalog {
         let tables: BTreeMap<_, _> = tables.into_iter().map(|table| (table.oid, table)).collect();
         let names = tables.values().map(|table| (table.name(), table.oid)).collect();
-        Catalog { library, tables, names }
+        Catalog { library, by_name: Arc::default(), tables, names }
     }
 
     pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
@@ -233,14 +249,14 @@ impl Catalog {
 }
 
 impl From<Stored> for Catalog {
-    fn from(Stored { tables, library }: Stored) -> Catalog {
-        Catalog::new(tables, library)
+    fn from(Stored { tables, library, by_name }: Stored) -> Catalog {
+        Catalog { by_name, ..Catalog::new(tables, library) }
     }
 }
 
 impl From<Catalog> for Stored {
-    fn from(Catalog { tables, library, .. }: Catalog) -> Stored {
-        Stored { tables: tables.into_values().collect(), library }
+    fn from(Catalog { tables, library, by_name, .. }: Catalog) -> Stored {
+        Stored { tables: tables.into_values().collect(), library, by_name }
     }
 }
 
@@ -253,9 +269,13 @@ impl Table {
         format!("{}.{}", escape_identifier(&self.schema), escape_identifier(&self.relation))
     }
 
-    /// Names the rows that the stream covers: partitions, but no `INHERITS` children.
+    /// Names the rows that the stream covers, which are no `INHERITS` children's, or else all of them.
     pub fn sql_rows(&self) -> String {
-        format!("{}{}", if self.partitioned { "" } else { "only " }, self.sql_name())
+        match &self.querying {
+            Some(Querying { from: Some(from), .. }) => from.clone(),
+            None if !self.partitioned => format!("only {}", self.sql_name()),
+            _ => self.sql_name(),
+        }
     }
 
     /// Its own and every column's.
@@ -265,9 +285,9 @@ impl Table {
     }
 
     pub fn require_followable(&self) -> Result<(), ProtocolError> {
-        let refuse =
-            |why| Err(Code::Unsupported.because(format!("table \"{}\" {why}", self.name())));
-        self.obstacle.as_ref().map_or(Ok(()), refuse)
+        let Some(why) = &self.obstacle else { return Ok(()) };
+        let noun = if self.kind() == SourceKind::Table { "table " } else { "" };
+        Err(Code::Unsupported.because(format!("{noun}\"{}\" {why}", self.name())))
     }
 
     /// For a table that is enabled as writable but is not `writable`: what it lacks, and the cure.

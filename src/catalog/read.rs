@@ -1,10 +1,12 @@
 //! Reads the catalog from Postgres.
 
 use super::defaults::{Defaults, encode_missing};
+use super::queried::{self, Named};
 use super::repairs::Repair;
 use super::rule_rows::RuleRows;
 use super::sources::Sources;
 use super::{Catalog, Column, Table};
+use crate::digest::short_digest_of;
 use crate::postgres::value::Encoding;
 use crate::postgres::{Session, Text, Visibility, explain};
 use crate::protocol::{HistoryId, Lsn};
@@ -39,6 +41,8 @@ pub struct Moment {
     pub flushed: Lsn,
     pub inserted: Lsn,
     pub time: jiff::Timestamp,
+    /// Changes with any DDL that may change the answer to a query, also outside the catalog.
+    pub ddl: u64,
     pub server: Server,
 }
 
@@ -127,6 +131,7 @@ impl Reader {
             flushed: text(1)?.parse()?,
             inserted: text(2)?.parse()?,
             time: jiff::Timestamp::from_microsecond(text(3)?.parse()?)?,
+            ddl: short_digest_of(&(text(8)?, text(9)?)),
             server,
         };
         Ok((moment, text(8)?.to_owned()))
@@ -145,8 +150,19 @@ impl Reader {
         let roles: Vec<&String> = library.roles.keys().collect();
         let row = self.session.query_one(&self.tables_query, &[&roles]).await.map_err(explain)?;
         let entries: Vec<Entry> = serde_json::from_str(row.try_get(0)?)?;
-        let columns = entries.iter().flat_map(|entry| &entry.table.columns);
-        let oids: Vec<u32> = columns.map(|column| column.type_oid).collect();
+        let row = self.session.row(include_str!("named.sql"), &[Text::array(&roles)]).await?;
+        let named: Vec<queried::Entry> = serde_json::from_str(row.try_get(0)?)?;
+        let mut named = Vec::from_iter(named.into_iter().map(Table::from));
+        let sql = "select array(select prorettype from pg_proc where oid = any ($1::oid[]))";
+        let functions = || named.iter().filter_map(Table::function);
+        let oids = [Text::array(functions().map(|function| function.oid))];
+        let mut oids: Vec<u32> = self.session.row(sql, &oids).await?.try_get(0)?;
+        oids.extend(functions().flat_map(|it| &it.parameters).map(|input| input.type_oid));
+        for table in entries.iter().map(|entry| &entry.table).chain(&named) {
+            oids.extend(
+                table.columns.iter().chain(&table.unstreamed_columns).map(|it| it.type_oid),
+            );
+        }
         let row = self.session.query_one(&self.types_query, &[&oids]).await.map_err(explain)?;
         let types = Types(serde_json::from_str(row.try_get(0)?)?);
         self.used_types = types.0.keys().copied().collect();
@@ -166,14 +182,7 @@ impl Reader {
         }
         let mut tables = Vec::new();
         for Entry { mut table, repairs, .. } in entries {
-            for column in &mut table.columns {
-                let column = Arc::make_mut(column);
-                column.encoding = types.encoding(column.type_oid);
-                column.base_type = types.base_type(column.type_oid);
-                column.is_composite = types.is_composite(column.type_oid);
-                encode_missing(column);
-                types.push_revision(column.type_oid, &mut column.revision);
-            }
+            types.describe(&mut table);
             defaults.fill_in(&mut table, &library);
             for policy in table.grants.values_mut().flat_map(|grant| &mut grant.policies).flatten()
             {
@@ -184,7 +193,9 @@ impl Reader {
             self.repairs.extend(repairs);
         }
         rule_rows.move_to_roles(&mut library);
-        let catalog = Catalog::new(tables, Arc::new(library));
+        let mut catalog = Catalog::new(tables, Arc::new(library));
+        named.iter_mut().for_each(|table| types.describe(table));
+        catalog.by_name = Named::of(named, &catalog).into();
         if catalog != *self.catalog {
             self.catalog = Arc::new(catalog.sharing(&self.catalog));
         }
@@ -250,6 +261,21 @@ struct TypeEntry {
 }
 
 impl Types {
+    fn describe(&self, table: &mut Table) {
+        for column in table.columns.iter_mut().chain(&mut table.unstreamed_columns) {
+            let column = Arc::make_mut(column);
+            column.encoding = self.encoding(column.type_oid);
+            column.base_type = self.base_type(column.type_oid);
+            column.is_composite = self.is_composite(column.type_oid);
+            encode_missing(column);
+            self.push_revision(column.type_oid, &mut column.revision);
+        }
+        let function = table.querying.iter_mut().flat_map(|querying| &mut querying.function);
+        for input in function.flat_map(|function| &mut function.parameters) {
+            input.encoding = self.encoding(input.type_oid);
+        }
+    }
+
     fn encoding(&self, oid: u32) -> Encoding {
         match self.0.get(&oid) {
             Some(TypeEntry { base: Some(base), .. }) => self.encoding(*base),

@@ -6,9 +6,8 @@ from (
         n.nspname as schema,
         c.relname as relation,
         attributes.columns,
-        array(select attname from unnest(k.conkey) with ordinality part (attnum, place)
-              join pg_attribute a on a.attrelid = c.oid and a.attnum = part.attnum
-              order by place) as key,
+        case when k.indexrelid is null then coalesce(e.key, '{}') else pgwake.index_columns(k.indexrelid) end as key,
+        case when not k.indisprimary then k.indexrelid::bigint end as key_index,
         -- A temporal key has a GiST index, whose strategies mean other things.
         array(select coalesce((select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname)
                                from pg_opclass class
@@ -17,13 +16,13 @@ from (
                                            and amoplefttype = opcintype and amoprighttype = opcintype
                                join pg_operator o on o.oid = amopopr
                                where class.oid = part.class), '=')
-              from pg_index i cross join unnest(i.indclass::oid[]) with ordinality part (class, place)
-              where i.indexrelid = k.conindid order by place) as key_operators,
-        array(select conname from pg_constraint
-              where contype = 'p' and conrelid = any (parts.oids || c.oid) order by 1) as key_constraints,
+              from unnest(k.indclass::oid[]) with ordinality part (class, place) order by place) as key_operators,
+        array(select relname from pg_class
+              where oid = any (array(select pgwake.parts(k.indexrelid))) order by 1) as key_constraints,
         array(with recursive parent (oid) as (
                   select confrelid from pg_constraint f
-                  where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd') and f.conkey && k.conkey
+                  where f.conrelid = c.oid and f.confupdtype in ('c', 'n', 'd')
+                    and f.conkey && k.indkey[0:k.indnkeyatts - 1]
                   union
                   select confrelid from parent join pg_constraint f
                       on f.conrelid = parent.oid and f.confupdtype in ('c', 'n', 'd'))
@@ -47,23 +46,13 @@ from (
         e.exposed,
         c.relkind <> 'p' and exists (select from pg_inherits where inhparent = c.oid) as has_heirs,
         row_security_active(c.oid) as restricts_server,
-        coalesce(lasting.obstacle, case
-            when publication.version is null or member.oid is null
-                then 'is no longer published; run `pgwake init`'
-            when member.prqual is not null or member.prattrs is not null
-                then 'is published only in part; a running server mends that if it can, as does `pgwake enable`'
-            when not pgwake.has_joined(c.oid)
-                then 'may have a writer that began before the publication was edited; '
-                     'once that ends, a running server or `pgwake init` takes the table up again'
-            when c.relreplident <> 'f'
-                then 'has lost REPLICA IDENTITY FULL; a running server mends that if it can, as does `pgwake enable`'
-            when current_setting('server_version_num')::integer <@ '{[150000,150006),[160000,160002)}'::int4multirange
-                 and exists (select from pg_attribute where attrelid = any (parts.oids || c.oid) and atthasmissing)
-                then 'has a column that was added with a default, whose prior values Postgres reports as null '
-                     'before 15.6 and 16.2; update Postgres, or run VACUUM FULL on the table'
-            when not has_table_privilege(c.oid, 'select')
-                then format('cannot be read by %I, which pgwake logs in as; make that role its owner', current_user)
-        end) as obstacle,
+        coalesce(lasting.obstacle, unstreamed.obstacle, passing.obstacle) as obstacle,
+        case when coalesce(lasting.obstacle, unstreamed.obstacle) is not null then json_build_object(
+            'kind', 'table',
+            'is_logged', coalesce(lasting.obstacle, passing.obstacle) is null,
+            'is_chosen', e.is_queried,
+            'has_unique_key', k.indexrelid is not null and (c.relkind = 'p' or not c.relhassubclass)) end as querying,
+        attributes.unstreamed_columns,
         concat_ws(' ', e.enrolment, c.oid, member.oid, publication.version) as enrolment,
         case c.relkind when 'p' then pgwake.partitions_revision(c.oid) else '' end as revision,
         c.relfilenode::bigint as storage,
@@ -128,10 +117,12 @@ from (
     -- Of a bare comparison, the planner would expect that few entries pass it.
     join pg_class c on c.oid = e.relation and coalesce(e.relation = pgwake.marked(e.mark), false)
     join pg_namespace n on n.oid = c.relnamespace
-    left join pg_constraint k on k.conrelid = c.oid and k.contype = 'p'
+    cross join pgwake.key_index(c.oid, e.key) chosen (index)
+    left join pg_index k on k.indexrelid = chosen.index
     left join pg_publication_rel member
         on member.prrelid = c.oid and member.prpubid = (select oid from pg_publication where pubname = 'pgwake')
-    cross join pgwake.obstacle(c.oid) lasting (obstacle)
+    cross join pgwake.why_unpublished(c.oid) lasting (obstacle)
+    cross join pgwake.why_unstreamed(c.oid, e.key) unstreamed (obstacle)
     -- pgwake itself took it out of the publication.
     cross join lateral (
         select member.oid is null and not exists (select from pgwake.joins where relation = c.oid) as is_made) retreat
@@ -161,26 +152,32 @@ from (
         where c.relkind = 'p' and part.oid = any (array(select pgwake.parts(c.oid)))
     ) parts
     cross join lateral (
+        select case
+            when publication.version is null or member.oid is null
+                then 'is no longer published; run `pgwake init`'
+            when member.prqual is not null or member.prattrs is not null
+                then 'is published only in part; a running server mends that if it can, as does `pgwake enable`'
+            when not pgwake.has_joined(c.oid)
+                then 'may have a writer that began before the publication was edited; '
+                     'once that ends, a running server or `pgwake init` takes the table up again'
+            when c.relreplident <> 'f'
+                then 'has lost REPLICA IDENTITY FULL; a running server mends that if it can, as does `pgwake enable`'
+            when current_setting('server_version_num')::integer <@ '{[150000,150006),[160000,160002)}'::int4multirange
+                 and exists (select from pg_attribute where attrelid = any (parts.oids || c.oid) and atthasmissing)
+                then 'has a column that was added with a default, whose prior values Postgres reports as null '
+                     'before 15.6 and 16.2; update Postgres, or run VACUUM FULL on the table'
+            when not has_table_privilege(c.oid, 'select')
+                then format('cannot be read by %I, which pgwake logs in as; make that role its owner', current_user)
+        end offset 0
+    ) passing (obstacle)
+    cross join lateral (
         select
-            coalesce(json_agg(json_build_object(
-                'name', attname,
-                'type_oid', atttypid::bigint,
-                'type_modifier', atttypmod,
-                'type_name', format_type(atttypid, atttypmod),
-                'encoding', 'text', -- set from types.sql
-                'is_composite', false, -- likewise
-                'collation', attcollation::bigint,
-                -- Its xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
-                'revision', concat(attnum, ':', a.xmin),
-                'missing', case when not missing.is_everywhere then '"other"'
-                                when missing.value is not null then json_build_object('constant', missing.value) end,
-                'nullable', not attnotnull,
-                'generated', attgenerated <> '' or attidentity = 'a',
-                'cascades', coalesce(attnum = any (followed.attnums), false)) order by attnum), '[]') as columns,
-            string_agg(a.xmin::text, ' ' order by attnum) filter (where attacl is not null) as grant_versions,
+            coalesce(json_agg(described.entry order by attnum) filter (where is_streamed), '[]') as columns,
+            coalesce(json_agg(described.entry order by attnum) filter (where not is_streamed), '[]') as unstreamed_columns,
+            string_agg(a.xmin::text, ' ' order by attnum) filter (where attacl is not null and is_streamed) as grant_versions,
             string_agg(row(attname, atttypid, atttypmod, attnotnull,
                            array(select item::text from unnest(attacl) item order by 1))::text,
-                       ' ' order by attnum) filter (where attacl is not null) as grants,
+                       ' ' order by attnum) filter (where attacl is not null and is_streamed) as grants,
             count(*) filter (where attname in ('curTxnId', 'prvTxnId')) as versions
         from pg_attribute a
         -- What ADD COLUMN gave the rows that were there. Each partition keeps its own record of that.
@@ -204,7 +201,23 @@ from (
             where stored.attname = a.attname
               and stored.attrelid = any (case c.relkind when 'p' then parts.leaves else array[c.oid] end)
         ) missing
+        cross join lateral (
+            select attgenerated = '' or current_setting('server_version_num')::integer >= 180000, json_build_object(
+                'name', attname,
+                'type_oid', atttypid::bigint,
+                'type_modifier', atttypmod,
+                'type_name', format_type(atttypid, atttypmod),
+                'encoding', 'text', -- set from types.sql
+                'is_composite', false, -- likewise
+                'collation', attcollation::bigint,
+                -- Its xmin also tells of a rewrite by ALTER COLUMN TYPE, and VACUUM FULL leaves it alone.
+                'revision', concat(attnum, ':', a.xmin),
+                'missing', case when not missing.is_everywhere then '"other"'
+                                when missing.value is not null then json_build_object('constant', missing.value) end,
+                'nullable', not attnotnull,
+                'generated', attgenerated <> '' or attidentity = 'a',
+                'cascades', coalesce(attnum = any (followed.attnums), false))
+        ) described (is_streamed, entry)
         where attrelid = c.oid and attnum > 0 and not attisdropped
-          and (attgenerated = '' or current_setting('server_version_num')::integer >= 180000)
     ) attributes
 ) entry

@@ -45,7 +45,11 @@ pub struct CatalogSnapshot {
     pub flushed: Lsn,
     /// By Postgres's clock.
     pub time: jiff::Timestamp,
-    /// When that was, by this machine's.
+    /// Changes with any DDL that may change the answer to a query, also outside the catalog.
+    pub ddl: u64,
+    /// It has all that was committed before this moment.
+    pub asked: Instant,
+    /// When `time` was, by this machine's clock.
     taken: Instant,
     pub server: Server,
 }
@@ -63,6 +67,7 @@ type Reply = oneshot::Sender<Result<Arc<CatalogSnapshot>, String>>;
 pub struct Watcher {
     requests: mpsc::Sender<Reply>,
     latest: watch::Receiver<Arc<CatalogSnapshot>>,
+    migrations: watch::Sender<()>,
     failures: Arc<AtomicU32>,
     retries_repairs: Arc<AtomicBool>,
 }
@@ -85,8 +90,9 @@ impl Watcher {
         let (publisher, latest) = watch::channel(poller.read(None, true).await?);
         let (requests, inbox) = mpsc::channel(1024);
         let failures = Arc::<AtomicU32>::default();
-        tokio::spawn(poller.run(inbox, publisher, failures.clone()));
-        Ok(Watcher { requests, latest, failures, retries_repairs })
+        let migrations = watch::Sender::new(());
+        tokio::spawn(poller.run(inbox, (publisher, migrations.clone()), failures.clone()));
+        Ok(Watcher { requests, latest, migrations, failures, retries_repairs })
     }
 
     /// Where many instances waited for a lock in turn, the application would never get past them.
@@ -105,6 +111,11 @@ impl Watcher {
 
     pub fn readings(&self) -> watch::Receiver<Arc<CatalogSnapshot>> {
         self.latest.clone()
+    }
+
+    /// Changes once the latest reading has another catalog, or another `ddl`.
+    pub fn migrations(&self) -> watch::Receiver<()> {
+        self.migrations.subscribe()
     }
 
     /// A reading that begins after this call.
@@ -151,7 +162,7 @@ impl Poller {
     async fn run(
         mut self,
         mut inbox: mpsc::Receiver<Reply>,
-        publisher: watch::Sender<Arc<CatalogSnapshot>>,
+        (publisher, migrations): (watch::Sender<Arc<CatalogSnapshot>>, watch::Sender<()>),
         failures: Arc<AtomicU32>,
     ) {
         let mut waiting = Vec::new();
@@ -168,6 +179,9 @@ impl Poller {
                 Ok(reading) => {
                     failures.store(0, Ordering::Relaxed);
                     publisher.send_replace(reading.clone());
+                    migrations.send_if_modified(|()| {
+                        (reading.ddl, reading.digest) != (previous.ddl, previous.digest)
+                    });
                 }
                 Err(message) => {
                     let before = failures.fetch_add(weight, Ordering::Relaxed);
@@ -188,6 +202,7 @@ impl Poller {
         requested: bool,
     ) -> Result<Arc<CatalogSnapshot>> {
         let earlier = previous.map(|previous| previous.catalog.clone()).unwrap_or_default();
+        let asked = Instant::now();
         let must_leave = self.is_shutting_down.swap(false, Ordering::Relaxed);
         // Put back only after success, so that a connection in doubt is never used again.
         let kept = self.reader.take().filter(|reader| !reader.session.is_closed() && !must_leave);
@@ -231,6 +246,8 @@ impl Poller {
             lsn,
             flushed: seen.flushed,
             time: seen.time,
+            ddl: seen.ddl,
+            asked,
             taken: Instant::now(),
             server: seen.server,
         }))

@@ -1,6 +1,6 @@
 use super::{DatabaseOption, say};
 use crate::postgres::{Session, Text, explain, sqlstate};
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::BoolishValueParser;
 use tokio_postgres::error::SqlState;
 
@@ -17,10 +17,10 @@ const ALL_TABLES: &str = "
 #[command(after_help = "Clients get only what Postgres grants to their role.\n\
     In a migration, the same is: SELECT pgwake.enable('todo', writable => true)")]
 pub struct Options {
-    /// Tables, such as todo or sales.Order
+    /// Tables, views or functions, such as todo, sales.Order or "search(text)"
     #[arg(value_name = "TABLE")]
     tables: Vec<String>,
-    /// Every table in the database; lists those that it has to skip
+    /// Every table in the database, but no view or function; lists those that it has to skip
     #[arg(long, env = "PGWAKE_ALL", value_parser = BoolishValueParser::new())]
     all: bool,
     /// Let clients write; adds the columns "curTxnId" and "prvTxnId" and a trigger that keeps them
@@ -29,6 +29,9 @@ pub struct Options {
     /// Follow the tables without offering them to clients
     #[arg(long, env = "PGWAKE_HIDDEN", value_parser = BoolishValueParser::new())]
     hidden: bool,
+    /// The columns that tell its rows apart, where it has no primary key
+    #[arg(long, value_name = "COLUMN", value_delimiter = ',', conflicts_with = "all")]
+    key: Vec<String>,
     #[command(flatten)]
     database: DatabaseOption,
 }
@@ -46,10 +49,19 @@ pub async fn run(options: Options) -> Result<()> {
     session.run("begin").await?;
     let mut reports = Vec::new();
     for name in &options.tables {
-        reports.push(
-            enable(&session, &resolve(&session, name).await?, options.writable, options.hidden)
-                .await?,
-        );
+        let key = match options.key.as_slice() {
+            [] => Text(None),
+            columns => Text::array(columns.iter().map(|column| column.trim())),
+        };
+        reports.push(match resolve(&session, name).await? {
+            Target::Relation(table) => enable(&session, &table, (options.writable, options.hidden), key).await?,
+            Target::Function(function) => {
+                ensure!(!options.writable && !options.hidden, "a function can be neither --writable nor --hidden");
+                let sql = "select pgwake.exposure($1::regprocedure, true) from pgwake.enable_function($1::regprocedure, $2)";
+                let row = session.row(sql, &[Text::of(&function), key]).await?;
+                format!("enabled {function} (read-only, queried){}", warning(&function, row.try_get(0)?))
+            }
+        });
     }
     session.run("commit").await?;
     reports.iter().for_each(say);
@@ -68,7 +80,23 @@ async fn enable_all(session: &Session, options: &Options) -> Result<()> {
         let had = |column| {
             before.as_ref().is_ok_and(|row| row.as_ref().is_some_and(|row| row.get(column)))
         };
-        match enable(session, table, options.writable || had(0), options.hidden || had(1)).await {
+        let (writable, hidden) = (options.writable || had(0), options.hidden || had(1));
+        let mut outcome = enable(session, table, (writable, hidden), Text(None)).await;
+        // One that cannot take writes can still be read.
+        let is_unfit = |error: &&anyhow::Error| {
+            sqlstate(error) == Some(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE)
+        };
+        if let Some(why) = outcome
+            .as_ref()
+            .err()
+            .filter(is_unfit)
+            .filter(|_| writable && !had(0))
+            .map(ToString::to_string)
+        {
+            let report = enable(session, table, (false, hidden), Text(None)).await;
+            outcome = report.map(|report| format!("{report}; {why}"));
+        }
+        match outcome {
             Ok(report) => {
                 say(report);
                 enabled += 1;
@@ -84,52 +112,79 @@ async fn enable_all(session: &Session, options: &Options) -> Result<()> {
     Ok(())
 }
 
-async fn enable(session: &Session, table: &str, writable: bool, hidden: bool) -> Result<String> {
-    let sql = "select (select relrowsecurity from pg_class where oid = $1::regclass)
-               from pgwake.enable($1::regclass, $2, $3)";
-    let row = session.row(sql, &[Text::of(table), Text::of(writable), Text::of(!hidden)]).await;
-    let row = row.map_err(|error| match sqlstate(&error) {
+async fn enable(
+    session: &Session,
+    table: &str,
+    (writable, hidden): (bool, bool),
+    key: Text,
+) -> Result<String> {
+    let sql = "select pgwake.enable($1::regclass, $2, $3, $4)";
+    let row =
+        session.row(sql, &[Text::of(table), Text::of(writable), Text::of(!hidden), key]).await;
+    row.map_err(|error| match sqlstate(&error) {
         Some(&SqlState::LOCK_NOT_AVAILABLE) => {
             anyhow!("table {table} is in use by a long transaction; try again when that ends")
         }
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) => anyhow!("{error}; connect as the table's owner"),
         _ => error,
     })?;
+    let sql = "select relrowsecurity, pgwake.exposure(oid, false),
+                      coalesce((select is_queried from pgwake.enabled where relation = c.oid), true)
+               from pg_class c where oid = $1::regclass";
+    let row = session.row(sql, &[Text::of(table)]).await?;
     let mode = if hidden {
         "hidden"
     } else if writable {
         "writable"
+    } else if row.try_get(2)? {
+        "read-only, queried"
     } else {
         "read-only"
     };
     let caveat = if row.try_get(0)? {
-        "; `pgwake doctor` checks that its policies can be followed"
+        "; `pgwake doctor` says whether its policies are streamed or queried"
     } else {
         ""
     };
-    Ok(format!("enabled {table} ({mode}){caveat}"))
+    Ok(format!("enabled {table} ({mode}){caveat}{}", warning(table, row.try_get(1)?)))
 }
 
-/// Takes a name as clients write it, with its letter case, or else as in SQL. Returns the latter.
-pub async fn resolve(session: &Session, name: &str) -> Result<String> {
-    let as_clients_write =
-        "select c.oid::regclass::text from pg_class c join pg_namespace n on n.oid = c.relnamespace
-                            where concat(nspname, '.', relname) in ($1::text, 'public.' || $1::text)
-                            order by nspname = 'public' limit 1";
-    let found = match session.optional_row(as_clients_write, &[Text::of(name)]).await? {
-        Some(row) => Some(row),
-        None => session
-            .optional_row("select $1::regclass::text", &[Text::of(name)])
-            .await
-            .ok()
-            .flatten(),
+fn warning(subject: &str, exposure: Option<&str>) -> String {
+    exposure.map(|exposure| format!("\nWARNING  {subject} {exposure}")).unwrap_or_default()
+}
+
+/// Each by its name in SQL.
+pub enum Target {
+    Relation(String),
+    Function(String),
+}
+
+/// Takes a name as clients write it, with its letter case, or else as in SQL.
+pub async fn resolve(session: &Session, name: &str) -> Result<Target> {
+    let relation = "select coalesce(
+        (select c.oid from pg_class c join pg_namespace n on n.oid = c.relnamespace
+         where concat(nspname, '.', relname) in ($1::text, 'public.' || $1::text) order by nspname = 'public' limit 1),
+        case when $1::text ~ '^(\\w+|\"[^\"]+\")(\\.(\\w+|\"[^\"]+\"))?$' then to_regclass($1::text) end)::regclass::text";
+    if let Some(table) = session.row(relation, &[Text::of(name)]).await?.try_get(0)? {
+        return Ok(Target::Relation(table));
+    }
+    let functions = match name.ends_with(')') {
+        true => "select array_remove(array[to_regprocedure($1::text)::text], null)",
+        false => "select array(select p.oid::regprocedure::text from pg_proc p join pg_namespace n on n.oid = pronamespace
+                               where concat(nspname, '.', proname) in ($1::text, 'public.' || $1::text) order by 1)",
     };
-    match found {
-        Some(row) => Ok(row.try_get(0)?),
-        None => {
-            bail!(
-                "there is no table \"{name}\"; check its letter case, and outside the schema public write schema.table"
-            )
+    let found = session
+        .row(functions, &[Text::of(name)])
+        .await
+        .with_context(|| format!("cannot find \"{name}\""))?;
+    match found.try_get::<_, Vec<String>>(0)?.as_slice() {
+        [function] => Ok(Target::Function(function.clone())),
+        [] => bail!(
+            "there is no table \"{name}\", and no such view or function; check its letter case, and outside the \
+             schema public write schema.table"
+        ),
+        several => {
+            bail!("several functions are called \"{name}\"; name one of {}", several.join(" or "))
         }
     }
 }

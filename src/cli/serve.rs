@@ -1,10 +1,10 @@
 use super::DatabaseOption;
 use super::secrets::SecretOption;
 use super::store::StoreOptions;
-use crate::access::{DEFAULT_ROLE_CLAIM, Gate, Jwks, Parties, TokenRoles, Verifier};
+use crate::access::{ClaimSetting, DEFAULT_ROLE_CLAIM, Gate, Jwks, Parties, TokenRoles, Verifier};
 use crate::limits::Limits;
 use crate::server::{self, Config, Origins};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub const DEFAULT_SLOT: &str = "pgwake";
 
@@ -72,6 +72,20 @@ impl RoleClaimOption {
 }
 
 #[derive(clap::Args)]
+pub struct SettingsOption {
+    /// Set a Postgres setting from a token's claim, as in app.tenant_id=org, for reads and writes. Repeatable
+    #[arg(long, value_name = "SETTING=CLAIM", env = "PGWAKE_CLAIM_SETTING", value_delimiter = ',')]
+    claim_setting: Vec<String>,
+}
+
+impl SettingsOption {
+    pub fn parse(self) -> Result<Vec<ClaimSetting>> {
+        let parse = |text: String| text.parse().with_context(|| format!("--claim-setting {text}"));
+        tidy(self.claim_setting).into_iter().map(parse).collect()
+    }
+}
+
+#[derive(clap::Args)]
 struct TokenOptions {
     /// Where your identity provider publishes its keys, such as https://example.com/.well-known/jwks.json
     #[arg(long, value_name = "URL", env = "PGWAKE_JWKS_URL")]
@@ -110,6 +124,8 @@ pub struct Options {
     roles: RoleOptions,
     #[command(flatten)]
     role_claim: RoleClaimOption,
+    #[command(flatten)]
+    settings: SettingsOption,
     #[command(flatten)]
     tokens: TokenOptions,
     /// A role that may replay from any retained LSN, as `tail --from` does, and so see deleted rows. Repeatable
@@ -152,6 +168,7 @@ pub async fn run(options: Options) -> Result<()> {
     let token_roles = TokenRoles { names, claim: options.role_claim.tidied() };
     let (replay_roles, verifier) = (tidy(options.replay_role), options.tokens.start_verifier()?);
     let gate = Gate::new(anon_role, token_roles, replay_roles, verifier)?;
+    let gate = gate.with_settings(options.settings.parse()?)?;
     let (origins, database) =
         (Origins::new(&options.listen.allow_origin)?, options.database.parse()?);
     let (store, scratch) = options.store.open(&options.slot.slot).await?;

@@ -310,6 +310,11 @@ impl Listener {
         true
     }
 
+    /// For whatever else is to wake its connection.
+    pub fn notify(&self) -> &Arc<Notify> {
+        &self.notify
+    }
+
     pub async fn woken(&self) {
         self.notify.notified().await;
     }

@@ -27,6 +27,11 @@ pub enum Form {
     Text(String),
     /// The text of `request.jwt.claims`.
     Claims,
+    /// The text of a custom setting, which `--claim-setting` may fill.
+    Setting {
+        name: String,
+        may_be_missing: bool,
+    },
     Column(Arc<Field>),
     /// The value of a function in `FROM`.
     Element(RangeId),
@@ -61,6 +66,8 @@ pub enum Form {
     Case,
     /// One of Postgres's own functions.
     Call(String),
+    /// An extension's function, by its name in SQL. Only for a `where` that is left to Postgres.
+    Extension(String),
     /// Only while its query is being bound, which turns it into a subquery.
     Aggregate {
         aggregate: Aggregate,
@@ -145,7 +152,9 @@ impl Serialize for Node {
             return self.args[0].serialize(out);
         }
         let mut node = out.serialize_struct("Node", 2)?;
-        node.serialize_field("form", &self.form)?;
+        // A setting's value is among the constants, which have a digest of their own.
+        let form = if let Form::Setting { .. } = self.form { &Form::Null } else { &self.form };
+        node.serialize_field("form", form)?;
         super::with_stack(|| node.serialize_field("args", &self.args))?;
         node.end()
     }
@@ -278,7 +287,7 @@ impl Node {
     }
 
     pub fn reads_claims(&self) -> bool {
-        self.all().any(|node| matches!(node.form, Form::Claims))
+        self.all().any(|node| matches!(node.form, Form::Claims | Form::Setting { .. }))
     }
 
     /// Its type, where that shows without asking Postgres.
@@ -292,7 +301,7 @@ impl Node {
                 Ok(_) => Kind::Int8,
                 Err(_) => Kind::Numeric,
             },
-            Form::Claims | Form::Operator("->>" | "#>>") => Kind::Text,
+            Form::Claims | Form::Setting { .. } | Form::Operator("->>" | "#>>") => Kind::Text,
             Form::Operator("->" | "#>") => first().filter(|kind| *kind == Kind::Jsonb)?,
             Form::Coalesce => first().filter(|kind| *kind == Kind::Jsonb)?,
             Form::Call(name) if name == "lower" => {

@@ -154,7 +154,7 @@ impl Queries {
     }
 
     /// With no interests, every change concerns.
-    fn each_concerning(
+    pub(super) fn each_concerning(
         &self,
         block: &Block,
         interests: &[Arc<Interest>],

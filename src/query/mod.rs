@@ -14,6 +14,7 @@
 //! | `sets` | a filter's sets at a position, and how they change between two |
 //! | `amendment` | which rows a subset then gains and loses |
 //! | `screen` | windows, related rows and totals at a position |
+//! | `queried` | what only Postgres can answer, which alone is about "now" |
 //! | `router` | whom a block concerns by its rows' parents |
 
 mod amendment;
@@ -21,6 +22,7 @@ mod changes;
 mod error;
 mod memo;
 mod parents;
+mod queried;
 mod read_ahead;
 mod router;
 mod row_cache;
@@ -31,6 +33,7 @@ mod sets;
 pub use amendment::{Amendment, Membership};
 pub use error::QueryError;
 pub use memo::Asker;
+pub use queried::{Answer, Freshness, Shown, Usage, Viewer};
 pub use scan::MAX_LAG;
 pub use screen::{Advanced, Member, MemberError, Reader};
 
@@ -39,6 +42,7 @@ use crate::filter::{Parents, Set};
 use crate::limits::Limits;
 use crate::pool::Pool;
 use crate::replication::LogSource;
+use crate::snapshot::Compiler;
 use crate::turns::Turns;
 use memo::{Memo, ROW_BYTES};
 use std::sync::Arc;
@@ -61,6 +65,7 @@ pub struct Queries {
     set_changes: Memo<sets::SetChange>,
     memberships: Memo<Arc<Vec<Membership>>>,
     screens: screen::Screens,
+    queried: queried::Registry,
 }
 
 impl Queries {
@@ -69,7 +74,8 @@ impl Queries {
         source: Arc<LogSource>,
         watcher: Watcher,
         limits: Limits,
-        [snapshots, lookups, steps]: [Pool; 3],
+        [snapshots, lookups, steps, queried]: [Pool; 4],
+        (compiler, usage): (Arc<Compiler>, Usage),
     ) -> Arc<Queries> {
         let queries = Arc::new(Queries {
             amendments: Turns::new(limits.max_snapshots.div_ceil(2)),
@@ -79,6 +85,7 @@ impl Queries {
             snapshots,
             lookups,
             steps,
+            queried: queried::Registry::new(queried, compiler, usage),
             screens: screen::Screens::default(),
             row_caches: row_cache::RowCaches::default(),
             parents: Memo::new(|parents| parents.memory() / ROW_BYTES),

@@ -224,5 +224,6 @@ fn server_error(body: &ErrorResponseBody) -> Result<ServerError> {
         message: field(b'M')?.unwrap_or_default(),
         hint: field(b'H')?,
         is_raised: false,
+        has_position: false,
     })
 }

@@ -36,8 +36,7 @@ impl Item {
     }
 
     pub(super) fn key_of(plan: &Plan, row: Row<'_>) -> Result<Box<[u8]>, Fault> {
-        let key = row.part(plan.key.iter().map(|field| (field.label.as_slice(), field.position)));
-        Ok(key.ok_or(Fault)?.row().to_json().into())
+        Ok(plan.key_in(row).ok_or(Fault)?.row().to_json().into())
     }
 
     pub(super) fn place_of(plan: &Plan, row: Row<'_>) -> Result<Box<[Value]>, Fault> {

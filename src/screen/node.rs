@@ -55,6 +55,11 @@ impl Node {
         self.partitions.values().flat_map(|partition| partition.list.visible(&self.plan))
     }
 
+    /// Also those outside its windows.
+    pub fn held_rows(&self) -> impl Iterator<Item = &Arc<Item>> {
+        self.partitions.values().flat_map(|partition| &partition.list.items)
+    }
+
     /// `None` if it has no parent, and so takes its filter's.
     pub fn interests(&self) -> Option<impl Iterator<Item = &Arc<Interest>> + Clone> {
         self.interests.as_ref().map(|(all, gained)| std::iter::once(all).chain(gained))

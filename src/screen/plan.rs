@@ -7,7 +7,7 @@ use super::order::Term;
 use crate::catalog::{Catalog, Collation, Column, Grant, Table};
 use crate::digest::{identity_of, short_digest_of};
 use crate::filter::{Field, Kind, Target};
-use crate::log::Projection;
+use crate::log::{Projection, Row, RowBuf};
 use crate::postgres::value::Encoding;
 use crate::protocol::{Code, ProtocolError};
 use std::ops::Range;
@@ -43,6 +43,11 @@ pub struct Columns<'a> {
 }
 
 impl<'a> Columns<'a> {
+    /// The table must have a grant for the role.
+    pub fn of(catalog: &'a Catalog, table: &'a Arc<Table>, role: &'a str) -> Columns<'a> {
+        Columns { catalog, table, role, grant: &table.grants[role] }
+    }
+
     pub fn column(&self, name: &str) -> Result<&'a Arc<Column>, ProtocolError> {
         let (table, column) = (self.table.name(), self.table.column(name));
         column.filter(|_| self.grant.may_read(name)).ok_or_else(|| match self.grant.readable {
@@ -98,14 +103,7 @@ impl<'a> Columns<'a> {
                 && schema.as_ref().is_none_or(|schema| *schema == collation.schema)
         });
         // The catalog leaves out Postgres's hundreds of languages. It will say if there is no such one.
-        let built_in = || Collation {
-            oid: 0,
-            schema: "pg_catalog".into(),
-            name: name.clone(),
-            is_deterministic: true,
-            orders_by_bytes: false,
-            folds_only_ascii: false,
-        };
+        let built_in = || Collation::built_in(name);
         let found = found.min_by_key(|collation| collation.schema != "pg_catalog").cloned();
         found
             .or_else(|| schema.as_ref().is_none_or(|schema| schema == "pg_catalog").then(built_in))
@@ -172,6 +170,11 @@ impl Plan {
 
     pub fn has_parent(&self) -> bool {
         !self.link.own.is_empty()
+    }
+
+    /// The columns of the row that make its key. `None` if it lacks one.
+    pub fn key_in(&self, row: Row<'_>) -> Option<RowBuf> {
+        row.part(self.key.iter().map(|field| (field.label.as_slice(), field.position)))
     }
 
     /// What clients' rows depend on besides their columns. It is the same on every instance.

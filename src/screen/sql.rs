@@ -61,11 +61,7 @@ pub fn reading(
     since: &Since,
 ) -> Result<Query, Fault> {
     let table = plan.table();
-    let names =
-        joined(plan.projection.columns().map(|column| escape_identifier(&column.name)), ", ");
-    let (from, exclusion) = (table.sql_rows(), without(table, &since.gained)?);
-    let select =
-        format!("select {names} from {from} {} where ({condition}){exclusion}", RangeId::MAIN);
+    let select = selecting_from(plan, condition) + &without(table, &since.gained)?;
     if let Some(totals) = &plan.totals {
         let mut rows = format!("{select} and ({})", selecting(plan, reading)?);
         if !since.lost.is_empty() {
@@ -96,6 +92,29 @@ pub fn reading(
     let (encoder, needed_rows) =
         (row_encoder(plan.projection.columns()), plan.needed_rows().filter(|_| !plan.has_parent()));
     Ok(Query { sql, encoder, has_groups: false, needed_rows })
+}
+
+/// Gives at least the rows with these keys that pass `condition`, wherever they are in the order.
+pub fn rereading(plan: &Plan, condition: &str, keys: &[RowBuf]) -> Result<Query, Fault> {
+    let table = plan.table();
+    let tests = plan.key.iter().map(|field| {
+        let values = keys.iter().map(|key| key_literal(table, field, field.json(key.row())?));
+        Ok(format!(
+            " and {} in ({})",
+            own(field),
+            values.collect::<Result<Vec<_>, _>>()?.join(", ")
+        ))
+    });
+    let tests = tests.collect::<Result<String, Fault>>()?;
+    let sql = selecting_from(plan, condition) + &tests;
+    let encoder = row_encoder(plan.projection.columns());
+    Ok(Query { sql, encoder, has_groups: false, needed_rows: None })
+}
+
+fn selecting_from(plan: &Plan, condition: &str) -> String {
+    let names =
+        joined(plan.projection.columns().map(|column| escape_identifier(&column.name)), ", ");
+    format!("select {names} from {} {} where ({condition})", plan.table().sql_rows(), RangeId::MAIN)
 }
 
 /// Gives a rank for each of the values, in their order.
@@ -285,7 +304,11 @@ fn list(types: &str, rows: impl Iterator<Item = Result<String, Fault>>) -> Resul
 }
 
 fn null_of(table: &Table, column: &Column) -> String {
-    format!("(null::{}).{}", table.sql_name(), escape_identifier(&column.name))
+    let name = escape_identifier(&column.name);
+    match table.function() {
+        Some(_) => format!("(select {name} from {} {} limit 0)", table.sql_rows(), RangeId::MAIN),
+        None => format!("(null::{}).{name}", table.sql_name()),
+    }
 }
 
 /// A parent's integer can be too large for the child's type, so it keeps one of its own.

@@ -4,6 +4,7 @@ use super::Shared;
 use crate::pool::Pool;
 use crate::postgres::Text;
 use crate::protocol::{Code, Lsn, ResetReason, Response};
+use crate::query::Usage;
 use crate::turns::User;
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ pub struct Metrics {
     resets: Counters,
     writes: Counters,
     errors: Counters,
+    pub queried: Usage,
     lag: Mutex<Lag>,
 }
 
@@ -45,6 +47,7 @@ impl Metrics {
             resets: Counters::default(),
             writes: Counters::default(),
             errors: Counters::default(),
+            queried: Usage::default(),
             lag: Mutex::new(Lag { caught_up_at: Instant::now(), unreached: VecDeque::new() }),
         };
         // A series that starts at its first event would hide that event from `increase()`.
@@ -61,6 +64,9 @@ impl Metrics {
             [Invalid, Unauthorized, Forbidden, Unsupported, LsnUnavailable, TooLarge, Unavailable]
         {
             add(&metrics.errors, "code", code, 0);
+        }
+        for reads in ["all", "rows"] {
+            metrics.queried.runs.get_or_create(&[("reads", reads)]).inc_by(0);
         }
         metrics
     }
@@ -111,7 +117,8 @@ pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
     let slot = tokio::time::timeout(SLOT_TIMEOUT, slot_figures(pool, slot)).await;
     let [lag_bytes, retained, wal_limit] =
         slot.ok().and_then(|slot| slot.ok()?).unwrap_or_default();
-    let (Metrics { resets, writes, errors, lag }, position) = (&*shared.metrics, shared.position());
+    let (Metrics { resets, writes, errors, queried, lag }, position) =
+        (&*shared.metrics, shared.position());
     let lag_seconds = {
         let mut lag = lag.lock();
         lag.reach(position);
@@ -142,6 +149,14 @@ pub async fn report(shared: &Shared, pool: &Pool, slot: &str) -> String {
     registry.register("resets", "RESET messages sent", resets.clone());
     registry.register("writes", "Answers to writes", writes.clone());
     registry.register("errors", "ERROR messages sent", errors.clone());
+    registry.register(
+        "live_queries",
+        "Distinct queries that queried subsets share",
+        queried.live.clone(),
+    );
+    registry.register("due_queries", "Those of them that run, or wait to", queried.due.clone());
+    registry.register("query_runs", "Their runs, by what each reads", queried.runs.clone());
+    registry.register("query_seconds", "The time that those took", queried.seconds.clone());
     let mut text = String::new();
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text

@@ -84,9 +84,10 @@ struct Shared {
     snapshots: Pool,
     lookups: Pool,
     steps: Pool,
+    queried: Pool,
     /// Those of the log that is followed, once a connection has needed them.
     queries: Mutex<Weak<Queries>>,
-    compiler: Compiler,
+    compiler: Arc<Compiler>,
     /// A permit for each subset that no index serves.
     unindexed: Arc<Semaphore>,
     writer: Writer,
@@ -139,12 +140,14 @@ impl Shared {
         current.upgrade().filter(|queries| Arc::ptr_eq(&queries.source, source)).unwrap_or_else(
             || {
                 source.log.in_use().fit_to_rows_of(self.limits.max_row_bytes);
-                let pools = [&self.snapshots, &self.lookups, &self.steps].map(Pool::clone);
+                let pools =
+                    [&self.snapshots, &self.lookups, &self.steps, &self.queried].map(Pool::clone);
                 let queries = Queries::start(
                     source.clone(),
                     self.watcher.clone(),
                     self.limits.clone(),
                     pools,
+                    (self.compiler.clone(), self.metrics.queried.clone()),
                 );
                 *current = Arc::downgrade(&queries);
                 queries
@@ -227,6 +230,7 @@ pub async fn run(
         limits.max_snapshots,
         LOOKUP_CONNECTIONS,
         STEP_CONNECTIONS,
+        limits.max_queries,
         COMPILER_CONNECTIONS,
         limits.max_writers,
         1,
@@ -236,7 +240,7 @@ pub async fn run(
     let pool_limits = PoolLimits { timeout: limits.queue_timeout, max_message_bytes };
     let pool = |size| Pool::new(database.clone(), size, pool_limits);
     let pools: Vec<Pool> = sizes.into_iter().map(pool).collect::<Result<_>>()?;
-    let [snapshots, lookups, steps, compilers, writers, scrapes] =
+    let [snapshots, lookups, steps, queried, compilers, writers, scrapes] =
         std::array::from_fn(|place| pools[place].clone());
     let shared = Arc::new(Shared {
         gate,
@@ -250,8 +254,9 @@ pub async fn run(
         snapshots,
         lookups,
         steps,
+        queried,
         queries: Mutex::default(),
-        compiler: Compiler::new(compilers),
+        compiler: Compiler::new(compilers).into(),
         unindexed: Arc::new(Semaphore::new(limits.max_unindexed as usize)),
         writer: Writer::new(writers, watcher.clone(), &limits),
         limits,

@@ -2,14 +2,14 @@
 //!
 //! Constants call only Postgres's own pure functions, so they need no role.
 
+use crate::access::Identity;
 use crate::catalog::{Collation, SchemaObjects};
 use crate::filter::{Answers, CaseMap, Compiled, Program, Question, Rule, too_much_memory};
 use crate::offload::offload;
 use crate::pool::Pool;
 use crate::postgres::value::exponents;
-use crate::postgres::{ServerError, Session, Text};
+use crate::postgres::{Actor, ServerError, Session, Text};
 use crate::protocol::{Code, MAX_FILTER_BYTES_PER_CONNECTION, ProtocolError};
-use crate::turns::User;
 use anyhow::Result;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,9 +41,11 @@ impl Compiler {
         &self,
         rule: &Rule,
         library: &SchemaObjects,
-        (user, claims): (User, &str),
+        identity: &Identity,
         answers: &mut Answers,
     ) -> Result<Arc<Program>> {
+        rule.require_settings(&identity.settings, library)?;
+        let user = identity.user();
         let size = |(question, answer): (&Question, &Answer)| match (question, answer) {
             (Question::ValueOf(sql), Ok(Some(text))) => ANSWER_BYTES + sql.len() + text.len(),
             (Question::ValueOf(sql) | Question::TypeOf(sql), _) => ANSWER_BYTES + sql.len(),
@@ -86,7 +88,7 @@ impl Compiler {
                 });
                 asked.push(question);
             }
-            let values = answer(&lease, &texts, claims).await?;
+            let values = answer(&lease, &texts, identity).await?;
             lease.release();
             let values = values.map_err(|ProtocolError { code, message }| {
                 code.because(format!("{}: {message}", rule.places()))
@@ -112,15 +114,15 @@ impl Compiler {
 async fn answer(
     session: &Session,
     constants: &[String],
-    claims: &str,
+    identity: &Identity,
 ) -> Result<Result<Vec<Answer>, ProtocolError>> {
-    match evaluate(session, constants, claims).await? {
+    match evaluate(session, constants, identity).await? {
         Ok(values) => Ok(Ok(values.into_iter().map(Ok).collect())),
         Err(refusal) if refusal.code == Code::TooLarge || constants.len() > MAX_SINGLE_TRIES => {
             Ok(Err(refusal))
         }
         Err(_) => {
-            let tries = constants.chunks(1).map(|constant| evaluate(session, constant, claims));
+            let tries = constants.chunks(1).map(|constant| evaluate(session, constant, identity));
             let outcomes = futures::future::try_join_all(tries).await?.into_iter();
             Ok(Ok(outcomes
                 .map(|outcome| outcome.map(|mut values| values.pop().flatten()))
@@ -132,7 +134,7 @@ async fn answer(
 async fn evaluate(
     session: &Session,
     constants: &[String],
-    claims: &str,
+    identity: &Identity,
 ) -> Result<Result<Vec<Option<String>>, ProtocolError>> {
     if constants.is_empty() {
         return Ok(Ok(Vec::new()));
@@ -148,14 +150,17 @@ async fn evaluate(
         constants.iter().map(|sql| format!("pg_catalog.format('%L', {sql}) collate \"C\""));
     let printed = printed.collect::<Vec<_>>().join(", ");
     // A few bytes such as `1e99999` can stand for a great many.
-    let limit = (256 << 10) + 4 * (printed.len() + constants.len() * claims.len());
+    let limit = (256 << 10) + 4 * (printed.len() + constants.len() * identity.claims.len());
     let sql = format!(
         "select texts from (select array[{printed}], $1::text offset 0) constants (texts)
          where pg_catalog.pg_column_size(texts) <= {limit}"
     );
-    let claims = [Text::ascii_json(claims)];
-    let begin = "begin read only; set local statement_timeout = '2s'";
-    let rows = session.rows_rolled_back(begin, &sql, &claims).await?;
+    let claims = [Text::ascii_json(&identity.claims)];
+    let mut begin = "begin read only; set local statement_timeout = '2s'".to_owned();
+    if !identity.settings.is_empty() {
+        begin += &format!("; select {}", Actor { role: "none", ..identity.actor() }.sql());
+    }
+    let rows = session.rows_rolled_back(&begin, &sql, &claims).await?;
     match rows.map(|mut rows| rows.pop()) {
         Ok(Some(row)) => {
             Ok(Ok(row.try_get::<_, Vec<&str>>(0)?.into_iter().map(unquoted).collect()))

@@ -5,6 +5,7 @@
 
 mod constants;
 mod copy;
+mod queried;
 mod rows;
 
 pub use constants::Compiler;
@@ -12,13 +13,13 @@ pub use copy::CopyDecoder;
 pub use rows::{JsonRows, Rows};
 
 use crate::access::{Identity, View};
-use crate::catalog::{self, Column, Table};
+use crate::catalog::{self, Column, Table, TableOid};
 use crate::filter::RangeId;
 use crate::limits::Limits;
 use crate::log::Projection;
 use crate::pool::{Lease, OVERSIZED_ROW, Pool};
 use crate::postgres::value::{RowEncoder, RowError};
-use crate::postgres::{ServerError, Session, Visibility, sqlstate};
+use crate::postgres::{Actor, ServerError, Visibility, sqlstate};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::Result;
@@ -73,6 +74,29 @@ impl Snapshot {
         Snapshot::open(pool, limits, Some(identity), &opening(limits, tables, "")).await
     }
 
+    /// For queried subsets. It cannot lock views or functions, so it gets the tables behind them.
+    pub async fn begin_to_query(
+        pool: &Pool,
+        limits: &Limits,
+        identity: &Arc<Identity>,
+        tables: impl Iterator<Item = &Arc<Table>>,
+    ) -> Result<Snapshot> {
+        let limits = &Limits { snapshot_timeout: limits.query_timeout, ..limits.clone() };
+        let tables = BTreeSet::from_iter(tables.map(|table| format!("only {}", table.sql_name())));
+        // One query takes one process, and compiling it cannot be interrupted.
+        let then = "set local max_parallel_workers_per_gather = 0; set local jit = off;";
+        Snapshot::open(pool, limits, Some(identity), &opening(limits, tables, then)).await
+    }
+
+    /// The application's tables that it has read so far, also through dynamic SQL.
+    pub async fn tables_read(&self) -> Result<Vec<TableOid>> {
+        let sql = "select distinct c.oid from pg_catalog.pg_locks join pg_catalog.pg_class c on c.oid = relation
+                   where pid = pg_catalog.pg_backend_pid() and c.oid >= 16384 and not relispartition
+                     and relkind in ('r', 'p', 'm', 'f')";
+        let rows = self.lease.rows(sql, &[]).await.map_err(crate::postgres::explain)?;
+        rows.iter().map(|row| Ok(TableOid(row.try_get(0)?))).collect()
+    }
+
     /// One such query as the user, from beginning to end in one round trip. `read` must take all its rows.
     pub async fn once<T, E: From<anyhow::Error>>(
         (pool, limits): (&Pool, &Limits),
@@ -83,7 +107,7 @@ impl Snapshot {
     ) -> Result<(T, Visibility), E> {
         let lease = pool.lease(identity.user()).await?;
         let tables = BTreeSet::from_iter(tables.map(|table| table.sql_rows()));
-        let acting = Session::sql_to_act_as(&identity.role, &identity.claims);
+        let acting = identity.actor().sql();
         let statements = format!("{}, {acting}; {sql}; rollback", opening(limits, tables, ""));
         let preamble = match Preamble::of(&lease, &statements, 1).await {
             Ok(preamble) => preamble,
@@ -140,6 +164,12 @@ impl Snapshot {
                  and the database's encoding",
                 view.table.name()
             )),
+            Some(_) if view.is_queried() => {
+                match reported.and_then(|error| queried::refusal(error, view)) {
+                    Some(refusal) => refusal,
+                    None => return Err(error),
+                }
+            }
             // Such a message can quote a value that a policy reads and the user may not.
             Some((sqlstate, Some(ProtocolError { code, .. })))
                 if view.is_under_policies() && !sqlstate.starts_with("42") =>
@@ -196,20 +226,26 @@ impl Snapshot {
     /// The statements that must come before a query as this role.
     fn switch_to(&mut self, role: &str) -> Option<String> {
         self.last_query_began = Instant::now();
-        let claims = self.identity.as_ref().map_or("{}", |identity| &identity.claims);
+        let nobody = Actor { role, claims: "{}", settings: &[] };
+        let actor = self.identity.as_ref().map_or(nobody, |it| Actor { role, ..it.actor() });
         (self.acting.replace(role.into()).as_deref() != Some(role))
-            .then(|| format!("select {};", Session::sql_to_act_as(role, claims)))
+            .then(|| format!("select {};", actor.sql()))
     }
 }
 
 /// It ends in a `SELECT` of the snapshot. `then` runs once the tables are locked.
 fn opening(limits: &Limits, tables: impl IntoIterator<Item = String>, then: &str) -> String {
     // The lock comes before the first query, or a rewrite in between would empty the table.
+    let tables = Vec::from_iter(tables).join(", ");
+    let lock = if tables.is_empty() {
+        tables
+    } else {
+        format!("lock table {tables} in access share mode;")
+    };
     format!(
         "begin isolation level repeatable read read only; set local lock_timeout = '20ms';
-         lock table {} in access share mode; {then} set local statement_timeout = {};
+         {lock} {then} set local statement_timeout = {};
          savepoint begun; select pg_catalog.pg_current_snapshot()",
-        Vec::from_iter(tables).join(", "),
         limits.snapshot_timeout.as_millis(),
     )
 }

@@ -37,13 +37,7 @@ mod tests {
 
     #[test]
     fn it_ignores_spelling_and_is_the_same_in_every_release() {
-        let identity = Identity {
-            role: "web".into(),
-            claims: "{}".into(),
-            subject: None,
-            expires: None,
-            may_replay: false,
-        };
+        let identity = Identity { role: "web".into(), claims: "{}".into(), ..Identity::default() };
         for changes in [r#"[{"a": "é", "b": [1]}]"#, r#"[{"b":[ 1 ],"a":"\u00e9"}]"#] {
             let write = format!(r#"{{"id": "{}", "changes": {changes}}}"#, uuid::Uuid::new_v4());
             assert_eq!(

@@ -15,8 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 /// It fails by dividing, so that a commit can be sent right behind it. For the subqueries, see
 /// [`super::layout::VERSIONS`].
 pub const REQUIRE_READY: &str = "
-    select 1 / (cardinality($1::oid[]) = (select count(*) from pg_constraint
-                                          where conrelid = any ((select $1)::oid[]) and contype = 'p')
+    select 1 / (cardinality($1::oid[]) = (select count(distinct indrelid) from pg_index
+                                          where indrelid = any ((select $1)::oid[])
+                                            and (indisprimary or indexrelid = any ($3::oid[])))
             and cardinality($2::oid[]) = (select count(*) from pg_trigger
                                           where tgrelid = any ((select $2)::oid[]) and tgname = 'zz_pgwake_stamp'
                                             and tgenabled in ('A', 'O')))::int";
@@ -37,7 +38,8 @@ pub async fn require_ready(session: &Session, tables: &[&Table]) -> Result<(), F
     let parts = tables.iter().flat_map(|table| {
         table.partitions.iter().map(|partition| partition.oid.0).chain([table.oid.0])
     });
-    let oids = [Text::array(tables.iter().map(|table| table.oid.0)), Text::array(parts)];
+    let indexes = Text::array(tables.iter().filter_map(|table| table.key_index));
+    let oids = [Text::array(tables.iter().map(|table| table.oid.0)), Text::array(parts), indexes];
     match session.rows(REQUIRE_READY, &oids).await {
         Err(error) if error.code() == Some(&SqlState::DIVISION_BY_ZERO) => Err(Failure::Outdated),
         outcome => Ok(outcome.map(drop)?),

@@ -116,7 +116,12 @@ impl<'a> Planner<'a> {
             );
             return Err(Code::Forbidden.because(message));
         }
-        for name in prior.into_iter().chain(post).flat_map(Row::keys) {
+        for name in prior
+            .into_iter()
+            .chain(post)
+            .flat_map(Row::keys)
+            .filter(|name| !target.is_unstreamed(name))
+        {
             target.column(name)?;
         }
         let (keyed, values, expected) = match (change.kind, prior, post) {
@@ -178,11 +183,16 @@ impl<'a> Planner<'a> {
     ) -> Result<Values, ProtocolError> {
         let mut values = Values::default();
         for (name, json) in post.iter().filter(|(name, _)| !is_version(name)) {
-            let (column, is_key) = (target.column(name)?, target.table.key.contains(name));
             let before = change.prior.as_ref().map(|prior| prior.get(name));
-            if before.flatten().is_some_and(|before| before.get() == json.get()) {
-                continue;
+            let is_same = before.flatten().map(|before| before.get() == json.get());
+            match (is_same, target.is_unstreamed(name)) {
+                (Some(true), _) | (None, true) => continue,
+                (Some(false), true) => {
+                    return Err(invalid(format!("column \"{name}\" is generated")));
+                }
+                _ => {}
             }
+            let (column, is_key) = (target.column(name)?, target.table.key.contains(name));
             let after = text(column, json)?;
             let is_written = match before {
                 Some(Some(before)) => text(column, before).ok().as_ref() != Some(&after),

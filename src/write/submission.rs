@@ -94,7 +94,7 @@ impl Submission<'_> {
             let (xid, earlier, acting, probes) = futures::join!(
                 self.claim.begin(&opening, &tables),
                 Earlier::read(session, &plan.steps),
-                session.act_as(&self.identity.role, &self.identity.claims),
+                session.act_as(self.identity.actor()),
                 run.probe_all(),
             );
             let (xid, earlier, (), mut probes) = (xid?, earlier?, acting?, probes?);
@@ -308,7 +308,7 @@ impl Submission<'_> {
         let (session, begin) = (self.claim.session, self.claim.opening("read only"));
         let (_, _, rows, ended) = futures::join!(
             session.batch_execute(&begin),
-            session.act_as(&self.identity.role, &self.identity.claims),
+            session.act_as(self.identity.actor()),
             session.rows(&sql, &parameters),
             session.run("rollback"),
         );

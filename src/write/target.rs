@@ -57,6 +57,11 @@ impl Target {
         self.columns.get(name).map(|(place, _)| *place)
     }
 
+    /// Of a generated column before Postgres 18, which only queried rows have.
+    pub fn is_unstreamed(&self, name: &str) -> bool {
+        self.table.unstreamed_columns.iter().any(|column| column.name == name)
+    }
+
     pub fn column(&self, name: &str) -> Result<&Arc<Column>, ProtocolError> {
         self.place(name).map(|place| &self.table.columns[place]).ok_or_else(|| {
             let table = self.table.name();

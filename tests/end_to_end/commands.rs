@@ -73,7 +73,7 @@ async fn init_can_be_repeated_or_printed_without_disturbing_clients() {
 }
 
 #[tokio::test]
-async fn enable_names_what_it_must_skip_and_leaves_it_working() {
+async fn enable_names_what_cannot_take_writes_and_leaves_it_working() {
     let db = Postgres::start().await;
     db.run(
         r#"create table "Order" (id int primary key); create table loose (n int); insert into loose values (1);
@@ -84,7 +84,7 @@ async fn enable_names_what_it_must_skip_and_leaves_it_working() {
     .await;
     let wake = Sidecar::new(&db.url());
     wake.succeeds(&["init"]).await;
-    assert_mentions(&wake.fails(&["enable", "Order", "seen"]).await, "is not a table");
+    assert_mentions(&wake.fails(&["enable", "Order", "seen", "--writable"]).await, "is a view");
     assert_mentions(&wake.fails(&["enable", "no such; --"]).await, "there is no table");
     assert_eq!(db.value("select count(*) from pgwake.enabled").await, 0);
 
@@ -92,12 +92,12 @@ async fn enable_names_what_it_must_skip_and_leaves_it_working() {
     let before = file().await;
     let printed = wake.succeeds(&["enable", "--all", "--writable"]).await;
     for line in [
-        "loose has no primary key",
+        "enabled loose (read-only, queried); table public.loose cannot be writable, since it has no primary key",
         "deferrable",
         "unlogged",
         "cannot hold versions",
-        "parent has INHERITS children",
-        "1 enabled, 6 skipped",
+        "has INHERITS children",
+        "7 enabled, 0 skipped",
     ] {
         assert_mentions(&printed, line);
     }
@@ -105,7 +105,8 @@ async fn enable_names_what_it_must_skip_and_leaves_it_working() {
     db.run(r#"update loose set n = 2; insert into heir values (1); update "Order" set id = 2"#)
         .await;
 
-    assert_mentions(&wake.succeeds(&["disable", "Order", "loose"]).await, "loose was not enabled");
+    let all = ["disable", "Order", "loose", "deferred", "parent", "heir", "clash", "seen"];
+    assert_mentions(&wake.succeeds(&all).await, "seen was not enabled");
     assert_eq!(
         db.value("select count(*) from pg_publication_tables where schemaname = 'public'").await,
         0

@@ -104,7 +104,7 @@ const KINDS: &[(&str, &[&str])] = &[
 ];
 
 fn default_of(client: &Replica, column: &str) -> Option<Value> {
-    let reset = client.all("RESET").pop().unwrap();
+    let reset = client.all("RESET").into_iter().rfind(|reset| reset["subset"] == "t").unwrap();
     let columns = reset["columns"].as_array().unwrap();
     columns.iter().find(|it| it["name"] == column).unwrap().get("default").cloned()
 }
@@ -139,9 +139,7 @@ async fn a_changed_default_comes_in_a_new_reset() {
     )
     .await;
     let mut client = wake.subscriber().await;
-    if db.is_at_least(18).await {
-        assert_eq!(default_of(&client, "twice"), Some(json!({"kind": "other"})));
-    }
+    assert_eq!(default_of(&client, "twice"), Some(json!({"kind": "other"})));
     for (migration, expected) in [
         ("alter table t alter n set default 1", Some(json!({"kind": "constant", "value": 1}))),
         ("alter table t alter n set default 2", Some(json!({"kind": "constant", "value": 2}))),

@@ -61,7 +61,7 @@ async fn one_run_finds_all_that_a_new_database_lacks_and_the_advice_mends_it() {
     follow_advice(&db, &report, "the publication pgwake belongs to postgres").await;
     assert_mentions(&wake.fails(&doctor).await, "`pgwake init` takes the table up again");
     wake.succeeds(&["init"]).await;
-    assert_mentions(&wake.succeeds(&doctor).await, "web  every row");
+    assert_mentions(&wake.succeeds(&doctor).await, "web  streamed: every row");
 
     db.run("drop publication pgwake").await;
     let report = wake.fails(&["doctor", "--role", "member"]).await;
@@ -196,7 +196,7 @@ async fn a_policy_that_reads_a_header_is_a_problem_only_where_it_decides() {
         .await;
         let (passed, report) = outcome(&mut wake.command(&["doctor", "--anon-role", "web"])).await;
         assert_eq!(
-            (passed, report.contains("never sets")),
+            (passed, report.contains("has no value")),
             (is_fine, !is_fine),
             "{one}, {other}: {report}"
         );

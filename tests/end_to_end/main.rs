@@ -26,6 +26,7 @@ mod parents;
 mod partitions;
 mod permissions;
 mod proxy;
+mod queried;
 mod rest;
 mod restores;
 mod resuming;

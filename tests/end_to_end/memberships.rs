@@ -192,8 +192,9 @@ async fn what_happens_to_the_inner_table_reaches_the_outer_one() {
         ann.converge_on("task", db.rows(&format!("(select * from task where {visible})")).await)
             .await;
     }
-    db.run("select pgwake.disable('chair')").await;
-    assert_mentions(ann.until("ERROR").await["message"].as_str().unwrap(), "\"seated\"");
+    db.run("select pgwake.disable('chair'); alter table chair disable row level security").await;
+    ann.converge_on("task", db.rows("(select * from task where id = 2)").await).await;
+    assert_eq!(ann.all("RESET").pop().unwrap()["follow"], "queried");
 }
 
 #[tokio::test]

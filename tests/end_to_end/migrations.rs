@@ -43,7 +43,7 @@ async fn only_the_table_concerned_reloads_for_live_and_absent_clients() {
 }
 
 #[tokio::test]
-async fn a_table_that_can_no_longer_be_followed_ends_its_subset() {
+async fn a_table_that_is_gone_ends_its_subset_and_one_without_its_key_is_queried() {
     let tables = ["dropped", "renamed", "keyless", "kept"];
     let (db, wake) = read_only(
         &tables.map(|name| format!("create table {name} (id int primary key)")).join(";"),
@@ -55,14 +55,14 @@ async fn a_table_that_can_no_longer_be_followed_ends_its_subset() {
          alter table keyless drop constraint keyless_pkey",
     )
     .await;
-    while client.live.len() > 1 {
+    while client.errors().as_object().unwrap().len() < 2 {
         client.until("ERROR").await;
     }
-    let expected =
-        json!({"dropped": "forbidden", "renamed": "forbidden", "keyless": "unsupported"});
+    let expected = json!({"dropped": "forbidden", "renamed": "forbidden"});
     assert_eq!(client.errors(), expected);
-    db.run("insert into kept values (1)").await;
+    db.run("insert into kept values (1); insert into keyless values (1)").await;
     client.converge(&db, "kept").await;
+    client.converge(&db, "keyless").await;
 }
 
 #[tokio::test]
@@ -124,17 +124,19 @@ async fn generated_columns_break_neither_the_application_nor_writing_a_row_back(
     let (db, wake) = writable("create table item (id int primary key, n int, twice int generated always as (n * 2) stored)").await;
     let mut client = wake.subscriber().await;
     db.run("insert into item values (1, 1); update item set n = 2").await;
-    client.until("TXN").await;
+    client.converge(&db, "item").await;
     let row = client.rows("item").remove(0);
-    let is_streamed = db.is_at_least(18).await;
-    assert_eq!(row.get("twice"), is_streamed.then_some(&json!(4)));
+    let follow = if db.is_at_least(18).await { "streamed" } else { "queried" };
+    assert_eq!((&row["twice"], &client.all("RESET")[0]["follow"]), (&json!(4), &json!(follow)));
     client
         .accepted(&[
             insert("item", merged(&row, json!({"id": 2}))),
             update("item", &row, json!({"n": 3})),
         ])
         .await;
-    assert_eq!(wake.subscriber().await.rows("item"), client.rows("item"));
+    client.converge(&db, "item").await;
+    let narrow = json!({"subsets": [{"table": "item", "columns": ["n"]}]});
+    assert_eq!(wake.visitor().await.subscribed(narrow).await.all("RESET")[0]["follow"], "streamed");
 }
 
 #[tokio::test]
@@ -386,8 +388,9 @@ async fn an_identity_that_another_publication_rules_out_is_not_put_back() {
         "alter table note replica identity default; create publication narrow for table note (id)",
     )
     .await;
-    assert_mentions(client.until("ERROR").await["message"].as_str().unwrap(), "publication narrow");
     db.run("update note set body = 'x'").await;
+    client.until_heard("queried").await;
+    client.until_heard("\"x\"").await;
     assert_mentions(&wake.fails(&["doctor"]).await, "publication narrow");
 }
 

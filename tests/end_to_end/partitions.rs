@@ -110,6 +110,8 @@ async fn an_empty_partition_reloads_nothing_and_any_other_change_of_partitions_d
         ] {
             let before = [live.resets().len(), away.resets().len()];
             if is_down {
+                // Or it meets the last case's migration again.
+                db.until_durable().await;
                 wake.kill().await;
             }
             for step in &steps {

@@ -71,13 +71,13 @@ async fn the_documented_example_does_what_it_says() {
 }
 
 #[tokio::test]
-async fn doctor_and_the_server_refuse_a_policy_by_name() {
+async fn doctor_names_what_keeps_a_policy_from_being_streamed() {
     let refused = [
         ("at > now()", "reads the clock"),
         ("is_recent(at)", "function public.is_recent(): current_date reads the clock"),
         ("id in (select id from unlisted)", "pgwake enable --hidden unlisted"),
         ("id in (select id from shadowed())", "not an enabled table"),
-        ("id in (select id from parent)", "pgwake enable --hidden parent"),
+        ("id in (select id from parent)", "INHERITS children"),
         ("id in (select id from closed)", "GRANT SELECT"),
         ("id = in_steps()", "`loop"),
         ("id = private()", "EXECUTE"),
@@ -99,7 +99,7 @@ async fn doctor_and_the_server_refuse_a_policy_by_name() {
         )
     });
     let (db, mut wake) = read_only(&format!(
-        "{NOTE}; create table unlisted (id int); create table closed (id int primary key); revoke all on closed from member;
+        "{NOTE}; create view unlisted as select 1 as id; create table closed (id int primary key); revoke all on closed from member;
          create table parent (id int primary key); create table child () inherits (parent);
          create schema other; grant usage on schema other to member; create view other.note as select 1 as id;
          create function shadowed() returns table (id int) language sql set search_path = other, public as 'select id from note';
@@ -114,16 +114,32 @@ async fn doctor_and_the_server_refuse_a_policy_by_name() {
         tables.collect::<String>()
     ))
     .await;
-    let (report, client) =
-        (wake.fails(&["doctor"]).await, wake.member("x").await.subscribed(json!({})).await);
-    assert_mentions(&report, &format!("{} problems found", refused.len()));
+    let report = wake.fails(&["doctor"]).await;
+    let changes = wake.member("x").await.subscribed(json!({"snapshot": false})).await;
+    let rows = wake.member("x").await.subscribed(json!({})).await;
     for (n, (_, advice)) in refused.iter().enumerate() {
-        let message = client.error(&format!("t{n}"))["message"].as_str().unwrap().to_owned();
-        assert_mentions(&message, &format!("policy \"rule_{n}\" on table \"t{n}\""));
-        assert_mentions(&message, advice);
-        assert_mentions(&report, &format!("member  PROBLEM  {message}"));
+        let table = format!("t{n}");
+        let (error, policy) = (changes.error(&table), format!("policy \"rule_{n}\""));
+        let message = error["message"].as_str().unwrap();
+        assert_mentions(message, &format!("{policy} on table \"{table}\""));
+        assert_mentions(message, advice);
+        // Postgres would refuse the first kind too.
+        if error["code"] == "forbidden" {
+            assert_mentions(&report, &format!("member  PROBLEM  {message}"));
+        } else if *advice == "app.tenant" {
+            assert_mentions(&report, "--claim-setting app.tenant=CLAIM");
+        } else {
+            assert_mentions(
+                &report,
+                &format!("queried: rows by {policy}; not streamed, since {message}"),
+            );
+            assert!(rows.live.contains_key(&table), "{}", rows.error(&table));
+        }
     }
-    assert_mentions(&wake.succeeds(&["doctor", "--anon-role", "web"]).await, "t0\n  web  no rows");
+    assert_mentions(
+        &wake.succeeds(&["doctor", "--anon-role", "web"]).await,
+        "t0\n  web  streamed: no rows",
+    );
     assert_eq!(wake.subscriber().await.errors(), json!({}));
     assert_mentions(&wake.fails(&["doctor", "--role", "nobody"]).await, "CREATE ROLE");
     // A running server would mend it.

@@ -47,7 +47,6 @@ async fn a_refused_condition_says_which_part_and_why() {
         ("id in (select oid::int from pg_authid)", "forbidden", "pg_authid"),
         ("id in (select id from person where pay > 1)", "forbidden", "pay"),
         ("exists (select * from person)", "forbidden", "column \"*\""),
-        ("\"dueAt\" < ('to' || 'day')::date", "unsupported", "clock"),
         (
             &format!("exists (select from lower(1{}))", "+1".repeat(30_000)),
             "too_large",
@@ -69,17 +68,6 @@ async fn a_refused_condition_says_which_part_and_why() {
             "\"x\"",
         ),
         ("pg_sleep(30) is null", "unsupported", "pg_sleep"),
-        ("\"dueAt\" < current_date", "unsupported", "clock"),
-        ("\"dueAt\" < 'Today'", "unsupported", "clock"),
-        ("id + 1 = 2", "unsupported", "operator +"),
-        ("raw ->> 'k' = 'v'", "unsupported", "json"),
-        (
-            "owner collate \"und-x-icu\" < 'b'",
-            "unsupported",
-            "ordering text under the collation \"und-x-icu\"",
-        ),
-        ("owner collate blind = 'b'", "unsupported", "not deterministic"),
-        ("owner collate turkish ilike 'i'", "unsupported", "folding case"),
         ("id in (select id from person limit 1)", "unsupported", "LIMIT"),
         (&format!("{}true{}", "(".repeat(65), ")".repeat(65)), "too_large", "64 levels"),
         (&format!("{}true", "not ".repeat(5000)), "too_large", "levels of nesting"),
@@ -116,6 +104,29 @@ async fn a_refused_condition_says_which_part_and_why() {
         (&json!("invalid"), json!([1]))
     );
     assert_eq!((ids(&client, "deep"), ids(&client, "long")), (json!([1]), json!([1])));
+
+    let only_queried = [
+        ("\"dueAt\" < ('to' || 'day')::date", "clock"),
+        ("\"dueAt\" < current_date", "clock"),
+        ("\"dueAt\" < 'Today'", "clock"),
+        ("id + 1 = 2", "operator +"),
+        ("raw ->> 'k' = 'v'", "json"),
+        ("owner collate \"und-x-icu\" < 'b'", "ordering text under the collation \"und-x-icu\""),
+        ("owner collate blind = 'X'", "not deterministic"),
+        ("owner collate turkish ilike 'i'", "folding case"),
+    ];
+    let request = json!({"subsets": Vec::from_iter(only_queried.map(|(sql, _)| subset(sql, sql, json!([]))))});
+    let changes =
+        wake.visitor().await.subscribed(merged(&request, json!({"snapshot": false}))).await;
+    let rows = wake.visitor().await.subscribed(request).await;
+    for (sql, part) in only_queried {
+        assert_mentions(changes.error(sql)["message"].as_str().unwrap(), part);
+        assert_eq!(
+            ids(&rows, sql),
+            db.value(&format!("array(select id from task where {sql})")).await,
+            "{sql}"
+        );
+    }
 }
 
 #[tokio::test]
@@ -255,7 +266,7 @@ async fn a_cast_to_a_domain_checks_its_constraints_or_is_refused() {
         ("owner = word 'Ann'", Err(("invalid", "word_check"))),
         ("n::digit = 1", Err(("invalid", "digit_check"))),
         ("owner::known = 'ann'", Err(("invalid", "known"))),
-        ("owner::word = 'ann'", Err(("unsupported", "\"word\""))),
+        ("owner::word = 'ann'", Ok(json!([1]))),
         ("id = 1::odd", Err(("unsupported", "\"odd\""))),
     ];
     let subsets = Vec::from_iter(cases.iter().map(|(sql, _)| subset(sql, sql, json!([]))));

@@ -204,7 +204,8 @@ async fn enable_spares_a_table_whose_other_publication_rules_out_a_full_identity
     let (db, wake) =
         owned_by_app(&format!("{NOTE}; create publication ids for table note (id)")).await;
     wake.succeeds(&["init"]).await;
-    assert_mentions(&wake.fails(&["enable", "note"]).await, "publication ids");
+    assert_mentions(&wake.fails(&["enable", "note", "--writable"]).await, "publication ids");
+    assert_mentions(&wake.succeeds(&["enable", "note"]).await, "queried");
     db.run("update note set body = 'still works'; alter table note replica identity full").await;
     assert!(db.session().await.run("update note set body = 'the reason'").await.is_err());
 }

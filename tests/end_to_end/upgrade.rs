@@ -167,9 +167,12 @@ async fn a_released_log_opens_and_its_clients_handles_hold_under_its_catalog() {
         assert_eq!(receipt.fingerprint, view.fingerprint, "{subset}");
         assert!(receipt.was_issued_to("member"));
         if let Some(rule) = &view.rule {
-            let (user, mut answers) =
-                ((pgwake::turns::User::NOBODY, r#"{"sub": "ann"}"#), Default::default());
-            let program = compiler.compile(rule, &catalog.library, user, &mut answers).await;
+            let user = pgwake::access::Identity {
+                claims: r#"{"sub": "ann"}"#.into(),
+                ..Default::default()
+            };
+            let program =
+                compiler.compile(rule, &catalog.library, &user, &mut Default::default()).await;
             assert_eq!(receipt.constants, program.unwrap().digest, "{subset}");
         }
     }

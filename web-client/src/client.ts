@@ -62,6 +62,21 @@ class UntypedClient {
     return subscription;
   };
 
+  query = async (asked: object): Promise<readonly Row[]> => {
+    const { subsets } = this.#engine.replica;
+    const isHeld = subsets.has(define(asked));
+    try {
+      return await this.#live(asked);
+    } finally {
+      const subset = subsets.get(define(asked));
+      // No one is about to come back to it.
+      if (subset && !isHeld && !subset.listeners.size && !this.#engine.isClosed) {
+        clearTimeout(subset.expiry);
+        this.#engine.removeSubset(subset);
+      }
+    }
+  };
+
   peek = (asked: object): SubsetState<Row> =>
     this.#engine.replica.subsets.get(define(asked))?.state ?? NOT_LOADED;
 

@@ -32,7 +32,6 @@ export function createClient(options: ClientOptions): Client {
       );
   });
   client.on("message", ({ type, payload }) => {
-    if (type === "NOTICE") warnOnce(payload.message);
     if (type === "ERROR" && !payload.retryAfter) {
       const subset = engines.get(client)!.replica.withId(payload.subset);
       if (!subset?.isFirstToFail) return;

@@ -35,6 +35,7 @@ export class Engine {
   readonly #lifetime = new AbortController();
   readonly #status: Omit<SyncState, "pending"> = { connection: "connecting", storage: "memory" };
   readonly #sendSoon = coalesced(() => this.#send());
+  readonly #notices = new Set<string>();
   #session: Session | undefined;
   /** The number of things that the store is to do before anything more is sent. */
   #waits = 0;
@@ -196,6 +197,10 @@ export class Engine {
     if (isAnswer(message) || (type === "READY" && !queue.pending.size)) this.#link.resetBackOff();
     if (type === "READY" || type === "ERROR") queue.retire(true);
     if (type === "ERROR") this.#retryLater(payload);
+    if (type === "NOTICE" && !this.#notices.has(payload.message)) {
+      this.#notices.add(payload.message);
+      console.warn(`pgwake: ${payload.message}`);
+    }
     if (type === "AUTH_OK") {
       this.replica.retryFailed();
       this.#subscribeAgain();

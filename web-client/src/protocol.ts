@@ -32,7 +32,7 @@ export type Resume = { lsn: Lsn, handles?: Record<SubsetId, Handle>, history?: H
 
 export type LastTxn = { lsn: Lsn, time: string };
 
-export type Subset = { id?: SubsetId, table: TableName, where?: string, params?: unknown[], columns?: Array<string>, orderBy?: string, limit?: number, offset?: number, parent?: SubsetId, on?: Record<string, string>, groupBy?: Array<string>, aggregates?: Record<string, string>, from?: Cached };
+export type Subset = { id?: SubsetId, table?: TableName, function?: TableName, args?: Row, where?: string, params?: unknown[], columns?: Array<string>, orderBy?: string, limit?: number, offset?: number, parent?: SubsetId, on?: Record<string, string>, groupBy?: Array<string>, aggregates?: Record<string, string>, from?: Cached };
 
 export type Cached = { lsn: Lsn, handle: Handle };
 
@@ -62,7 +62,7 @@ export type Txn = { xid: Xid, id: TxnId, lsn: Lsn, time: string, changes: Array<
 
 export type Change = { type: ChangeKind, table: TableName, subset?: SubsetId, number?: number, prior?: Row, post?: Row, key?: Row, set?: Row, after?: Row | null };
 
-export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, writable: boolean, foreignKeys: Array<ForeignKey>, order?: OrderTerm[], on?: Record<string, string>, single?: boolean };
+export type Reset = { subset: SubsetId, table: TableName, key: Array<string>, columns: Array<ColumnInfo>, reason: ResetReason, follow: Follow, writable: boolean, foreignKeys: Array<ForeignKey>, order?: OrderTerm[], on?: Record<string, string>, single?: boolean };
 
 export type ColumnInfo = { name: string, type: string, baseType?: string, nullable: boolean, generated?: boolean, default?: ColumnDefault };
 
@@ -86,7 +86,7 @@ export type ValueKind = "boolean" | "number" | "text" | "uuid" | "date" | "times
 
 export type Snapshot = { subset: SubsetId, gone?: Row[], rows: Row[], after?: (Row | null)[] };
 
-export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, conditions?: Record<SubsetId, Condition>, time?: string, ref?: unknown };
+export type Ready = { lsn: Lsn, history: HistoryId, handles: Record<SubsetId, Handle>, conditions?: Record<SubsetId, Condition>, covers?: Record<SubsetId, Lsn>, time?: string, ref?: unknown };
 
 export type Accepted = { id: TxnId, xid: Xid, lsn: Lsn, keys: Row[] };
 
@@ -97,3 +97,5 @@ export type ErrorReport = { code: Code, message: string, subset?: SubsetId, retr
 export type Notice = { subset: SubsetId, message: string };
 
 export type Code = "invalid" | "unauthorized" | "forbidden" | "unsupported" | "lsn_unavailable" | "too_large" | "unavailable" | "conflict" | "constraint";
+
+export type Follow = "streamed" | "queried";

@@ -60,7 +60,29 @@ type Call<T extends TableName> =
 type HasTotals<G, A> = [G | keyof A] extends [never] ? false : true;
 type Sortable<T extends TableName, G, A> = HasTotals<G, A> extends true ? G | keyof A : Column<T>;
 
-export interface Subset<
+/** A function is among the `Tables`, with its `args`. */
+type Source<T extends TableName> =
+  | { table: T; function?: never; args?: never }
+  | ({ function: T; table?: never } & NoInfer<Arguments<T>>);
+
+type Arguments<T> = T extends keyof Tables
+  ? Tables[T] extends { args: infer Args }
+    ? None extends Args
+      ? { args?: Args }
+      : { args: Args }
+    : never
+  : { args?: Unchecked };
+
+export type Subset<
+  T extends TableName = TableName,
+  C extends Column<T> = Column<T>,
+  I = None,
+  G extends Column<T> = never,
+  A = None,
+  O extends string = string,
+> = Source<T> & Clauses<T, C, I, G, A, O>;
+
+interface Clauses<
   T extends TableName = TableName,
   C extends Column<T> = Column<T>,
   I = None,
@@ -68,7 +90,6 @@ export interface Subset<
   A = None,
   O extends string = string,
 > {
-  table: T;
   /** A SQL condition, with `$1`, `$2` and so on for `params`, or an object such as `{ done: false }`. */
   where?: string | Where<NoInfer<T>>;
   params?: readonly unknown[];
@@ -85,8 +106,10 @@ export interface Subset<
 }
 
 /** What the client makes of any subset, or of an entry of `include`. */
-export interface Included extends Omit<Subset, "table" | "include" | "groupBy"> {
-  table: string;
+export interface Included extends Omit<Clauses, "include" | "groupBy"> {
+  table?: string;
+  function?: string;
+  args?: Unchecked;
   groupBy?: readonly string[];
   on?: Record<string, string>;
   through?: string | Included;

@@ -238,6 +238,17 @@ export interface Client {
     subset: Subset<T, C, I, G, A, O>,
     listener?: (subscription: Subscription<NoInfer<Result<T, C, I, G, A>>>) => void,
   ): Subscription<Result<T, C, I, G, A>>;
+  /** Reads a subset once. It waits while offline, and fails as `live` does. */
+  query<
+    T extends TableName,
+    C extends Column<T> = Column<T>,
+    const I = None,
+    G extends Column<T> = never,
+    const A = None,
+    O extends string = string,
+  >(
+    subset: Subset<T, C, I, G, A, O>,
+  ): Promise<readonly NoInfer<Result<T, C, I, G, A>>[]>;
   /** A subset's state, without subscribing. The same object until it may have changed. */
   peek<
     T extends TableName,

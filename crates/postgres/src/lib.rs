@@ -3,6 +3,7 @@
 //! Query connections and the replication connection share [`Database::dial`], so a connection
 //! string means the same for both and both run under the same pinned settings.
 
+mod actor;
 mod address;
 mod conninfo;
 mod dial;
@@ -17,13 +18,14 @@ mod tls;
 pub mod value;
 mod visibility;
 
+pub use actor::{Actor, Setting};
 pub use address::Stream;
 pub use dial::{ChannelBinding, Database, Link, POOLER_HINT};
 pub use outage::{Standby, is_away};
 pub use session::{Session, Text};
 pub use visibility::Visibility;
 
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{ErrorPosition, SqlState};
 
 /// An error that Postgres reported. It leaves out DETAIL, which can hold row values.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +36,8 @@ pub struct ServerError {
     pub hint: Option<String>,
     /// It arose within a function, which may have chosen its words and its code.
     pub is_raised: bool,
+    /// It arose as Postgres read the statement, before it read any row.
+    pub has_position: bool,
 }
 
 impl ServerError {
@@ -66,6 +70,7 @@ pub fn explain(error: tokio_postgres::Error) -> anyhow::Error {
             message: reported.message().to_owned(),
             hint: reported.hint().map(str::to_owned),
             is_raised: reported.where_().is_some(),
+            has_position: matches!(reported.position(), Some(ErrorPosition::Original(_))),
         }),
         None => error.into(),
     }

@@ -1,5 +1,6 @@
 //! Connections for queries.
 
+use super::actor::Actor;
 use super::address::Stream;
 use super::dial::{Database, Link};
 use super::outage::Standby;
@@ -9,7 +10,7 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use bytes::BytesMut;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use postgres_protocol::escape::{escape_identifier, escape_literal};
+use postgres_protocol::escape::escape_identifier;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::{Ready, ready};
@@ -212,20 +213,15 @@ impl Session {
         Ok(rows.map_err(explain))
     }
 
-    /// Until the transaction ends, statements run with this user's grants and claims.
-    pub async fn act_as(&self, role: &str, claims: &str) -> Result<(), tokio_postgres::Error> {
-        self.rows(Session::ACT_AS, &[Text::of(role), Text::ascii_json(claims)]).await.map(drop)
-    }
-
-    /// The same as a list of values to select, for a batch of statements. Unlike `SET`, it leaves the
-    /// claims out of `pg_stat_statements`.
-    pub fn sql_to_act_as(role: &str, claims: &str) -> String {
-        let claims = escape_literal(&Text::ascii_json(claims).0.unwrap_or_default());
-        format!(
-            "pg_catalog.set_config('request.jwt.claims', {claims}, true) is null, \
-             pg_catalog.set_config('role', {}, true)",
-            escape_literal(role)
-        )
+    /// Until the transaction ends, statements run with this user's grants, claims and settings.
+    pub async fn act_as(&self, actor: Actor<'_>) -> Result<(), tokio_postgres::Error> {
+        match actor.settings {
+            [] => {
+                let parameters = [Text::of(actor.role), Text::ascii_json(actor.claims)];
+                self.rows(Session::ACT_AS, &parameters).await.map(drop)
+            }
+            _ => self.batch_execute(&format!("select {}", actor.sql())).await,
+        }
     }
 
     /// The first value of the last row that the statements give.
@@ -240,7 +236,7 @@ impl Session {
 
     /// Fails unless `login`, which this session is, may act as the role.
     pub async fn require_role(&self, role: &str, login: &str) -> Result<()> {
-        self.act_as(role, "{}").await.map_err(explain).map_err(|error| {
+        self.act_as(Actor { role, claims: "{}", settings: &[] }).await.map_err(explain).map_err(|error| {
             let (role, login) = (escape_identifier(role), escape_identifier(login));
             match sqlstate(&error) {
                 Some(&SqlState::INSUFFICIENT_PRIVILEGE) => {

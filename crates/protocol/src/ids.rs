@@ -42,6 +42,7 @@ identifier! {
 }
 identifier! {
     /// `person` in schema `public`, `sales.Order` elsewhere.
+    #[derive(Default)]
     TableName(String) as "string"
 }
 identifier!(SubsetId(String) as "string");
@@ -96,6 +97,10 @@ impl TxnId {
 }
 
 impl TableName {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn new(schema: &str, table: &str) -> TableName {
         let part = |name: &str| match name.contains(['.', '"']) {
             true => format!("\"{}\"", name.replace('"', "\"\"")),

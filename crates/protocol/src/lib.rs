@@ -19,7 +19,7 @@ pub use request::{
     Write,
 };
 pub use response::{
-    Accepted, Action, Alter, AuthOk, Change, Code, ColumnDefault, ColumnInfo, ErrorReport,
+    Accepted, Action, Alter, AuthOk, Change, Code, ColumnDefault, ColumnInfo, ErrorReport, Follow,
     ForeignKey, Notice, OrderTerm, ProtocolError, Ready, Rejected, Reset, ResetReason, Response,
     Snapshot, Txn,
 };
@@ -36,6 +36,7 @@ pub const MAX_PARAMS_BYTES: usize = 1 << 20;
 /// In one subset. The first is Postgres's own limit, and a table has at most 1,600 columns.
 pub const MAX_PARAMS: usize = 65_535;
 pub const MAX_COLUMNS: usize = 10_000;
+pub const MAX_ARGS: usize = 100;
 /// What the conditions of a connection's subsets may take once they are compiled.
 pub const MAX_FILTER_BYTES_PER_CONNECTION: usize = 24 << 20;
 /// On one connection.

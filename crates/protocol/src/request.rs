@@ -5,7 +5,7 @@
 
 use super::count::Count;
 use super::{
-    ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_COLUMNS, MAX_PARAMS,
+    ChangeKind, Code, Envelope, Handle, HistoryId, Lsn, MAX_ARGS, MAX_COLUMNS, MAX_PARAMS,
     MAX_SUBSET_ID_BYTES, MAX_TERMS, ProtocolError, Rejected, Row, SubsetId, TableName, TxnId,
 };
 use serde::de::IgnoredAny;
@@ -86,7 +86,15 @@ pub struct LastTxn {
 #[cfg_attr(test, derive(ts_rs::TS), ts(optional_fields))]
 pub struct Subset {
     pub id: Option<SubsetId>,
+    /// Empty for a function.
+    #[serde(default, skip_serializing_if = "TableName::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "TableName"))]
     pub table: TableName,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<TableName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(test, ts(optional, type = "Row"))]
+    pub args: Option<Row>,
     #[serde(rename = "where")]
     pub condition: Option<String>,
     #[cfg_attr(test, ts(optional, type = "unknown[]"))]
@@ -187,6 +195,8 @@ impl Subset {
         Subset {
             id: None,
             table,
+            function: None,
+            args: None,
             condition: None,
             params: None,
             columns: None,
@@ -211,12 +221,14 @@ impl Subset {
             #[serde(rename = "groupBy")]
             group_by: Count,
             aggregates: Count,
+            args: Count,
         }
 
         let (counts, _) = parse_object::<Counts>(json, "subset", &[])?;
         for (Count(count), most, what) in [
             (counts.params, MAX_PARAMS, "params"),
             (counts.columns, MAX_COLUMNS, "columns"),
+            (counts.args, MAX_ARGS, "args"),
             (counts.on, MAX_TERMS, "on"),
             (counts.group_by, MAX_TERMS, "groupBy"),
             (counts.aggregates, MAX_TERMS, "aggregates"),
@@ -278,7 +290,8 @@ impl Subscribe {
         }
         #[derive(Deserialize)]
         struct Unnamed {
-            table: String,
+            table: Option<String>,
+            function: Option<String>,
         }
 
         let added = self.is_incremental().then(|| self.add.take().unwrap_or_default());
@@ -288,7 +301,12 @@ impl Subscribe {
             let (named, _) = parse_object::<Named>(json.get(), "subset", &[])?;
             let id = SubsetId(match named.id {
                 Some(id) => id,
-                None => parse_object::<Unnamed>(json.get(), "subset", &[])?.0.table,
+                None => {
+                    let (Unnamed { table, function }, _) = parse_object(json.get(), "subset", &[])?;
+                    let nameless =
+                        || Code::Invalid.because("a subset needs a `table` or a `function`");
+                    table.or(function).ok_or_else(nameless)?
+                }
             });
             if !seen.insert(id.clone()) {
                 return Err(Code::Invalid.because(format!(

@@ -94,6 +94,8 @@ pub struct Reset {
     pub key: Vec<String>,
     pub columns: Vec<ColumnInfo>,
     pub reason: ResetReason,
+    #[serde(default)]
+    pub follow: Follow,
     pub writable: bool,
     pub foreign_keys: Vec<ForeignKey>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -106,6 +108,15 @@ pub struct Reset {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[cfg_attr(test, ts(optional, type = "boolean"))]
     pub single: bool,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(ts_rs::TS))]
+#[serde(rename_all = "lowercase")]
+pub enum Follow {
+    #[default]
+    Streamed,
+    Queried,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -224,6 +235,10 @@ pub struct Ready {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[cfg_attr(test, ts(optional, type = "Record<SubsetId, Condition>"))]
     pub conditions: BTreeMap<SubsetId, Box<RawValue>>,
+    /// For queried subsets, the position up to which their rows include everything, where that is news.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[cfg_attr(test, ts(optional, type = "Record<SubsetId, Lsn>"))]
+    pub covers: BTreeMap<SubsetId, Lsn>,
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(test, ts(optional))]
     pub time: Option<String>,
@@ -321,8 +336,12 @@ impl TableName {
 
     /// One answer for every cause, so that no one learns which tables exist.
     pub fn forbidden_to(&self, role: &str) -> ProtocolError {
+        self.forbidden_as("table", role)
+    }
+
+    pub fn forbidden_as(&self, noun: &str, role: &str) -> ProtocolError {
         Code::Forbidden.because(format!(
-            "table \"{self:.200}\" does not exist, is not enabled, or is not granted to role \"{role}\""
+            "{noun} \"{self:.200}\" does not exist, is not enabled, or is not granted to role \"{role}\""
         ))
     }
 }

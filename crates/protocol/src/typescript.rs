@@ -33,7 +33,7 @@ fn the_typescript_types_are_current() {
         declarations!(Write, ChangeRequest, Check),
         declarations!(Response, Txn, Change, Reset, ColumnInfo, ColumnDefault, ResetReason),
         declarations!(AuthOk, Alter, ForeignKey, OrderTerm, Action, Condition, ValueKind),
-        declarations!(Snapshot, Ready, Accepted, Rejected, ErrorReport, Notice, Code),
+        declarations!(Snapshot, Ready, Accepted, Rejected, ErrorReport, Notice, Code, Follow),
     ]
     .concat();
     if std::env::var_os("PGWAKE_UPDATE").is_some() {

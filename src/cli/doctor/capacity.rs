@@ -6,7 +6,7 @@ use crate::replication;
 use anyhow::Result;
 
 /// The default pools when full, two connections for the catalog, and a few brief ones.
-const CONNECTIONS_UNDER_LOAD: i64 = 39;
+const CONNECTIONS_UNDER_LOAD: i64 = 47;
 const CONNECTIONS_TO_START: i64 = 3;
 
 const REPLICATION: &str = "

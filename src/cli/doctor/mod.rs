@@ -13,7 +13,7 @@ mod tables;
 mod unset;
 
 use super::DatabaseOption;
-use super::serve::{RoleOptions, SlotOption};
+use super::serve::{RoleOptions, SettingsOption, SlotOption};
 use super::store::NatsOptions;
 use crate::catalog::install;
 use crate::postgres::Session;
@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Give the slot, log and roles that you give to `serve`. Without roles, it takes every \
+    after_help = "Give the slot, log, roles and settings that you give to `serve`. Without roles, it takes every \
     role that may read an enabled table.\nIt changes nothing. It exits with 1 after a PROBLEM, but not after a WARNING."
 )]
 pub struct Options {
@@ -33,6 +33,8 @@ pub struct Options {
     database: DatabaseOption,
     #[command(flatten)]
     roles: RoleOptions,
+    #[command(flatten)]
+    settings: SettingsOption,
     #[command(flatten)]
     slot: SlotOption,
     #[command(flatten)]
@@ -42,6 +44,7 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     let (database, slot) = (Arc::new(options.database.parse()?), &options.slot.slot);
     let nats = options.nats.address()?;
+    let settings = options.settings.parse()?;
     let session = Session::open(&database).await?;
     let mut report = Report::default();
 
@@ -72,7 +75,7 @@ pub async fn run(options: Options) -> Result<()> {
     for role in &roles {
         report.require(session.require_role(role, &database.user).await);
     }
-    let outcome = tables::check(session, &database, roles, &mut report).await;
+    let outcome = tables::check(session, &database, (roles, &settings), &mut report).await;
     // Otherwise the cause of a failure has been named already.
     if is_installed {
         report.finish("the tables", outcome);

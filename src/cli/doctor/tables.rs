@@ -2,12 +2,12 @@
 
 use super::report::Report;
 use super::unset;
-use crate::access::{Selection, View};
-use crate::catalog::{self, Catalog, Table};
+use crate::access::{ClaimSetting, Identity, Selection, View, advice_on, unset_among};
+use crate::catalog::{self, Catalog, SourceKind, Table};
 use crate::cli::say;
 use crate::filter::{Answers, Rule};
 use crate::pool::{Pool, PoolLimits};
-use crate::postgres::{Database, Session};
+use crate::postgres::{Database, Session, Setting, Text, explain};
 use crate::protocol::{Code, ProtocolError};
 use crate::snapshot::Compiler;
 use crate::turns::User;
@@ -25,19 +25,34 @@ const ENTRIES: &str = "
            array(select id from entries where pgwake.is_published(id) and exists (
                select from pg_attribute where attrelid = id and attgenerated = 'v' and not attisdropped))";
 
+/// What is enabled by name, and is gone.
+const MISSING: &str = "
+    select format('%s \"%s.%s\" is enabled, but does not exist%s; make it again, or run `pgwake disable %2$s.%3$s`',
+                  case when is_function then 'function' else 'view' end, schema, name,
+                  case when is_function then ' with the arguments that it had' end)
+    from pgwake.named entry where pgwake.object_of(entry) is null order by schema, name";
+
 pub async fn check(
     session: Session,
     database: &Arc<Database>,
-    mut roles: Vec<String>,
+    (mut roles, settings): (Vec<String>, &[ClaimSetting]),
     report: &mut Report,
 ) -> Result<()> {
     let entries = session.row(ENTRIES, &[]).await?;
     let (writable, stuck): (Vec<u32>, Vec<u32>) = (entries.try_get(0)?, entries.try_get(1)?);
+    for row in session.rows(MISSING, &[]).await.map_err(explain)? {
+        report.warning(row.try_get::<_, &str>(0)?);
+    }
+    // Which value a claim will have is not known here.
+    let settings =
+        settings.iter().map(|it| Setting { name: it.name().into(), value: Some(String::new()) });
+    let identity =
+        Identity { claims: "{}".into(), settings: settings.collect(), ..Identity::default() };
     let catalog = catalog::read_once(session, &roles).await?;
     roles.retain(|role| catalog.library.roles.contains_key(role));
     let pool = Pool::new(database.clone(), 1, PoolLimits::NONE)?;
     let compiler = Compiler::new(pool.clone());
-    Examiner { catalog, compiler, pool, login: &database.user, writable, stuck }
+    Examiner { catalog, compiler, pool, identity, login: &database.user, writable, stuck }
         .list(&roles, report)
         .await
 }
@@ -46,6 +61,7 @@ struct Examiner<'a> {
     catalog: Arc<Catalog>,
     compiler: Compiler,
     pool: Pool,
+    identity: Identity,
     login: &'a str,
     /// The two lists of [`ENTRIES`].
     writable: Vec<u32>,
@@ -54,7 +70,8 @@ struct Examiner<'a> {
 
 impl Examiner<'_> {
     async fn list(&self, roles: &[String], report: &mut Report) -> Result<()> {
-        let mut tables: Vec<&Arc<Table>> = self.catalog.tables().collect();
+        let mut tables: Vec<&Arc<Table>> =
+            self.catalog.tables().chain(self.catalog.by_name.all()).collect();
         tables.sort_by_key(|table| table.name());
         if tables.is_empty() {
             say("No table is enabled; run `pgwake enable TABLE`.");
@@ -63,8 +80,15 @@ impl Examiner<'_> {
         }
         let width = roles.iter().map(|role| role.chars().count()).max().unwrap_or(0);
         for table in tables {
-            say(format_args!("{}{}", table.name(), if table.exposed { "" } else { " (hidden)" }));
-            if let Err(refusal) = table.require_followable() {
+            let remark = match table.kind() {
+                SourceKind::Table if table.exposed => String::new(),
+                SourceKind::Table => " (hidden)".into(),
+                kind => format!(" ({})", kind.noun()),
+            };
+            say(format_args!("{}{remark}", table.name()));
+            self.check_exposure(table, report).await?;
+            let is_expected = table.querying.as_ref().is_some_and(|querying| querying.is_chosen);
+            if let Some(refusal) = table.require_followable().err().filter(|_| !is_expected) {
                 let mut finding = refusal.to_string();
                 if self.stuck.contains(&table.oid.0) {
                     finding += &format!(
@@ -74,7 +98,9 @@ impl Examiner<'_> {
                     );
                 }
                 report.problem_after("  ", finding);
-                continue;
+                if table.querying.is_none() {
+                    continue;
+                }
             }
             if !table.writable && self.writable.contains(&table.oid.0) {
                 report.problem_after("  ", table.why_unstamped());
@@ -90,63 +116,81 @@ impl Examiner<'_> {
         Ok(())
     }
 
+    async fn check_exposure(&self, table: &Table, report: &Report) -> Result<()> {
+        if table.kind() != SourceKind::Table {
+            let oid = table.function().map_or(table.oid.0, |function| function.oid);
+            let parameters = [Text::of(oid), Text::of(table.function().is_some())];
+            let lease = self.pool.lease(User::NOBODY).await?;
+            let row = lease.row("select pgwake.exposure($1, $2)", &parameters).await?;
+            lease.release();
+            if let Some(exposure) = row.try_get::<_, Option<&str>>(0)? {
+                report.warning(format_args!("\"{}\" {exposure}", table.name()));
+            }
+        }
+        Ok(())
+    }
+
     /// The error may be a [`ProtocolError`].
-    async fn access(&self, table: &Table, role: &str) -> Result<String> {
+    async fn access(&self, table: &Arc<Table>, role: &str) -> Result<String> {
         let Some(grant) = table.grants.get(role).filter(|grant| grant.may_read_any()) else {
-            return Ok("nothing: no SELECT grant".into());
+            return Ok(format!(
+                "nothing: no {} grant",
+                if table.function().is_some() { "EXECUTE" } else { "SELECT" }
+            ));
         };
         if !grant.may_use_schema {
             return Ok(format!("nothing: no USAGE on schema {}", table.schema));
         }
-        let view = View::new(&self.catalog, &Selection::whole(table.name()), role)?;
         let columns =
             grant.readable.as_ref().map(|names| format!("; only columns {}", names.join(", ")));
         let policies = grant.policies.iter().flatten();
-        let rows = match &view.rule {
-            None => "every row".into(),
-            Some(_) if !policies.clone().any(|policy| policy.is_permissive) => {
-                "no rows: no policy permits any".into()
-            }
-            Some(rule) => {
-                let names = Vec::from_iter(policies.map(|policy| format!("\"{}\"", policy.name)));
-                format!("rows by policy {}{}", names.join(", "), self.examine(rule).await?)
-            }
+        let names = Vec::from_iter(policies.clone().map(|policy| format!("\"{}\"", policy.name)));
+        let permits = policies.clone().any(|policy| policy.is_permissive);
+        let rows = match table.kind() {
+            SourceKind::View | SourceKind::Function => "the rows that it gives this role".into(),
+            _ if grant.policies.is_empty() => "every row".into(),
+            _ if permits => format!("rows by policy {}", names.join(", ")),
+            _ => "no rows: no policy permits any".into(),
         };
-        Ok(rows + &columns.unwrap_or_default())
+        let (selection, columns) = (Selection::of_any(table), columns.unwrap_or_default());
+        let (unstreamed, notes) = match View::new(&self.catalog, &selection, role) {
+            Ok(View { rule: Some(rule), .. }) if permits => self.examine(&rule, table).await?,
+            outcome => (outcome.err(), String::new()),
+        };
+        let Some(refusal) = unstreamed else {
+            return Ok(format!("streamed: {rows}{notes}{columns}"));
+        };
+        ensure!(refusal.code == Code::Unsupported, refusal);
+        View::described(&self.catalog, table, role)?;
+        Ok(format!("queried: {rows}{columns}; not streamed, since {}", refusal.message))
     }
 
-    async fn examine(&self, rule: &Rule) -> Result<String> {
+    /// Why the rule cannot be streamed, or else what to know of it.
+    async fn examine(&self, rule: &Rule, table: &Table) -> Result<(Option<ProtocolError>, String)> {
         ensure!(
             !rule.is_pending,
             Code::Unavailable.because("a lock keeps its policies from being read; try again")
         );
-        let mut answers = Answers { has_no_claims: true, ..Answers::default() };
-        self.compiler
-            .compile(rule, &self.catalog.library, (User::NOBODY, "{}"), &mut answers)
-            .await?;
-        let followed = BTreeSet::from_iter(rule.inner_tables().map(|table| table.name().0));
-        // Supabase's helpers fall back on the claims from these older settings.
-        let is_covered =
-            |name: &&String| name.starts_with("request.jwt.claim") && rule.reads_claims();
-        let mut unset =
-            Vec::from_iter(rule.unset_settings.iter().filter(|name| !is_covered(name)).cloned())
-                .join(", ");
+        let (settings, library) = (rule.settings(), &self.catalog.library);
+        let mut unset = unset_among(settings.iter().copied(), &self.identity, library);
         if !unset.is_empty() {
             let lease = self.pool.lease(User::NOBODY).await?;
-            if !unset::can_matter(&lease, rule).await {
+            if !unset::can_matter(&lease, rule, &unset).await {
                 unset.clear();
             }
             lease.release();
         }
-        let warning = format!("reads {unset}, which pgwake never sets");
-        ensure!(
-            unset.is_empty() || rule.reads_claims(),
-            Code::Unsupported.because(format!(
-                "{} {warning}; read a claim from request.jwt.claims",
-                rule.places()
-            ))
-        );
-        let mut notes = if unset.is_empty() { String::new() } else { format!("; {warning}") };
+        let advice = advice_on(&unset, &table.name().0);
+        if let Some(advice) = advice.as_ref().filter(|_| unset.len() == settings.len()) {
+            return Err(Code::Unsupported.because(advice).into());
+        }
+        let mut answers = Answers { has_no_claims: true, ..Answers::default() };
+        if let Err(error) = self.compiler.compile(rule, library, &self.identity, &mut answers).await
+        {
+            return Ok((Some(error.downcast()?), String::new()));
+        }
+        let followed = BTreeSet::from_iter(rule.inner_tables().map(|table| table.name().0));
+        let mut notes = advice.map(|advice| format!("; {advice}")).unwrap_or_default();
         if !followed.is_empty() {
             notes += &format!("; follows {}", Vec::from_iter(followed).join(", "));
             if rule.source.reader.is_some() {
@@ -156,6 +200,6 @@ impl Examiner<'_> {
                 );
             }
         }
-        Ok(notes)
+        Ok((None, notes))
     }
 }

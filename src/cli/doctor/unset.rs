@@ -1,14 +1,14 @@
-//! Whether the settings that pgwake never sets can change which rows a role gets.
+//! Whether the settings that nothing sets can change which rows a role gets.
 
 use crate::filter::{Form, Node, Rule};
 use crate::postgres::Session;
 
 /// They cannot where each is read beside an alternative that always holds, such as `USING (true)`.
-pub async fn can_matter(session: &Session, rule: &Rule) -> bool {
+pub async fn can_matter(session: &Session, rule: &Rule, unset: &[&str]) -> bool {
     let trees = Vec::from_iter(rule.parts().map(|part| part.unpack()));
     let mut pending = Vec::from_iter(&trees);
     while let Some(node) = pending.pop() {
-        if is_unset(node) {
+        if matches!(&node.form, Form::Setting { name, .. } if unset.contains(&name.as_str())) {
             return true;
         }
         if !matches!(node.form, Form::Or) || !always_holds(session, node).await {
@@ -18,17 +18,12 @@ pub async fn can_matter(session: &Session, rule: &Rule) -> bool {
     false
 }
 
-/// Such a setting is bound as a null, cast to text.
-fn is_unset(node: &Node) -> bool {
-    matches!((&node.form, node.args.as_slice()), (Form::Cast(_), [Node { form: Form::Null, .. }]))
-}
-
 async fn always_holds(session: &Session, condition: &Node) -> bool {
     let mut alternatives = vec![condition];
     while let Some(node) = alternatives.pop() {
         if matches!(node.form, Form::Or | Form::Origin { .. }) {
             alternatives.extend(&node.args);
-        } else if node.is_constant() && !node.reads_claims() && !node.all().any(is_unset) {
+        } else if node.is_constant() && !node.reads_claims() {
             let answer = session.optional_row(&format!("select where {}", node.sql()), &[]).await;
             if matches!(answer, Ok(Some(_))) {
                 return true;

@@ -1,7 +1,7 @@
 //! The text of the generated file. Names appear only as keys and string literals, never in comments.
 
 use super::value::{Direction, ValueTypes, literal, union};
-use crate::catalog::{CURRENT_VERSION, Column, PREVIOUS_VERSION, Table};
+use crate::catalog::{CURRENT_VERSION, Column, Input, PREVIOUS_VERSION, Table};
 use crate::protocol::TableName;
 use std::collections::BTreeMap;
 
@@ -33,7 +33,7 @@ fn entry(Offer { table, columns, to_one }: &Offer<'_>, types: &ValueTypes<'_>) -
     };
     let write = |is_optional: &dyn Fn(&Column) -> bool| {
         let written = columns.iter().map(|(column, _)| *column).filter(|column| is_written(column));
-        match table.writable {
+        match table.writable && table.obstacle.is_none() {
             true => {
                 object(written.map(|column| field(column, is_optional(column), Direction::Write)))
             }
@@ -50,7 +50,14 @@ fn entry(Offer { table, columns, to_one }: &Offer<'_>, types: &ValueTypes<'_>) -
     let link = |(table, columns): (&TableName, &Vec<String>)| {
         format!("        {}: {};\n", property(&table.0), union(columns))
     };
+    let argument = |(name, input): (String, &Input)| {
+        let mark = if input.has_default { "?" } else { "" };
+        format!("        {}{mark}: {};\n", property(&name), types.of_argument(input))
+    };
     let members = [
+        table
+            .function()
+            .map(|function| ("args", object(function.named_parameters().map(argument)))),
         Some(("key", union(&table.key))),
         Some(("row", object(row))),
         Some(("insert", write(&may_be_left_out))),

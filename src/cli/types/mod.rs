@@ -1,4 +1,4 @@
-//! `pgwake types`: TypeScript types for the tables that clients are offered.
+//! `pgwake types`: TypeScript types for the tables, views and functions that clients are offered.
 
 mod declaration;
 mod value;
@@ -39,9 +39,17 @@ pub async fn run(options: Options) -> Result<()> {
             "role \"{role}\" does not exist; check its spelling and letter case"
         );
     }
-    let mut tables = Vec::from_iter(catalog.tables().filter(|table| table.exposed));
+    let sources = catalog.tables().chain(catalog.by_name.all());
+    let mut tables = Vec::from_iter(sources.filter(|table| table.exposed).map(Table::whole));
     tables.sort_by_key(|table| table.name());
-    let offers = tables.into_iter().filter_map(|table| offer(&catalog, table, &options.role));
+    tables.dedup_by(|function, table| {
+        let is_taken = function.name() == table.name();
+        if is_taken {
+            tracing::warn!("left out: function \"{}\" has the name of a table", function.name());
+        }
+        is_taken
+    });
+    let offers = tables.iter().filter_map(|table| offer(&catalog, table, &options.role));
     let text = declaration::file(offers, &ValueTypes { library: &catalog.library, declared });
     match options.out {
         Some(path) => {
@@ -57,18 +65,16 @@ pub async fn run(options: Options) -> Result<()> {
 /// `None` for a table that is left out.
 fn offer<'a>(catalog: &Arc<Catalog>, table: &'a Table, roles: &[String]) -> Option<Offer<'a>> {
     let warn = |refusal| tracing::warn!("left out: {refusal}");
-    let is_granted = |role: &&String| {
-        access::enabled_table(catalog, &table.name(), role).is_ok()
-            && table.grants[*role].may_read_any()
-    };
+    let is_granted = |role: &&String| may_read(catalog, table, role);
     let granted = Vec::from_iter(roles.iter().filter(is_granted));
     if granted.is_empty() && !roles.is_empty() {
         return None;
     }
-    table.require_followable().map_err(warn).ok()?;
+    if table.querying.is_none() {
+        table.require_followable().map_err(warn).ok()?;
+    }
 
-    let whole = Selection::whole(table.name());
-    let view = |role: &&String| View::of_columns(catalog, &whole, role).map_err(warn).ok();
+    let view = |role: &&String| View::described(catalog, table, role).map_err(warn).ok();
     let views = Vec::from_iter(granted.iter().filter_map(view));
     let with_presence = |column: &'a Column| {
         let readers =
@@ -78,6 +84,10 @@ fn offer<'a>(catalog: &Arc<Catalog>, table: &'a Table, roles: &[String]) -> Opti
     };
     let columns = Vec::from_iter(table.columns.iter().map(Arc::as_ref).filter_map(with_presence));
     (!columns.is_empty()).then(|| Offer { table, columns, to_one: to_one(catalog, table, roles) })
+}
+
+fn may_read(catalog: &Catalog, table: &Table, role: &str) -> bool {
+    access::whole_source(catalog, &Selection::of_any(table), role).is_ok()
 }
 
 fn to_one(catalog: &Catalog, table: &Table, roles: &[String]) -> BTreeMap<TableName, Vec<String>> {
@@ -91,9 +101,8 @@ fn to_one(catalog: &Catalog, table: &Table, roles: &[String]) -> BTreeMap<TableN
         keys.map(move |key| (other, &key.columns))
     });
     let is_offered = |other: &Table| {
-        let may_read =
-            |role: &String| access::nameable_columns(catalog, &other.name(), role).is_ok();
-        other.exposed && (roles.is_empty() || roles.iter().any(may_read))
+        other.exposed
+            && (roles.is_empty() || roles.iter().any(|role| may_read(catalog, other, role)))
     };
     let links = inward.chain(outward).filter(|(other, _)| is_offered(other));
     links.map(|(other, columns)| (other.name(), columns.clone())).collect()

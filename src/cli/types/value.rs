@@ -1,6 +1,6 @@
 //! The TypeScript type of a column's values, after the table "Values" in `docs/protocol.md`.
 
-use crate::catalog::{Column, SchemaObjects, Table, TableOid};
+use crate::catalog::{Column, Input, SchemaObjects, Table, TableOid};
 use crate::postgres::Session;
 use crate::postgres::value::{Encoding, MAX_DIMENSIONS};
 use anyhow::Result;
@@ -57,6 +57,10 @@ impl ValueTypes<'_> {
         let dimensions = declared.and_then(|all| all.get(&column.name)).map_or(1, |count| *count);
         let value = self.not_null(column.type_oid, &column.encoding, dimensions, direction);
         if self.is_nullable(column) { value + " | null" } else { value }
+    }
+
+    pub fn of_argument(&self, input: &Input) -> String {
+        self.not_null(input.type_oid, &input.encoding, 1, Direction::Write) + " | null"
     }
 
     pub fn is_nullable(&self, column: &Column) -> bool {

@@ -34,7 +34,7 @@ const PURE_THOUGH_STABLE: [&str; 15] = [
 ];
 /// All that a `where` may call. They take time and space in step with their arguments.
 const FOR_CLIENTS: [&str; 6] = ["btrim", "concat", "length", "lower", "to_timestamp", "upper"];
-const CLOCKS: [&str; 11] = [
+pub const CLOCKS: [&str; 11] = [
     "age",
     "clock_timestamp",
     "current_date",
@@ -88,8 +88,9 @@ impl<'a> Binder<'a> {
         let form = match (word.0, word.1.as_str(), args.len()) {
             (None, "current_user" | "user", 0) if is_bare => return self.current_user(scope),
             (None, clock, _) if is_bare && CLOCKS.contains(&clock) => {
-                return Err(reads_the_clock(clock));
+                return self.clock(clock).ok_or_else(|| reads_the_clock(clock));
             }
+            (None, name, _) if let Some(form) = self.delegated_function(name) => form,
             (None, "coalesce", 1..) => Form::Coalesce,
             (None, "nullif", 2) => Form::NullIf,
             (None, "greatest" | "least", 1..) => Form::Call(word.1),
@@ -134,9 +135,10 @@ impl<'a> Binder<'a> {
             {
                 ("substring", [Some(expr), Some(from), substring_for.as_ref()])
             }
-            Expr::Position { expr, r#in } if !scope.context.is_clients() => {
+            Expr::Position { expr, r#in } if !scope.context.is_clients() || self.delegates() => {
                 ("position", [Some(r#in), Some(expr), None])
             }
+            _ if self.delegates() => return self.delegated_syntax(expr, scope),
             _ => return Err(unsupported(expr)),
         };
         let args = self.each(args.into_iter().flatten().map(Box::as_ref), scope)?;
@@ -163,7 +165,7 @@ impl<'a> Binder<'a> {
             return match is_own && FOR_CLIENTS.contains(&name.as_str()) {
                 true => Ok(Callee::Builtin(name, Some(pure))),
                 false => Err(Code::Unsupported.because(format!(
-                    "it may not call {:.80}(); work out its value first, and pass that in `params`",
+                    "it may not call {:.80}(); pass its value in `params`, or call it in a view",
                     function.to_string()
                 ))),
             };
@@ -241,16 +243,11 @@ impl<'a> Binder<'a> {
             return Err(Code::Unsupported.because("current_setting() needs its name as a literal"));
         };
         let may_be_missing = matches!(args.get(1).map(|arg| &arg.form), Some(Form::Bool(true)));
-        let configured = &self.catalog.library.settings;
-        let is_unset =
-            |name: &str| name.contains('.') && !configured.iter().any(|known| known == name);
         match setting.to_ascii_lowercase().as_str() {
             "request.jwt.claims" => Ok(Form::Claims.leaf()),
             "role" => Ok(Form::Text(self.users_role.into()).leaf().cast(Kind::Text)),
-            // Sessions that began at different times would disagree on one that is configured.
-            custom if may_be_missing && is_unset(custom) => {
-                self.unset_settings.insert(custom.into());
-                Ok(Form::Null.leaf().cast(Kind::Text))
+            custom if custom.contains('.') => {
+                Ok(Form::Setting { name: custom.into(), may_be_missing }.leaf().cast(Kind::Text))
             }
             _ => Err(Code::Unsupported.because(format!(
                 "it needs the setting \"{setting}\"; read a claim from request.jwt.claims, or a table"

@@ -51,7 +51,7 @@ impl Binder<'_> {
         }
         let mut args = vec![convert(value)];
         // Postgres checks a constant itself.
-        if !is_met && !args[0].is_constant() {
+        if !is_met && !args[0].is_constant() && !self.delegates() {
             args.extend(self.test_of(&layers, &args[0])?);
         }
         let base = Kind::of(oid, "", library);

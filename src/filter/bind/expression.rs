@@ -1,8 +1,8 @@
 //! Binds each form of expression.
 
-use super::Binder;
 use super::call::plain_arguments;
 use super::scope::Scope;
+use super::{Binder, delegate};
 use crate::filter::kind::Kind;
 use crate::filter::node::{COMPARISONS, Form, Node};
 use crate::filter::parse::{name, unsupported};
@@ -16,8 +16,8 @@ const OPERATORS: [&str; 18] = [
     "~~", "~~*", "!~~", "!~~*", "&&", "@>", "<@", "->", "->>", "#>", "#>>", "?", "?|", "?&", "||",
     "+", "-", "^@",
 ];
-/// Not for clients: they can keep Postgres busy in ways that no time limit interrupts.
-const COSTLY_OPERATORS: [&str; 7] = ["*", "/", "%", "~", "~*", "!~", "!~*"];
+/// They can keep Postgres busy in ways that no time limit interrupts, so clients get only a few.
+pub const COSTLY_OPERATORS: [&str; 7] = ["*", "/", "%", "~", "~*", "!~", "!~*"];
 
 const MAX_SHORT_OPERAND_BYTES: usize = 1024;
 
@@ -72,7 +72,7 @@ impl Binder<'_> {
                 Ok(form.of(self.each(chain(expr, op), scope)?))
             }
             Expr::BinaryOp { left, op, right } => {
-                let operator = operator(op, scope)?;
+                let operator = self.operator(op, scope)?;
                 Ok(Form::Operator(operator).of(self.operands(left, operator, right, scope)?))
             }
             Expr::IsDistinctFrom(left, right) | Expr::IsNotDistinctFrom(left, right) => {
@@ -95,10 +95,10 @@ impl Binder<'_> {
                 Ok(self.any_of(expr, "=", query, scope)?.negated_if(*negated))
             }
             Expr::AnyOp { left, compare_op, right, .. } => {
-                self.quantified(left, operator(compare_op, scope)?, false, right, scope)
+                self.quantified(left, self.operator(compare_op, scope)?, false, right, scope)
             }
             Expr::AllOp { left, compare_op, right } => {
-                self.quantified(left, operator(compare_op, scope)?, true, right, scope)
+                self.quantified(left, self.operator(compare_op, scope)?, true, right, scope)
             }
             Expr::Like { .. } | Expr::ILike { .. } => self.like(expr, scope),
             Expr::Cast {
@@ -152,6 +152,29 @@ impl Binder<'_> {
             },
             other => self.keyword_call(other, scope),
         }
+    }
+
+    fn operator(
+        &self,
+        op: &BinaryOperator,
+        scope: &Scope<'_>,
+    ) -> Result<&'static str, ProtocolError> {
+        let written = op.to_string();
+        let costly = COSTLY_OPERATORS
+            .into_iter()
+            .filter(|_| !scope.context.is_clients() || self.delegates());
+        let delegated = delegate::OPERATORS.into_iter().filter(|_| self.delegates());
+        let mut known = COMPARISONS.into_iter().chain(OPERATORS).chain(costly).chain(delegated);
+        known.find(|known| *known == written).ok_or_else(|| {
+            let why = match op {
+                _ if self.delegates() => "is not allowed; use it in a view",
+                BinaryOperator::PGCustomBinaryOperator(_) => {
+                    "cannot be followed, as it is not one of Postgres's own"
+                }
+                _ => "cannot be followed",
+            };
+            Code::Unsupported.because(format!("the operator {written:.40} {why}"))
+        })
     }
 
     fn quantified(
@@ -238,7 +261,7 @@ pub fn unnested(mut expr: &Expr) -> &Expr {
 }
 
 /// The operands of `a AND b AND …`, found without recursion.
-fn chain<'e>(mut expr: &'e Expr, joiner: &BinaryOperator) -> Vec<&'e Expr> {
+pub fn chain<'e>(mut expr: &'e Expr, joiner: &BinaryOperator) -> Vec<&'e Expr> {
     let mut operands = Vec::new();
     while let Expr::BinaryOp { left, op, right } = expr
         && op == joiner
@@ -249,19 +272,6 @@ fn chain<'e>(mut expr: &'e Expr, joiner: &BinaryOperator) -> Vec<&'e Expr> {
     operands.push(expr);
     operands.reverse();
     operands
-}
-
-fn operator(op: &BinaryOperator, scope: &Scope<'_>) -> Result<&'static str, ProtocolError> {
-    let written = op.to_string();
-    let costly = COSTLY_OPERATORS.into_iter().filter(|_| !scope.context.is_clients());
-    let mut known = COMPARISONS.into_iter().chain(OPERATORS).chain(costly);
-    known.find(|known| *known == written).ok_or_else(|| {
-        let why = match op {
-            BinaryOperator::PGCustomBinaryOperator(_) => ", as it is not one of Postgres's own",
-            _ => "",
-        };
-        Code::Unsupported.because(format!("the operator {written:.40} cannot be followed{why}"))
-    })
 }
 
 /// Matches take Postgres the product of their operands' sizes. Returns the bytes of its constants.

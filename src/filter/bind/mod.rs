@@ -5,10 +5,12 @@
 
 mod block;
 mod call;
+mod delegate;
 mod domain;
 mod expression;
 mod from;
 mod literal;
+mod loose;
 mod names;
 mod overrides;
 mod query;
@@ -16,18 +18,21 @@ mod routine;
 mod rows;
 mod scope;
 
-pub use call::reads_the_clock;
+pub use call::{CLOCKS, reads_the_clock};
+pub use delegate::{Delegated, is_relative_time};
 
 use super::kind::Target;
 use super::node::{Field, Form, NODE_BYTES, Node, RangeId, TableSource};
 use super::packed::Packed;
 use super::parse;
 use super::texts::Texts;
-use crate::catalog::{Catalog, Policy, Table, TableOid};
+use crate::catalog::{Catalog, Policy, SchemaObjects, Table, TableOid};
 use crate::digest::short_digest_of;
+use crate::postgres::Setting;
 use crate::protocol::{Code, MAX_PARAMS_BYTES, ProtocolError};
 use scope::{Arguments, Context, Item, Scope};
 use serde::Serialize;
+use sqlparser::ast::Expr;
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -61,8 +66,6 @@ pub struct Rule {
     places: String,
     /// A lock kept the text of a policy or a routine from being read, so this is not yet the rule.
     pub is_pending: bool,
-    /// Settings that it reads, and that are null for every user.
-    pub unset_settings: BTreeSet<String>,
 }
 
 #[derive(PartialEq)]
@@ -71,11 +74,22 @@ enum Open {
     Routine(u32),
 }
 
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    Streaming,
+    /// Postgres is to apply the policies and the `where`.
+    Delegating,
+    /// Only those tests count that can be bound, and that this keeps by their number.
+    Loosening(&'a (dyn Fn(usize) -> bool + Sync)),
+}
+
 struct Binder<'a> {
     catalog: &'a Catalog,
     /// The connection's, whatever routine is running.
     users_role: &'a str,
     ranges: u32,
+    /// How many tests it has met while loosening.
+    tests: usize,
     /// What the policies, and the client's own text, may still add.
     spare_nodes: usize,
     clients_spare_nodes: usize,
@@ -83,7 +97,7 @@ struct Binder<'a> {
     used_params: BTreeSet<usize>,
     /// What is being inlined, outermost first.
     open: Vec<Open>,
-    unset_settings: BTreeSet<String>,
+    purpose: Purpose<'a>,
     is_pending: bool,
     constraints: BTreeSet<u64>,
     /// Each is made once, however often a text names it: by range and position, and by OID.
@@ -102,24 +116,16 @@ impl Rule {
         role: &str,
         condition: Option<&Condition>,
     ) -> Result<Option<Rule>, ProtocolError> {
-        let mut binder = Binder {
-            catalog,
-            users_role: role,
-            ranges: 0,
-            spare_nodes: MAX_NODES,
-            clients_spare_nodes: 0,
-            depth: 0,
-            used_params: BTreeSet::new(),
-            open: Vec::new(),
-            unset_settings: BTreeSet::new(),
-            is_pending: false,
-            constraints: BTreeSet::new(),
-            fields: HashMap::new(),
-            targets: HashMap::new(),
-            takes_later_routines: false,
-            has_met_a_replacement: Cell::new(false),
-        };
-        let context = Context::new(&catalog.library, role);
+        Rule::bind_with(&mut Binder::new(catalog, role, Purpose::Streaming), table, condition)
+    }
+
+    fn bind_with(
+        binder: &mut Binder<'_>,
+        table: &Arc<Table>,
+        condition: Option<&Condition>,
+    ) -> Result<Option<Rule>, ProtocolError> {
+        let role = binder.users_role;
+        let context = Context::new(&binder.catalog.library, role);
         let policy =
             binder.under_each_form(|binder| binder.policies(table, RangeId::MAIN, &context))?;
         let condition = binder.under_each_form(|binder| {
@@ -136,9 +142,8 @@ impl Rule {
             source,
             policy: policy.as_ref().map(Packed::new),
             condition: condition.as_ref().map(Packed::new),
-            constraints: binder.constraints,
+            constraints: std::mem::take(&mut binder.constraints),
             is_pending: binder.is_pending,
-            unset_settings: binder.unset_settings,
         }))
     }
 
@@ -165,7 +170,41 @@ impl Rule {
     }
 
     pub fn reads_claims(&self) -> bool {
-        self.forms().any(|form| matches!(form, Form::Claims))
+        self.forms().any(|form| matches!(form, Form::Claims | Form::Setting { .. }))
+    }
+
+    /// The names of those that it reads, which include `request.jwt.claims`.
+    pub fn settings(&self) -> BTreeSet<&str> {
+        let names = self.forms().filter_map(|form| match form {
+            Form::Claims => Some("request.jwt.claims"),
+            Form::Setting { name, .. } => Some(name.as_str()),
+            _ => None,
+        });
+        names.collect()
+    }
+
+    /// Fails unless each custom setting is the same in every session of a user who has these.
+    pub fn require_settings(
+        &self,
+        given: &[Setting],
+        library: &SchemaObjects,
+    ) -> Result<(), ProtocolError> {
+        for form in self.forms() {
+            let Form::Setting { name, may_be_missing } = form else { continue };
+            let given = given.iter().find(|setting| setting.name == *name);
+            // Sessions that began at different times would disagree on one that is configured.
+            let is_known = match library.settings.contains(name) {
+                true => given.is_some_and(|setting| setting.value.is_some()),
+                false => given.is_some() || *may_be_missing,
+            };
+            if !is_known {
+                return Err(Code::Unsupported.because(format!(
+                    "{}: it needs the setting \"{name}\"; start pgwake with --claim-setting {name}=CLAIM",
+                    self.places
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Those that it reads of its own table, each once.
@@ -230,7 +269,32 @@ pub fn located(place: &str, ProtocolError { code, message }: ProtocolError) -> P
 
 pub const CLIENTS_PLACE: &str = "`where`";
 
-impl Binder<'_> {
+impl<'a> Binder<'a> {
+    fn new(catalog: &'a Catalog, role: &'a str, purpose: Purpose<'a>) -> Binder<'a> {
+        Binder {
+            catalog,
+            users_role: role,
+            purpose,
+            ranges: 0,
+            tests: 0,
+            spare_nodes: MAX_NODES,
+            clients_spare_nodes: 0,
+            depth: 0,
+            used_params: BTreeSet::new(),
+            open: Vec::new(),
+            is_pending: false,
+            constraints: BTreeSet::new(),
+            fields: HashMap::new(),
+            targets: HashMap::new(),
+            takes_later_routines: false,
+            has_met_a_replacement: Cell::new(false),
+        }
+    }
+
+    fn delegates(&self) -> bool {
+        matches!(self.purpose, Purpose::Delegating)
+    }
+
     /// Where a routine was replaced at an unknown moment, requires what both of its forms do.
     fn under_each_form(
         &mut self,
@@ -264,7 +328,8 @@ impl Binder<'_> {
         let bound = self.text_within(sql, *max_depth, &Scope::new(&context).with(&[item]));
         let bound = bound.and_then(|bound| expression::require_cheap(&bound).map(|_| bound));
         let bound = bound.map_err(|refusal| located(CLIENTS_PLACE, refusal))?;
-        match (1..=params.len()).find(|number| !self.used_params.contains(number)) {
+        let is_loose = matches!(self.purpose, Purpose::Loosening(_));
+        match (1..=params.len()).find(|number| !is_loose && !self.used_params.contains(number)) {
             Some(number) => Err(Code::Invalid.because(format!(
                 "`params` has a value for ${number}, which `where` does not use; \
                  within quotes, it is text"
@@ -285,8 +350,21 @@ impl Binder<'_> {
         depth: usize,
         scope: &Scope<'_>,
     ) -> Result<Node, ProtocolError> {
-        let bind = || self.expression(&parse::condition(sql, depth)?, scope);
-        let bound = parse::with_stack_for(sql, bind)?;
+        let bind = || {
+            let expr = parse::condition(sql, depth)?;
+            match self.purpose {
+                Purpose::Loosening(keeps) if self.depth == 0 => {
+                    Ok(self.loosely(&expr, scope, keeps))
+                }
+                Purpose::Delegating => self.expression(&expr, scope),
+                _ => self.exactly(&expr, scope),
+            }
+        };
+        parse::with_stack_for(sql, bind)
+    }
+
+    fn exactly(&mut self, expr: &Expr, scope: &Scope<'_>) -> Result<Node, ProtocolError> {
+        let bound = self.expression(expr, scope)?;
         overrides::require_builtin_meaning(&bound, &self.catalog.library).map(|()| bound)
     }
 
@@ -298,7 +376,7 @@ impl Binder<'_> {
         context: &Context<'_>,
     ) -> Result<Option<Node>, ProtocolError> {
         let sets = table.grants.get(context.role).map_or(&[][..], |grant| &grant.policies);
-        if sets.is_empty() {
+        if sets.is_empty() || self.delegates() {
             return Ok(None);
         }
         let entry = Open::Policies(table.oid, context.role.into());

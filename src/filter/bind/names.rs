@@ -36,6 +36,9 @@ impl<'a> Binder<'a> {
     ) -> Result<TableSource, ProtocolError> {
         let table = self.table(name, context)?;
         let (name, role) = (table.name(), context.role);
+        if self.delegates() {
+            return Ok(TableSource::for_role(&table.whole(), role));
+        }
         table.require_followable()?;
         let is_assumable =
             self.catalog.library.roles.get(role).is_some_and(|role| role.is_assumable);
@@ -78,8 +81,8 @@ impl<'a> Binder<'a> {
             ))),
             None => Err(Code::Unsupported.because(format!(
                 "it reads \"{shown}\", which is not an enabled table{}; \
-                 run `pgwake enable --hidden {}`. If it is a view, has no primary key or is another \
-                 role's, read a table of your own instead",
+                 run `pgwake enable --hidden {}`, or if it is a view or another role's, read a table \
+                 of your own instead",
                 if context.is_parsed {
                     String::new()
                 } else {
@@ -97,6 +100,9 @@ impl<'a> Binder<'a> {
         data_type: &DataType,
         context: &Context<'_>,
     ) -> Result<Node, ProtocolError> {
+        if let Some(form) = self.delegated_cast(data_type) {
+            return Ok(form.of([value]));
+        }
         let (target, named) = self.target(data_type, context).ok_or_else(|| {
             let name = data_type.to_string();
             Code::Unsupported
@@ -171,10 +177,13 @@ impl<'a> Binder<'a> {
     ) -> Result<Collation, ProtocolError> {
         let (qualifier, bare) = qualified_name(name)?;
         let collations = &self.catalog.library.collations;
+        // The catalog leaves out Postgres's hundreds of languages.
+        let built_in =
+            (self.delegates() && qualifier.is_none()).then(|| Collation::built_in(&bare));
         let found = self.schemas(qualifier, context).into_iter().find_map(|schema| {
             collations.iter().find(|collation| collation.schema == schema && collation.name == bare)
         });
-        found.cloned().ok_or_else(|| unsupported(format_args!("COLLATE {name}")))
+        found.cloned().or(built_in).ok_or_else(|| unsupported(format_args!("COLLATE {name}")))
     }
 }
 

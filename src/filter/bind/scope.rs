@@ -233,7 +233,7 @@ fn no_column(qualifier: Option<&str>, name: &str, scope: &Scope<'_>) -> Protocol
         (Some(similar), _) if similar != name => format!("; write \"{similar}\" in double quotes"),
         (_, Some(qualifier)) => format!(" in \"{qualifier:.80}\""),
         _ if !scope.context.is_clients() => "; generated columns need Postgres 18".into(),
-        _ => "; text goes in plain single quotes, and generated columns need Postgres 18".into(),
+        _ => "; text goes in plain single quotes".into(),
     };
     Code::Invalid.because(format!("there is no column \"{name:.80}\"{advice}"))
 }

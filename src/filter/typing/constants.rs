@@ -2,7 +2,7 @@
 
 use super::collation::Derivation;
 use super::{Question, Stop, Typed, Typer, require_readable, unsupported};
-use crate::filter::bind::reads_the_clock;
+use crate::filter::bind::{is_relative_time, reads_the_clock};
 use crate::filter::expr::Op;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Form, NODE_BYTES, Node};
@@ -68,12 +68,8 @@ impl<'a> Typer<'a> {
         }
         let mut words =
             texts.iter().flat_map(|text| text.split(|letter: char| !letter.is_ascii_alphabetic()));
-        let is_relative = |word: &&str| {
-            ["now", "today", "tomorrow", "yesterday"]
-                .iter()
-                .any(|clock| clock.eq_ignore_ascii_case(word))
-        };
-        words.find(is_relative).map_or(Ok(()), |word| Err(reads_the_clock(&format!("'{word}'"))))
+        let word = words.find(|word| is_relative_time(word));
+        word.map_or(Ok(()), |word| Err(reads_the_clock(&format!("'{word}'"))))
     }
 
     fn ask(&mut self, question: Question) -> Option<&'a Result<Option<String>, ProtocolError>> {

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 /// Delivery does not wait for the disk, so this delays only the slot's confirmation.
-const SYNC_INTERVAL: Duration = Duration::from_millis(200);
+const SYNC_INTERVAL: Duration = Duration::from_millis(50);
 
 pub fn run(state: &State) {
     if let Err(error) = write_until_closed(state) {

@@ -30,6 +30,8 @@ pub struct Member<'a> {
     pub base: Option<&'a Arc<Node>>,
     /// The transactions in between are known to change none of the rows that its base has or would have.
     pub is_untouched: bool,
+    /// For one that is queried: the keys of the rows that those transactions may have changed.
+    pub changed_keys: &'a [RowBuf],
 }
 
 #[derive(Clone)]
@@ -176,6 +178,7 @@ impl Queries {
         let wanted = Wanted { wants: &wants, interests, is_worth_a_scan: false };
         let rows = match member.is_untouched {
             true => Vec::new(),
+            false if member.view.is_queried() => Box::pin(reader.reread(member, base)).await?,
             false => self.signed_rows(reader.asker, member, wanted, cuts.each_ref()).await?,
         };
         if rows.is_empty() && draft.is_untouched() {

@@ -4,17 +4,22 @@ use super::Member;
 use super::advice::SlowRead;
 use super::signed_rows::Wanted;
 use crate::access::{Selection, View};
+use crate::catalog::Table;
 use crate::filter::{Fault, Filter};
 use crate::log::{Cut, Row, RowBuf};
 use crate::offload::{aside, offload};
 use crate::pool::Pool;
 use crate::postgres::Visibility;
 use crate::postgres::value::{Encoding, RowEncoder};
-use crate::protocol::{Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
+use crate::protocol::{Code, Lsn, MAX_GROUPS, MAX_SCREEN_BYTES};
 use crate::query::{Asker, Queries, QueryError};
 use crate::screen::sql::{self, Answer, Query, Since};
-use crate::screen::{Comparer, Draft, MAX_SPARE_BYTES, Reading, too_many_bytes, too_many_groups};
+use crate::screen::{
+    Comparer, Draft, MAX_SPARE_BYTES, Node, Reading, SignedRows, too_many_bytes, too_many_groups,
+};
 use crate::snapshot::{Rows, Snapshot};
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Further behind, one difference for all that has happened since is quicker than a query for each step.
@@ -31,6 +36,8 @@ pub struct Reader<'a> {
     pool: &'a Pool,
     subsets: Vec<(&'a View, &'a Selection)>,
     open: Option<(Snapshot, Cut)>,
+    /// For queried subsets, the tables to lock.
+    behind: Option<Vec<Arc<Table>>>,
     /// Its screen has lately been too slow for the stream to wait for.
     pub(super) is_barred: bool,
     /// The bytes that its screen may hold.
@@ -50,10 +57,21 @@ impl Queries {
             pool: if asker.is_in_a_hurry() { &self.steps } else { &self.snapshots },
             subsets,
             open: None,
+            behind: None,
             is_barred: false,
             room: MAX_SCREEN_BYTES,
             slow_reads: Vec::new(),
         }
+    }
+
+    /// For queried subsets, which read these tables among others.
+    pub(in crate::query) fn queried_reader<'a>(
+        &'a self,
+        asker: &'a Asker,
+        subsets: Vec<(&'a View, &'a Selection)>,
+        tables: Vec<Arc<Table>>,
+    ) -> Reader<'a> {
+        Reader { pool: &self.queried.pool, behind: Some(tables), ..self.reader(asker, subsets) }
     }
 }
 
@@ -102,6 +120,10 @@ impl Reader<'_> {
             let bytes = reading.keys() + since.gained.len() + since.lost.len();
             aside(bytes, || sql::reading(plan, &condition, reading, since))
         };
+        // Its rows are those of the snapshot, wherever that lies.
+        if view.is_queried() {
+            return Ok((self.select(view, write(&Since::default())?).await?, Vec::new()));
+        }
         // Mostly, no row that it reads has changed since the position.
         if self.is_brief()
             && let Some((answer, cut)) = self.select_once(view, write(&Since::default())?).await?
@@ -118,6 +140,27 @@ impl Reader<'_> {
                 .push(SlowRead { plan: plan.clone(), leading: leading.map(|(column, _)| column) });
         }
         Ok((answer, since.lost))
+    }
+
+    /// What takes the base to the snapshot, if only the rows with the member's changed keys differ.
+    pub(super) async fn reread(
+        &mut self,
+        member: &Member<'_>,
+        base: &Node,
+    ) -> Result<SignedRows, QueryError> {
+        let plan = member.plan();
+        let query = sql::rereading(plan, &member.view.condition_sql(), member.changed_keys)?;
+        let found = self.select(member.view, query).await?.rows;
+        let keys = member
+            .changed_keys
+            .iter()
+            .chain(&found)
+            .map(|row| Some(plan.key_in(row.row())?.row().to_json()));
+        let keys = keys.collect::<Option<foldhash::HashSet<_>>>().ok_or(Fault)?;
+        let held = base.held_rows().filter(|item| keys.contains(&*item.key));
+        let mut counts = HashMap::<_, _>::from_iter(held.map(|item| (item.row.clone(), -1)));
+        found.into_iter().for_each(|row| *counts.entry(row).or_default() += 1);
+        Ok(counts.into_iter().filter(|(_, sign)| *sign != 0).collect())
     }
 
     /// From the position to the snapshot.
@@ -203,7 +246,8 @@ impl Reader<'_> {
     ) -> Result<Option<(Answer, Cut)>, QueryError> {
         let Some(identity) = &self.asker.identity else { return Ok(None) };
         let (settled, room) = (self.before_a_snapshot()?, self.room);
-        let read = async move |rows| collect(rows, has_groups, needed_rows, room).await;
+        let read =
+            async move |rows| collect(rows, has_groups, needed_rows, (room, usize::MAX)).await;
         let source = (self.pool, &self.queries.limits);
         match Snapshot::once(source, identity, view.tables(), (&sql, encoder), read).await {
             Ok((answer, visibility)) => Ok(Some((answer, self.place(settled, &visibility).await?))),
@@ -218,14 +262,16 @@ impl Reader<'_> {
         let (mut snapshot, cut) = self.open.take().expect("it was just opened");
         let read = async {
             let rows = snapshot.select(view.role(), &query.sql, query.encoder).await?;
-            collect(rows, query.has_groups, query.needed_rows, self.room).await
+            let most =
+                if view.is_queried() { self.queries.limits.max_queried_rows } else { usize::MAX };
+            collect(rows, query.has_groups, query.needed_rows, (self.room, most)).await
         };
         let found = read.await.map_err(|error| explained(error, &snapshot, view))?;
         self.open = Some((snapshot, cut));
         Ok(found)
     }
 
-    async fn open(&mut self) -> Result<&mut (Snapshot, Cut), QueryError> {
+    pub(in crate::query) async fn open(&mut self) -> Result<&mut (Snapshot, Cut), QueryError> {
         if self.open.is_none() {
             Box::pin(self.begin()).await?;
         }
@@ -236,11 +282,14 @@ impl Reader<'_> {
         let Reader { queries, asker, pool, .. } = *self;
         let (identity, settled) = (asker.identity.as_ref(), self.before_a_snapshot()?);
         let tables = self.subsets.iter().flat_map(|(view, _)| view.tables());
-        let snapshot = match identity.filter(|_| asker.is_in_a_hurry()) {
-            Some(identity) => {
+        let snapshot = match (identity, &self.behind) {
+            (Some(identity), Some(tables)) => {
+                Snapshot::begin_to_query(pool, &queries.limits, identity, tables.iter()).await?
+            }
+            (Some(identity), None) if asker.is_in_a_hurry() => {
                 Snapshot::begin_briefly(pool, &queries.limits, identity, tables).await?
             }
-            None => Snapshot::begin(pool, &queries.limits, identity, tables).await?,
+            _ => Snapshot::begin(pool, &queries.limits, identity, tables).await?,
         };
         match self.place(settled, &snapshot.visibility).await {
             Ok(cut) => self.open = Some((snapshot, cut)),
@@ -273,7 +322,7 @@ async fn collect(
     mut rows: Rows,
     has_groups: bool,
     needed_rows: Option<usize>,
-    room: usize,
+    (room, max_rows): (usize, usize),
 ) -> Result<Answer, QueryError> {
     let (mut found, mut bytes, mut spare_bytes) = (Answer::default(), 0, 0);
     while let Some(row) = rows.next().await?.map(Row::to_buf) {
@@ -289,6 +338,12 @@ async fn collect(
             let has_too_many = has_groups && found.rows.len() > MAX_GROUPS;
             let refusal = if has_too_many { too_many_groups() } else { too_many_bytes() };
             return Err(QueryError::Refused(refusal));
+        }
+        if found.rows.len() == max_rows {
+            return Err(QueryError::Refused(Code::TooLarge.because(format!(
+                "it is queried, and has more than the {max_rows} rows of --max-queried-rows; \
+                 give a `limit`, or narrow it with `where`"
+            ))));
         }
         found.rows.push(row);
     }

@@ -65,6 +65,13 @@ fn every(period: Duration) -> Interval {
 }
 
 impl Following {
+    fn background(&mut self) -> &mut RunningJobs {
+        &mut self
+            .background
+            .get_or_insert_with(|| Box::new((RunningJobs::default(), every(TICK))))
+            .0
+    }
+
     /// Returns the head.
     fn unpark(&self, subscriber: &mut Subscriber) -> Result<Head, CloseReason> {
         let (head, unconcerned_until) = self.listener.unpark().ok_or_else(log_ended)?;
@@ -123,7 +130,9 @@ impl<'a> Driver<'a> {
                     let present = Box::pin(self.present_for(&command)).await?;
                     self.state.on_command(command, present);
                 }
-                Some(Event::Answer(answer)) => self.state.on_answer(answer),
+                Some(Event::Answer(answer)) => {
+                    self.state.on_answer(answer, Instant::now().into_std())
+                }
                 Some(Event::Heartbeat) if self.following.is_some() => {
                     // Otherwise the client would take rows that are growing old for current ones.
                     Box::pin(self.shared.source()).await?;
@@ -184,9 +193,11 @@ impl<'a> Driver<'a> {
                 }
                 action => matches!(action, Action::Hold),
             };
-            following
-                .background
-                .take_if(|background| background.0.is_empty() && !subscriber.wants_ticks());
+            if subscriber.awaits_a_query() {
+                following.background();
+            } else {
+                following.background.take_if(|it| it.0.is_empty() && !subscriber.wants_ticks());
+            }
             let Following { listener, background, .. } = &mut **following;
             let background = background.as_deref_mut().filter(|_| is_between);
             let item = tokio::select! {
@@ -202,7 +213,10 @@ impl<'a> Driver<'a> {
 
     /// Does one batch of work, and returns what to wait for.
     async fn work(&mut self) -> Result<Action, CloseReason> {
-        self.state.replace_expired_identity(|| self.newest_identity.borrow().clone())?;
+        self.state.replace_expired_identity(
+            || self.newest_identity.borrow().clone(),
+            &mut self.socket.out,
+        )?;
         let mut action = Action::Hold;
         if let (Some(following), Some(subscriber), Some(identity)) =
             (&mut self.following, &mut self.state.subscriber, &self.state.identity)
@@ -258,9 +272,15 @@ impl<'a> Driver<'a> {
                 subscriber.revalidated(outcomes, &mut self.socket.out);
             }
             Action::Start(job) => {
-                let new = || Box::new((RunningJobs::default(), every(TICK)));
-                let (jobs, _) = &mut **following.background.get_or_insert_with(new);
-                jobs.start(context, *job, self.socket, self.failures.clone());
+                let (queries, notify) =
+                    (following.queries.clone(), following.listener.notify().clone());
+                let context = LoadContext { shared, queries: &queries, identity };
+                following.background().start(
+                    context,
+                    *job,
+                    self.socket,
+                    (self.failures.clone(), notify),
+                );
             }
             _ => tokio::task::yield_now().await,
         }

@@ -1,10 +1,11 @@
 //! Works out what a `SUBSCRIBE` comes to.
 
 use super::state::{Admitted, Subscriber};
-use crate::access::Selection;
+use crate::access::{Selection, advice_on, unset_among};
 use crate::catalog::Catalog;
 use crate::offload::{JSON_BYTES_PER_BYTE, offload};
-use crate::protocol::{Code, ProtocolError, Response, Resume, Subscribe, SubsetId};
+use crate::protocol::{Code, Notice, ProtocolError, Response, Resume, Subscribe, SubsetId};
+use crate::query::Freshness;
 use crate::server::close::{CloseReason, log_ended};
 use crate::server::load::{LoadContext, replay_start, restore};
 use crate::server::subset::admission::{Admission, Asked, take_memory};
@@ -71,8 +72,9 @@ pub async fn subscribe(
         may_alter: options.alter,
     };
     let bare = from.filter(|from| from.handles.is_none());
-    let asked =
-        asked.unwrap_or_else(|| admission.every_readable_table().into_iter().map(read).collect());
+    let asked = asked.unwrap_or_else(|| {
+        admission.every_readable_table(with_rows).into_iter().map(read).collect()
+    });
     if request.numbered == Some(true) {
         admission.require_replay_role("number changes")?;
     }
@@ -91,6 +93,8 @@ pub async fn subscribe(
         None => None,
     };
 
+    // One that changes nothing asks only for a later position.
+    let is_for_all = !options.is_incremental || (asked.is_empty() && removed.is_empty());
     let asked = linked(asked, subscriber, stays, (&reading.catalog, &identity.role)).await;
 
     // Those that the request drops are freed before any new one is bound.
@@ -109,8 +113,8 @@ pub async fn subscribe(
     let (kept, mut subscriptions): (Vec<_>, Vec<_>) =
         held.into_iter().partition(|held| wanted.contains_key(&held.id));
     let mut kept = HashMap::<_, _>::from_iter(kept.into_iter().map(|held| (held.id.clone(), held)));
-    let rules = kept.values().chain(&subscriptions).filter_map(|held| held.view().rule.as_ref());
-    let mut memory_bytes = rules.map(|rule| rule.memory_bytes()).sum();
+    let mut memory_bytes =
+        kept.values().chain(&subscriptions).map(|held| held.view().memory_bytes()).sum();
     let position = subscriber.position();
     let mut admit = |Asked { id, selection, cached }, out: &mut Outbox| {
         if let Some(mut held) = kept.remove(&id) {
@@ -132,7 +136,14 @@ pub async fn subscribe(
             .waiting_mut()
             .into_iter()
             .for_each(|waiting| waiting.is_trusted |= is_replacement);
-        take_memory(admitted.0.view(), &mut memory_bytes).map(|()| admitted)
+        let (id, view) = (&admitted.0.id, admitted.0.view());
+        take_memory(view, &mut memory_bytes)?;
+        let settings = view.rule.as_ref().map(|rule| rule.settings()).unwrap_or_default();
+        let unset = unset_among(settings.iter().copied(), identity, view.library());
+        if let Some(message) = advice_on(&unset, &view.table.name().0) {
+            out.push(&Response::Notice(Notice { subset: id.clone(), message }));
+        }
+        Ok(admitted)
     };
     let mut starts = Vec::from_iter(replay.as_ref().map(|start| start.0));
     let mut asked = asked.into_iter().peekable();
@@ -169,6 +180,7 @@ pub async fn subscribe(
     });
     let (horizon, reference) =
         (replay.is_none().then(|| reading.as_ref().into()), request.reference);
+    subscriber.want(Freshness { lsn: reading.lsn, moment: Some(reading.asked) }, is_for_all);
     subscriber.admit(Admitted { subscriptions, start, resumed, horizon, reference }, out);
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! A connection's jobs, each in a task of its own.
 
 use super::pipe::{Item, Pipe};
-use super::{LoadContext, amender, loader, screen_loader};
+use super::{LoadContext, amender, loader, queried, screen_loader};
+use crate::notify::Notify;
 use crate::server::close::CloseReason;
 use crate::server::subset::job::{Job, Report, Ticket, Work};
 use crate::server::transport::outbox::Outbox;
@@ -9,6 +10,7 @@ use crate::server::transport::socket::Socket;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::stream::SelectAll;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use tokio::task::JoinSet;
 
@@ -25,7 +27,7 @@ impl RunningJobs {
         context: LoadContext<'_>,
         Job { id, identity, work }: Job,
         socket: &Socket,
-        failures: UnboundedSender<CloseReason>,
+        (failures, notify): (UnboundedSender<CloseReason>, Arc<Notify>),
     ) {
         let (shared, queries) = (context.shared.clone(), context.queries.clone());
         let (items, receiver) = mpsc::unbounded();
@@ -42,6 +44,7 @@ impl RunningJobs {
                     Work::Load(tasks, quota) => loader::load(context, tasks, &quota, &mut pipe).await,
                     Work::Amend(tasks, horizon) => amender::amend(context, tasks, horizon, &mut pipe).await,
                     Work::Screens(tasks, horizon, room) => screen_loader::load(context, tasks, horizon, room, &mut pipe).await,
+                    Work::Queried(task, wanted, room) => queried::load(context, task, (wanted, room), &notify, &mut pipe).await,
                 }
             };
             let run = std::panic::AssertUnwindSafe(shared.unless_outage(run));

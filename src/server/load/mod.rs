@@ -2,7 +2,7 @@
 //!
 //! | file | runs | for |
 //! | --- | --- | --- |
-//! | `loader`, `amender`, `screen_loader` | as `jobs` beside the stream, each with a `pipe` | rows, in any number |
+//! | `loader`, `amender`, `screen_loader`, `queried` | as `jobs` beside the stream, each with a `pipe` | rows, in any number |
 //! | `step`, `screen_step` | while the stream waits | one transaction that changes a subset's sets or a screen, and parents |
 //! | `revalidation` | likewise | the filter of a subset that resumes, or has new claims |
 //! | `replay_start`, `restore` | likewise | a `SUBSCRIBE` |
@@ -11,6 +11,7 @@ mod amender;
 pub mod jobs;
 mod loader;
 pub mod pipe;
+mod queried;
 pub mod replay_start;
 pub mod restore;
 pub mod revalidation;
@@ -42,8 +43,7 @@ impl LoadContext<'_> {
         rule: &Rule,
         answers: &mut Answers,
     ) -> anyhow::Result<Arc<Program>> {
-        let user = (self.identity.user(), self.identity.claims.as_str());
-        self.shared.compiler.compile(rule, view.library(), user, answers).await
+        self.shared.compiler.compile(rule, view.library(), self.identity, answers).await
     }
 
     /// The stream tells of DDL on a table only with that table's next change, so the log's catalog is

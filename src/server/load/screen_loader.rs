@@ -3,6 +3,7 @@
 use super::LoadContext;
 use super::loader::until_it_must_give_way;
 use super::pipe::Pipe;
+use crate::access::View;
 use crate::catalog::Catalog;
 use crate::filter::{Answers, Filter, Transition};
 use crate::log::Cut;
@@ -63,7 +64,8 @@ pub async fn load(
     };
     let mut loader =
         Loader { context, horizon, room, answers: Answers::default(), long_turn: None };
-    for ScreenTask { ticket, members, from } in tasks.into_iter().filter(|task| task.ticket.take())
+    for ScreenTask { ticket, members, from, .. } in
+        tasks.into_iter().filter(|task| task.ticket.take())
     {
         let screen = Members { members, from, refused: Vec::new() };
         tokio::select! {
@@ -101,18 +103,8 @@ impl Loader<'_> {
             }
         }
         for (MemberTask { id, view, .. }, Found { node, held, advice, .. }) in members() {
-            let differ = || Delta::between(held.as_deref().ok(), node);
-            let delta = offload(self.context.identity.user(), node.cost_bytes(), differ).await;
-            let (shape, mut frames) = (Shape::new(id, view), SnapshotFrames::new(id.clone()));
-            for item in &delta.gone {
-                frames.remove(&item.key, &mut pipe.out);
-                pipe.pass_on_if_full(ticket).await?;
-            }
-            for put in &delta.puts {
-                frames.place(&shape, put, &mut pipe.out);
-                pipe.pass_on_if_full(ticket).await?;
-            }
-            frames.flush(&mut pipe.out);
+            send_difference(self.context, (id, view), held.as_ref().ok(), node, (ticket, pipe))
+                .await?;
             if let Some(message) = advice.clone() {
                 pipe.out.push(&Response::Notice(Notice { subset: id.clone(), message }));
             }
@@ -163,9 +155,11 @@ impl Loader<'_> {
                         >= if refusal.code == Code::TooLarge { 1 } else { RETRIES } =>
                 {
                     // Each refusal has the members before it read again.
-                    (place..screen.members.len())
-                        .rev()
-                        .for_each(|place| screen.refuse(place, refusal.clone()));
+                    while let Some(last) =
+                        screen.members.len().checked_sub(1).filter(|last| *last >= place)
+                    {
+                        screen.refuse(last, refusal.clone());
+                    }
                 }
                 Some(Err((place, QueryError::Refused(refusal)))) => screen.refuse(place, refusal),
                 Some(Err((_, QueryError::Locked))) => return Ok(None),
@@ -186,21 +180,52 @@ impl Loader<'_> {
     }
 }
 
+pub(super) async fn send_difference(
+    context: LoadContext<'_>,
+    (id, view): (&SubsetId, &View),
+    held: Option<&Arc<Node>>,
+    node: &Node,
+    (ticket, pipe): (&Ticket, &mut Pipe),
+) -> Result<(), CloseReason> {
+    let differ = || Delta::between(held.map(Arc::as_ref), node);
+    let delta = offload(context.identity.user(), node.cost_bytes(), differ).await;
+    let (shape, mut frames) = (Shape::new(id, view), SnapshotFrames::new(id.clone()));
+    for item in &delta.gone {
+        frames.remove(&item.key, &mut pipe.out);
+        pipe.pass_on_if_full(ticket).await?;
+    }
+    for put in &delta.puts {
+        frames.place(&shape, put, &mut pipe.out);
+        pipe.pass_on_if_full(ticket).await?;
+    }
+    frames.flush(&mut pipe.out);
+    Ok(())
+}
+
+/// Takes the member out, with its descendants, which get no outcome since they end with it.
+pub(super) fn remove_member(members: &mut Vec<MemberTask>, place: usize) -> SubsetId {
+    let mut ended = vec![members.remove(place).id];
+    members.retain(|member| {
+        let ends =
+            member.selection.parent.as_ref().is_some_and(|parent| ended.contains(&parent.id));
+        ended.extend(ends.then(|| member.id.clone()));
+        !ends
+    });
+    ended.swap_remove(0)
+}
+
 fn parent_of(member: &MemberTask, members: &[&MemberTask]) -> Option<usize> {
     member.selection.parent_among(members.iter().map(|other| &other.id))
 }
 
 impl Members {
-    /// Its descendants get no outcome, since they end with it.
     fn refuse(&mut self, place: usize, refusal: ProtocolError) {
-        let mut ended = vec![self.members[place].id.clone()];
-        self.refused.push((self.members.remove(place).id, Outcome::Refused(refusal)));
-        self.members.retain(|member| {
-            let ends =
-                member.selection.parent.as_ref().is_some_and(|parent| ended.contains(&parent.id));
-            ended.extend(ends.then(|| member.id.clone()));
-            !ends
-        });
+        let is_unstreamed = refusal.code == Code::Unsupported;
+        self.refused.push((remove_member(&mut self.members, place), Outcome::Refused(refusal)));
+        // If that one is queried instead, so is the whole screen. Else the others get a new job.
+        if is_unstreamed {
+            self.members.clear();
+        }
     }
 
     fn take_up_views(&mut self, context: LoadContext<'_>, catalog: &Arc<Catalog>) {
@@ -283,6 +308,7 @@ impl Members {
                 transition: transition.as_ref(),
                 base: task.held.node().filter(|_| from.is_some()),
                 is_untouched: false,
+                changed_keys: &[],
             }));
         let advanced =
             context.queries.screen_at(reader, &members, [from.unwrap_or(to), to]).await?;
@@ -353,6 +379,7 @@ impl Members {
                         transition,
                         base: Some(&found.node),
                         is_untouched: false,
+                        changed_keys: &[],
                     }
                 });
             let members = Vec::from_iter(members);

@@ -32,6 +32,7 @@ pub async fn step(
             transition: transition.as_ref(),
             base: member.node(),
             is_untouched: member.awaited_step().is_none(),
+            changed_keys: &[],
         }));
     let subsets = screen.iter().map(|member| (member.view(), &*member.selection)).collect();
     let mut reader = queries.reader(asker, subsets);

@@ -4,7 +4,7 @@ use super::kind::{self, Resumption, Start};
 use super::member::Held;
 use super::subscription::{Need, Phase, Subscription};
 use crate::access::{Identity, Receipt, Selection, View};
-use crate::catalog::{Catalog, CatalogSnapshot};
+use crate::catalog::{Catalog, CatalogSnapshot, Table};
 use crate::filter::too_much_memory;
 use crate::limits::Limits;
 use crate::log::Cut;
@@ -53,7 +53,7 @@ impl Asked {
 
 /// Adds the view's rule to what a request's have `taken`, unless that is more than a connection may have.
 pub fn take_memory(view: &View, taken: &mut usize) -> Result<(), ProtocolError> {
-    let total = *taken + view.rule.as_ref().map_or(0, |rule| rule.memory_bytes());
+    let total = *taken + view.memory_bytes();
     if total > MAX_FILTER_BYTES_PER_CONNECTION {
         return Err(too_much_memory());
     }
@@ -68,9 +68,14 @@ const MAX_CATALOGS_TRIED: usize = 8;
 pub type Admitted = (Subscription, Option<Lsn>);
 
 impl Admission<'_> {
-    pub fn every_readable_table(&self) -> Vec<SubsetRequest> {
+    pub fn every_readable_table(&self, with_rows: bool) -> Vec<SubsetRequest> {
         let catalog = &self.reading.catalog;
-        let mut names: Vec<_> = catalog.tables().map(|table| table.name()).collect();
+        // One that could not be streamed when it was enabled is not expected to have changes.
+        let has_changes =
+            |table: &&Arc<Table>| table.querying.as_ref().is_none_or(|it| !it.is_chosen);
+        let mut names = Vec::from_iter(
+            catalog.tables().filter(|it| with_rows || has_changes(it)).map(|it| it.name()),
+        );
         names.retain(|name| {
             let view =
                 View::of_columns(catalog, &Selection::whole(name.clone()), &self.identity.role);
@@ -127,7 +132,8 @@ impl Admission<'_> {
         selection: Selection,
         cached: Option<&Cached>,
     ) -> Result<Admitted, ProtocolError> {
-        let today = View::new(&self.reading.catalog, &selection, &self.identity.role)?;
+        let (catalog, role) = (&self.reading.catalog, &self.identity.role);
+        let mut today = View::any(catalog, &selection, role)?;
         let resumed = self.from.and_then(|from| Some((from.lsn, from.handles.as_ref()?.get(&id)?)));
         let Some((lsn, handle)) = cached.map(|cached| (cached.lsn, &cached.handle)).or(resumed)
         else {
@@ -142,6 +148,21 @@ impl Admission<'_> {
         } else {
             self.redeem(&selection, lsn, handle)
         };
+        // That it cannot be streamed may have shown only when it was compiled.
+        if let Some(held) = receipt
+            .ok()
+            .map(|it| it.fingerprint)
+            .filter(|held| selection.with_rows && *held != today.fingerprint)
+        {
+            today = View::queried(catalog, &selection, role)
+                .ok()
+                .filter(|it| it.fingerprint == held)
+                .unwrap_or(today);
+        }
+        let is_in_reach = today.is_queried() || self.catalog_at(lsn).is_ok();
+        let receipt =
+            receipt.and_then(|receipt| is_in_reach.then_some(receipt).ok_or(ResetReason::Expired));
+        let kind = if today.is_queried() { kind::QUERIED } else { kind::of(&selection) };
         let view_at = |lsn| self.view_then(&selection, &self.catalog_at(lsn)?);
         let view_for = |fingerprint, lsn| {
             let catalogs = self.source.log.catalogs_at(lsn).into_iter().take(MAX_CATALOGS_TRIED);
@@ -158,7 +179,7 @@ impl Admission<'_> {
             view_at: &view_at,
             view_for: &view_for,
         };
-        Ok(match kind::of(&selection).resume(resumption)? {
+        Ok(match kind.resume(resumption)? {
             Start::Load(view, reason) => {
                 let phase = Phase::waiting_for(Need::Rows(reason), true);
                 (Subscription::new(id, selection, view, phase, None), None)
@@ -200,8 +221,7 @@ impl Admission<'_> {
         if self.is_undone || lsn > self.reading.lsn {
             return Err(ResetReason::History);
         }
-        let receipt = self.source.signer.verify(handle, selection, lsn)?;
-        self.catalog_at(lsn).map(|_| receipt).map_err(|_| ResetReason::Expired)
+        self.source.signer.verify(handle, selection, lsn)
     }
 
     /// The view at an earlier position, provided that it shows nothing which is hidden today.

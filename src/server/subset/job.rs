@@ -4,12 +4,13 @@
 use super::filter_state::{FilterState, Quota};
 use super::kind::Interruption;
 use super::member::{Held, Next};
+use super::watch::Watch;
 use crate::access::{Identity, Selection, View};
 use crate::catalog::CatalogSnapshot;
 use crate::filter::{Filter, Transition};
 use crate::log::{Cut, Offset};
 use crate::protocol::{Lsn, ProtocolError, ResetReason, SubsetId};
-use crate::query::Membership;
+use crate::query::{Freshness, Membership, Viewer};
 use crate::screen::Node;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -31,6 +32,8 @@ pub enum Work {
     Amend(Vec<(Task, Filter, Cut)>, Option<Horizon>),
     /// Likewise. Together they may hold so many bytes.
     Screens(Vec<ScreenTask>, Option<Horizon>, usize),
+    /// To an answer that is so fresh. It may hold so many bytes.
+    Queried(ScreenTask, Freshness, usize),
 }
 
 pub struct ScreenTask {
@@ -38,6 +41,7 @@ pub struct ScreenTask {
     pub members: Vec<MemberTask>,
     /// The position of the members' filters and nodes, if all have one.
     pub from: Option<Lsn>,
+    pub viewer: Option<Arc<Viewer>>,
 }
 
 pub struct MemberTask {
@@ -89,6 +93,9 @@ pub enum Outcome {
     Loaded(FilterState, Reached),
     Amended(Filter, Reached),
     Shown(View, Option<Filter>, Arc<Node>, Reached),
+    Answered(View, Box<Watch>),
+    /// It is to be loaded under this view, by another kind of job.
+    Rebound(View),
     Refused(ProtocolError),
     Locked,
     /// The difference cannot be told.
@@ -132,6 +139,7 @@ impl Work {
             Work::Load(tasks, _) => tasks.iter().map(|task| task.ticket.clone()).collect(),
             Work::Amend(tasks, _) => tasks.iter().map(|(task, ..)| task.ticket.clone()).collect(),
             Work::Screens(tasks, ..) => tasks.iter().map(|task| task.ticket.clone()).collect(),
+            Work::Queried(task, ..) => vec![task.ticket.clone()],
         }
     }
 }

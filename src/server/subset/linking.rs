@@ -1,11 +1,11 @@
 //! Links the subsets of a `SUBSCRIBE` to their parents. No I/O.
 
 use super::admission::Asked;
-use crate::access::{Selection, nameable_columns};
+use crate::access::{Selection, whole_source};
 use crate::catalog::Catalog;
 use crate::digest::short_digest_of;
 use crate::protocol::{Code, MAX_DEPTH, MAX_SCREEN_SUBSETS, ProtocolError, SubsetId};
-use crate::screen::{Clauses, Link, Parent};
+use crate::screen::{Clauses, Columns, Link, Parent};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
@@ -96,11 +96,11 @@ impl Linker<'_> {
         } else if !parent.with_rows {
             return Err(Code::Unsupported.because("its parent has no rows, but only changes"));
         }
-        let columns =
-            |selection: &Selection| nameable_columns(self.catalog, &selection.table, self.role);
-        let (own, plain) = (columns(child)?, Clauses::default());
+        let source = |selection: &Selection| whole_source(self.catalog, selection, self.role);
+        let (own, parents, plain) = (source(child)?, source(parent)?, Clauses::default());
+        let own = Columns::of(self.catalog, &own, self.role);
         let bound = Parent {
-            columns: columns(parent)?,
+            columns: Columns::of(self.catalog, &parents, self.role),
             clauses: parent.clauses.as_deref().unwrap_or(&plain),
         };
         let clauses = child.clauses.get_or_insert_default();

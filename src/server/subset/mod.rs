@@ -13,3 +13,4 @@ mod prescan;
 pub mod screens;
 pub mod subscription;
 pub mod subscriptions;
+pub mod watch;

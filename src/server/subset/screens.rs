@@ -29,10 +29,6 @@ pub fn groups(all: &[Subscription]) -> impl Iterator<Item = &[Subscription]> {
     all.chunk_by(are_together)
 }
 
-pub fn each(all: &[Subscription]) -> impl Iterator<Item = &[Subscription]> {
-    groups(all).filter(|group| group[0].member.is_some())
-}
-
 pub fn each_mut(all: &mut [Subscription]) -> impl Iterator<Item = &mut [Subscription]> {
     all.chunk_by_mut(are_together).filter(|group| group[0].member.is_some())
 }
@@ -114,6 +110,7 @@ pub fn task(screen: &mut [Subscription]) -> ScreenTask {
         from: position_of(&screen[0])
             .filter(|lsn| screen.iter().all(|it| position_of(it) == Some(*lsn))),
         members: members.collect(),
+        viewer: screen[0].watch.as_ref().map(|watch| watch.viewer.clone()),
     };
     let waiting = screen.iter_mut().filter_map(Subscription::waiting_mut);
     waiting.for_each(|waiting| waiting.stub = Some(Stub::of(&task.ticket)));

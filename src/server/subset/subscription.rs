@@ -10,6 +10,7 @@ use super::filter_state::{FilterState, Quota, faulted};
 use super::job::{Horizon, Stub, Task, Ticket};
 use super::kind::{self, Interruption, Kind, Recovery};
 use super::member::{Held, Member, MemberStep};
+use super::watch::Watch;
 use crate::access::{Fingerprint, Receipt, Selection, View};
 use crate::catalog::Catalog;
 use crate::filter::{Filter, Interest};
@@ -23,6 +24,8 @@ use serde_json::value::RawValue;
 use std::sync::Arc;
 
 const MAX_FAULTS_A_MINUTE: usize = 10;
+/// After this, a subset's wait no longer holds up the others' `READY`.
+pub const SLOW_TICKS: u32 = 2;
 
 pub enum Phase {
     Waiting(Box<Waiting>),
@@ -83,6 +86,8 @@ pub struct Subscription {
     pub filter_state: FilterState,
     /// If it is part of a screen.
     pub member: Option<Box<Member>>,
+    /// If it is queried, from its first answer on.
+    pub watch: Option<Box<Watch>>,
     /// The view's, except just after resuming changes only, when it is still the client's.
     pub fingerprint: Fingerprint,
     /// The transaction whose change to its sets has ended its being live.
@@ -151,6 +156,7 @@ impl Subscription {
             faults: Vec::new(),
             filter_state: FilterState::of(&view, constants),
             member: view.plan.as_ref().map(|_| Box::default()),
+            watch: None,
             whole_table: Arc::new(Interest::in_all_of(view.table.oid)),
             id,
             kind: kind::of(&selection),
@@ -181,6 +187,8 @@ impl Subscription {
             let found = self.member.iter_mut().filter(|member| member.step.found_at().is_some());
             found.for_each(|member| member.step = MemberStep::None);
         }
+        self.member = view.plan.as_ref().map(|_| self.member.take().unwrap_or_default());
+        self.watch.take_if(|_| !view.is_queried());
         if view.table.oid != self.whole_table.table {
             self.whole_table = Arc::new(Interest::in_all_of(view.table.oid));
         }
@@ -188,7 +196,7 @@ impl Subscription {
     }
 
     pub fn interests(&self) -> impl Iterator<Item = &Arc<Interest>> + Clone {
-        let is_fed = self.waiting().is_none();
+        let is_fed = self.is_fed();
         let known = self.filter_state.known().filter(|_| is_fed);
         let by_parent = self.node().filter(|_| is_fed).and_then(|node| node.interests());
         let whole_table =
@@ -226,6 +234,11 @@ impl Subscription {
             Some(member) => member.step.awaited(),
             None => self.filter_state.known()?.awaited_step,
         }
+    }
+
+    /// Whether the feed passes the log on to it.
+    pub fn is_fed(&self) -> bool {
+        self.waiting().is_none() && !self.view.is_queried()
     }
 
     pub fn is_live(&self) -> bool {
@@ -297,6 +310,7 @@ impl Subscription {
     /// Whether the feed, at `position`, has yet to pass this transaction on to it.
     pub fn lacks(&self, commit: &Commit, position: Lsn) -> bool {
         match &self.phase {
+            _ if self.view.is_queried() => false,
             Phase::Live { .. } => commit.lsn > position,
             Phase::Loading(cut) => !cut.includes(commit),
             Phase::Waiting(_) => false,
@@ -310,7 +324,10 @@ impl Subscription {
     /// `None` unless it is live.
     pub fn receipt(&self, role: &str) -> Option<Receipt> {
         let Phase::Live { loaded_at } = self.phase else { return None };
-        Some(Receipt::new(loaded_at, self.fingerprint, self.filter_state.digest(), role))
+        // The digest of a queried subset's rows says what its client has, at whatever position.
+        let of_watch = self.watch.as_ref().map(|watch| (Lsn(0), watch.digest));
+        let (loaded_at, digest) = of_watch.unwrap_or((loaded_at, self.filter_state.digest()));
+        Some(Receipt::new(loaded_at, self.fingerprint, digest, role))
     }
 
     /// That of its `where`, once after each `RESET`.
@@ -438,7 +455,7 @@ impl Subscription {
         position: Lsn,
         out: &mut Outbox,
     ) -> Result<(), ProtocolError> {
-        self.set_view(View::new(self.view.catalog(), &selection, self.view.role())?);
+        self.set_view(self.view.alike(self.view.catalog(), &selection, self.view.role())?);
         self.selection = Arc::new(selection);
         match self.waiting() {
             // Its client has the rows of the other window, which are yet to be worked out.
@@ -469,6 +486,37 @@ impl Subscription {
         self.filter_state = FilterState::of(&self.view, None);
     }
 
+    /// Where the refusal says only that it cannot be streamed, has it queried instead.
+    pub fn fall_back(
+        &mut self,
+        catalog: &Arc<Catalog>,
+        role: &str,
+        refusal: ProtocolError,
+    ) -> Result<(), ProtocolError> {
+        let has_lost_a_column =
+            || View::any(catalog, &self.selection, role).is_ok_and(|it| it.is_queried());
+        if self.view.is_queried()
+            || !self.kind.holds_rows()
+            || (refusal.code != Code::Unsupported && !has_lost_a_column())
+        {
+            return Err(refusal);
+        }
+        self.start_as(View::queried(catalog, &self.selection, role)?);
+        Ok(())
+    }
+
+    /// Has it loaded under a view that may be followed in the other way.
+    pub fn start_as(&mut self, view: View) {
+        let changed = self.fingerprint.difference(view.fingerprint).unwrap_or(ResetReason::Schema);
+        let (reason, is_trusted) = match self.waiting() {
+            Some(Waiting { need: Need::Rows(reason), is_trusted, .. }) => (*reason, *is_trusted),
+            waiting => (changed, waiting.is_none()),
+        };
+        self.set_view(view);
+        self.reload(reason);
+        self.waiting_mut().into_iter().for_each(|waiting| waiting.is_trusted = is_trusted);
+    }
+
     /// After a fault. Postgres either picks the rows after all, or says what is wrong.
     pub fn leave_to_postgres(
         &mut self,
@@ -479,7 +527,8 @@ impl Subscription {
         self.faults.retain(|time| commit.time.duration_since(*time).as_mins() < 1);
         self.faults.push(commit.time);
         if self.faults.len() > MAX_FAULTS_A_MINUTE {
-            return Err(refusal);
+            let view = self.view.clone();
+            return self.fall_back(view.catalog(), view.role(), refusal);
         }
         let interruption = Interruption::Unknown(ResetReason::Schema, refusal);
         self.interrupt(interruption, commit.just_before(), out).map(drop)

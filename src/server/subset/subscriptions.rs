@@ -5,14 +5,15 @@ use super::interests::InterestIndex;
 use super::job::Ticket;
 use super::kind::Interruption;
 use super::member::{Held, MemberStep, Next};
-use super::screens;
-use super::subscription::{Circumstances, Owed, Phase, Subscription, Waiting};
+use super::subscription::{Circumstances, Owed, Phase, SLOW_TICKS, Subscription, Waiting};
+use super::{screens, watch};
 use crate::access::{Identity, Signer};
 use crate::catalog::{Catalog, TableOid};
 use crate::filter::Path;
 use crate::log::{Block, Commit, Part};
 use crate::offload::{JSON_BYTES_PER_BYTE, aside};
 use crate::protocol::{Code, Lsn, MAX_SCREEN_BYTES, ProtocolError, Ready, Response, SubsetId};
+use crate::query::Freshness;
 use crate::screen::Delta;
 use crate::server::transport::outbox::Outbox;
 use jiff::tz::Offset;
@@ -40,6 +41,7 @@ pub struct Subscriptions {
     are_all_live: bool,
     is_any_in_a_step: bool,
     has_screens: bool,
+    has_queried: bool,
     /// The catalog that every view was bound under, for this role.
     bound_under: Option<Arc<Catalog>>,
     /// Of all subsets together.
@@ -98,6 +100,7 @@ impl Subscriptions {
             are_all_live: true,
             is_any_in_a_step: false,
             has_screens: false,
+            has_queried: false,
             paths: Vec::new(),
             bound_under: None,
             text_bytes: 0,
@@ -105,7 +108,7 @@ impl Subscriptions {
         }
     }
 
-    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity) {
+    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity, out: &mut Outbox) {
         self.role = identity.role.clone();
         self.numbered_at.take_if(|_| !identity.may_replay);
         let (is_same_user, is_renewal) =
@@ -116,8 +119,42 @@ impl Subscriptions {
                 if !is_same_user || (subscription.reads_claims() && !is_renewal) {
                     subscription.leave_job();
                 }
+                if subscription.view().is_queried() && earlier.actor() != identity.actor() {
+                    subscription.leave_job();
+                    watch::await_answer(std::slice::from_mut(subscription), out);
+                }
             }
         });
+    }
+
+    pub fn queried(&self) -> impl Iterator<Item = &Subscription> {
+        let all = if self.has_queried { self.all.as_slice() } else { &[] };
+        all.iter().filter(|subscription| subscription.view().is_queried())
+    }
+
+    /// Has each queried screen wait whose answer is another. So does each whose rows are not as fresh as
+    /// is wanted, if it `is_late`, and then without holding anything up.
+    pub fn poll_queried(&mut self, wanted: Freshness, is_late: bool, out: &mut Outbox) {
+        if !self.has_queried {
+            return;
+        }
+        let mut is_edited = false;
+        for screen in screens::each_mut(&mut self.all) {
+            let is_stale = |it: &Subscription| {
+                it.is_live() && it.watch.as_ref().is_some_and(|it| !it.freshness.meets(wanted))
+            };
+            let has_news = watch::has_news(screen, wanted);
+            if has_news || (is_late && screen.iter().any(is_stale)) {
+                watch::await_answer(screen, out);
+                let waiting =
+                    screen.iter_mut().filter_map(Subscription::waiting_mut).filter(|_| !has_news);
+                waiting.for_each(|waiting| waiting.ticks = SLOW_TICKS);
+                is_edited = true;
+            }
+        }
+        if is_edited {
+            self.edit(|_| {});
+        }
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = &Waiting> {
@@ -340,13 +377,13 @@ impl Subscriptions {
         self.all.shrink_to_fit();
         screens::drop_partial_work(&mut self.all);
         self.has_screens = self.all.iter().any(|subscription| subscription.member.is_some());
+        self.has_queried = self.all.iter().any(|subscription| subscription.view().is_queried());
         self.edits += 1;
         self.text_bytes = self.iter().map(Subscription::text_bytes).sum();
         let filters = self.iter().filter_map(|subscription| subscription.filter_state.filter());
         self.filter_bytes = filters.map(cost_bytes).max().unwrap_or(0);
         let all = &self.all;
-        let fed =
-            || all.iter().enumerate().filter(|(_, subscription)| subscription.waiting().is_none());
+        let fed = || all.iter().enumerate().filter(|(_, subscription)| subscription.is_fed());
         self.bound_under =
             fed().next().map(|(_, first)| first.view().catalog().clone()).filter(|catalog| {
                 fed().all(|(_, subscription)| subscription.view().is_under(catalog, &self.role))
@@ -403,10 +440,17 @@ impl Subscriptions {
         lsn: Lsn,
         reference: Option<Box<RawValue>>,
     ) -> Response {
-        let (mut handles, mut conditions) = (BTreeMap::new(), BTreeMap::new());
+        let (mut handles, mut conditions, mut covers) =
+            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
         aside(self.upkeep_bytes(), || {
             for subscription in &mut self.all {
                 let Some(receipt) = subscription.receipt(&self.role) else { continue };
+                if let Some(watch) =
+                    subscription.watch.as_mut().filter(|it| it.told < it.freshness.lsn)
+                {
+                    watch.told = watch.freshness.lsn;
+                    covers.insert(subscription.id.clone(), watch.told);
+                }
                 if subscription.told.replace(receipt) != Some(receipt)
                     || !self.options.is_incremental
                 {
@@ -426,6 +470,7 @@ impl Subscriptions {
             history: signer.history,
             handles,
             conditions,
+            covers,
             time: self.numbered_at.map(|time| time.display_with_offset(Offset::UTC).to_string()),
             reference,
         })
@@ -461,7 +506,7 @@ impl Subscriptions {
             let gaps = || part.iter().flat_map(|part| &part.gaps);
             let circumstances = Circumstances {
                 is_due: match occasion {
-                    _ if subscription.waiting().is_some() => return Ok(()),
+                    _ if !subscription.is_fed() => return Ok(()),
                     Occasion::Before(part) => subscription.lacks(&part.commit, position),
                     Occasion::Head => subscription.is_live(),
                     Occasion::Ready => true,

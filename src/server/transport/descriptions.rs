@@ -3,7 +3,7 @@
 use crate::access::View;
 use crate::catalog::{Column, DefaultValue};
 use crate::protocol::{
-    Alter, ColumnDefault, ColumnInfo, OrderTerm, Reset, ResetReason, Response, SubsetId,
+    Alter, ColumnDefault, ColumnInfo, Follow, OrderTerm, Reset, ResetReason, Response, SubsetId,
 };
 use serde_json::value::RawValue;
 
@@ -25,6 +25,7 @@ pub fn reset(id: &SubsetId, view: &View, reason: ResetReason) -> Response {
         key: view.key(),
         columns: columns_of(view),
         reason,
+        follow: if view.is_queried() { Follow::Queried } else { Follow::Streamed },
         writable: view.is_writable(),
         foreign_keys: view.foreign_keys().collect(),
     })

@@ -70,7 +70,7 @@ pub async fn ask(
     let claims = claims.to_string();
     let (_, acting, rows, _) = futures::join!(
         session.run("begin"),
-        session.act_as(role, &claims),
+        session.act_as(pgwake::postgres::Actor { role, claims: &claims, settings: &[] }),
         session.rows(sql, &params),
         session.run("rollback")
     );
@@ -189,6 +189,9 @@ impl User {
                 _ if is_erring => tally.erring += 1,
                 Some(error) => {
                     faults.push((index, format!("it was refused: {}", error["message"])))
+                }
+                None if about("RESET").iter().any(|it| it["follow"] != "streamed") => {
+                    faults.push((index, "it was not streamed".into()))
                 }
                 None if about("RESET").len() > 1 && !may_reload && !reads_odd_dates => faults
                     .push((index, format!("it was reloaded as {}", about("RESET")[1]["reason"]))),

@@ -9,6 +9,7 @@ mod conditions;
 mod data;
 mod kept;
 mod policies;
+mod queried;
 mod screens;
 mod viewer;
 
@@ -153,6 +154,7 @@ async fn commits(mut observer: Replica) -> Vec<u64> {
 enum Subject {
     Conditions,
     Screens,
+    Queried,
 }
 
 async fn agrees_with_postgres(subject: Subject, locale: &str) {
@@ -161,6 +163,7 @@ async fn agrees_with_postgres(subject: Subject, locale: &str) {
     let usual = match subject {
         Subject::Conditions => policies::SHAPES.len() + 2,
         Subject::Screens => 10,
+        Subject::Queried => queried::POLICIES.len(),
     };
     let rounds =
         setting("PGWAKE_TEST_CASES").map_or(usual, |cases| cases as usize / CASES_PER_ROUND);
@@ -171,6 +174,7 @@ async fn agrees_with_postgres(subject: Subject, locale: &str) {
         let found = match subject {
             Subject::Conditions => bench.generated_round(rng, turn).await,
             Subject::Screens => bench.round_of_screens(rng).await,
+            Subject::Queried => bench.queried_round(rng, turn).await,
         };
         faults.extend(found.into_iter().map(|fault| format!("round {turn}: {fault}")));
     }
@@ -210,6 +214,11 @@ async fn screens_agree_with_postgres_under_the_c_collation() {
 #[tokio::test]
 async fn screens_agree_with_postgres_under_a_languages_collation() {
     agrees_with_postgres(Subject::Screens, &a_languages_locale()).await;
+}
+
+#[tokio::test]
+async fn queried_subsets_agree_with_postgres() {
+    agrees_with_postgres(Subject::Queried, &a_languages_locale()).await;
 }
 
 #[tokio::test]

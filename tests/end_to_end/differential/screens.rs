@@ -42,6 +42,8 @@ pub struct Screen {
     pub members: Vec<Member>,
     /// Of its first member's `where`.
     pub params: Vec<Value>,
+    /// What stands for `item` in `FROM`: the table, a view or a function's call.
+    items: &'static str,
 }
 
 #[derive(Clone)]
@@ -61,13 +63,13 @@ fn some<T: Copy + PartialEq>(rng: &mut Rng, pool: &[T], most: usize) -> Vec<T> {
 }
 
 impl Screen {
-    pub fn generate(rng: &mut Rng, id: usize, orders_text: bool) -> Screen {
+    pub fn generate(rng: &mut Rng, id: usize, orders_text: bool, items: &'static str) -> Screen {
         let table = pick(rng, &["item", "item", "item", "item", "project", "seat"]);
         let turn = rng.usize(..1_000);
         let has_condition = table == "item" && rng.u8(..3) == 0;
         let mut conditions = Conditions { rng, params: Some(Vec::new()), orders_text };
         let condition = has_condition.then(|| conditions.condition(turn));
-        let mut screen = Screen { members: Vec::new(), params: conditions.params.unwrap() };
+        let mut screen = Screen { members: Vec::new(), params: conditions.params.unwrap(), items };
         let request = json!({"id": id.to_string(), "table": table, "where": condition, "params": screen.params});
         screen.add(rng, request, None, 1);
         screen
@@ -142,7 +144,8 @@ impl Screen {
         order.extend(key.iter().map(|name| name.to_string()));
 
         let own = format!(
-            "select {selected} from {table} where ({}) and {} {grouping} order by {} limit {} offset {offset}",
+            "select {selected} from {} where ({}) and {} {grouping} order by {} limit {} offset {offset}",
+            if is_item { self.items } else { &table },
             request["where"].as_str().unwrap_or("true"),
             link.map_or("true".into(), |column| format!("{column} = parent.value")),
             if order.is_empty() { "1".into() } else { order.join(", ") },
@@ -155,6 +158,14 @@ impl Screen {
             Vec::from_iter(json).join(", ")
         );
         let id = request["id"].clone();
+        match self.items.strip_suffix("(1)") {
+            Some(function) if is_item => {
+                request.as_object_mut().unwrap().remove("table");
+                request = merged(&request, json!({"function": function, "args": {"first": 1}}));
+            }
+            None if is_item => request["table"] = self.items.into(),
+            _ => {}
+        }
         self.members.push(Member { request, link, shown, is_ordered, sql });
 
         let is_open =

@@ -21,6 +21,7 @@ struct Viewer {
     claims: Value,
     replica: Replica,
     screens: Vec<Screen>,
+    may_be_queried: bool,
     /// By subset, for each step. `None` if Postgres raised an error.
     truths: HashMap<String, Vec<Option<Lists>>>,
     /// Each subset's rows at each position, and the ids that it was sent since the one before.
@@ -65,7 +66,7 @@ impl Member {
 
 impl Viewer {
     async fn ask_postgres(&mut self, session: &Session) {
-        for Screen { members, params } in &self.screens {
+        for Screen { members, params, .. } in &self.screens {
             for member in members {
                 let rows = ask(session, (self.role, &self.claims), &member.sql, params).await;
                 let parse = |row: tokio_postgres::Row| {
@@ -135,9 +136,25 @@ impl Viewer {
 
     /// What is wrong with a subset, given the LSN of each step after the first.
     fn fault_of(&self, member: &Member, commits: &[u64], may_reload: bool) -> Option<String> {
+        let about = |kind| {
+            Vec::from_iter(
+                self.replica.all(kind).into_iter().filter(|it| it["subset"] == member.id()),
+            )
+        };
+        let is_queried = about("RESET").last().is_some_and(|reset| reset["follow"] == "queried");
+        if is_queried && !self.may_be_queried {
+            return Some("it was not streamed".into());
+        }
         let (truths, mut checked_at) = (&self.truths[member.id()], 0);
-        for (lsn, _, lists, sent) in self.trail.iter().filter(|(_, id, ..)| id == member.id()) {
-            let step = commits.iter().filter(|commit| *commit <= lsn).count();
+        let mut trail = self.trail.iter().filter(|(_, id, ..)| id == member.id()).peekable();
+        while let Some((lsn, _, lists, sent)) = trail.next() {
+            let mut step = commits.iter().filter(|commit| *commit <= lsn).count();
+            // A queried subset may be at any step but an earlier one, until the last `READY`.
+            if is_queried && trail.peek().is_some() {
+                step = (checked_at..truths.len())
+                    .find(|step| truths[*step].as_ref() == Some(lists))
+                    .unwrap_or(checked_at);
+            }
             let since = &truths[std::mem::replace(&mut checked_at, step)..=step];
             let was_shown = |row: &&Value| {
                 since.iter().flatten().flatten().flatten().any(|it| *it == row.to_string())
@@ -150,12 +167,10 @@ impl Viewer {
                 return Some(format!("by step {step} it was sent {leaked}"));
             }
         }
-        let about = |kind| {
-            Vec::from_iter(
-                self.replica.all(kind).into_iter().filter(|it| it["subset"] == member.id()),
-            )
-        };
-        match (about("ERROR").pop(), about("RESET").get(1)) {
+        // It may have been announced as streamed, and its server may not know what it had when it left.
+        let is_a_reload =
+            |it: &Value| !is_queried || (it["follow"] == "queried" && it["reason"] != "expired");
+        match (about("ERROR").pop(), about("RESET").into_iter().filter(is_a_reload).nth(1)) {
             (Some(error), _) => Some(format!("it was refused: {}", error["message"])),
             (_, Some(reset)) if !may_reload && !member.is_unrepeatable() => {
                 Some(format!("it was reloaded as {}", reset["reason"]))
@@ -192,16 +207,40 @@ impl Bench {
         // About one round in five has no policy.
         let turn = if rng.u8(..5) == 0 { policies::SHAPES.len() } else { rng.usize(..1_000) };
         let policies = policies::policies(rng, turn, self.orders_text);
-        self.set_up(&(screens::first_rows(rng) + screens::JSON_OF), &policies).await;
+        self.follow_screens(rng, &policies, None).await
+    }
+
+    /// `sources` are what may stand for `item`, if the screens are to be queried.
+    pub(super) async fn follow_screens(
+        &mut self,
+        rng: &mut Rng,
+        policies: &str,
+        sources: Option<&[&'static str]>,
+    ) -> Vec<String> {
+        self.set_up(&(screens::first_rows(rng) + screens::JSON_OF), policies).await;
+        let (may_be_queried, orders_text) =
+            (sources.is_some(), self.orders_text || sources.is_some());
         // Fewer than the viewers show, so that they share some.
-        let pool = Vec::from_iter((0..12).map(|id| Screen::generate(rng, id, self.orders_text)));
+        let pool = Vec::from_iter((0..12).map(|id| {
+            let items = sources.map_or("item", |sources| pick(rng, sources));
+            Screen::generate(rng, id, orders_text, items)
+        }));
         let mut viewers = Vec::new();
         for _ in 0..VIEWERS {
             let role = pick(rng, &ROLES);
             let (claims, replica) = sign_in(&self.wake, role, claims(rng)).await;
             let screens = rng.choose_multiple(pool.iter().cloned(), CASES_PER_ROUND / VIEWERS);
             let (truths, trail, sent) = Default::default();
-            viewers.push(Viewer { role, claims, replica, screens, truths, trail, sent });
+            viewers.push(Viewer {
+                role,
+                claims,
+                replica,
+                screens,
+                may_be_queried,
+                truths,
+                trail,
+                sent,
+            });
         }
 
         // The first comes late, and the second leaves and resumes. A pause makes a backlog.

@@ -3,7 +3,7 @@
 use super::*;
 
 #[tokio::test]
-async fn a_table_is_refused_by_name_for_as_long_as_it_has_children() {
+async fn a_table_is_queried_for_as_long_as_it_has_children() {
     let (db, wake) = writable(&format!(
         "{NOTE}; insert into note values (1, 'own');
          create table reply (id int primary key); insert into reply values (1), (2);
@@ -23,26 +23,27 @@ async fn a_table_is_refused_by_name_for_as_long_as_it_has_children() {
          create table second (like note); alter table second inherit note",
     )
     .await;
-    let late = wake.visitor().await.subscribed(request.clone()).await;
-    for subset in ["note", "guarded", "noted"] {
-        for error in [until_ended(&mut live, subset).await, late.error(subset)] {
-            assert_eq!(error["code"], "unsupported");
-            assert_mentions(
-                error["message"].as_str().unwrap(),
-                "table \"note\" has INHERITS children, such as public.heir",
-            );
-        }
+    let mut late = wake.visitor().await.subscribed(request.clone()).await;
+    for client in [&mut live, &mut late] {
+        client.converge(&db, "note").await;
+        client.converge(&db, "guarded").await;
+        client.converge_on("noted", db.rows("reply").await).await;
     }
-    assert!(live.live.contains_key("reply"));
+    let changes = json!({"subsets": [{"table": "note"}], "snapshot": false});
+    let error = wake.visitor().await.subscribed(changes.clone()).await.error("note");
+    assert_mentions(&error.to_string(), "has INHERITS children, such as public.heir");
     let mut writer = wake.visitor().await;
     writer
         .send("TXN", json!({"id": new_id(), "changes": [insert("note", json!({"id": 3}))]}))
         .await;
     assert_mentions(&writer.until("TXN_ACCEPTED TXN_REJECTED ERROR").await.to_string(), "INHERITS");
-    assert_mentions(&wake.fails(&["enable", "note"]).await, "note has INHERITS children");
+    assert_mentions(&wake.fails(&["enable", "note", "--writable"]).await, "has INHERITS children");
 
     db.run("drop table heir; update note set body = 'meanwhile'").await;
-    assert_mentions(&wake.subscriber().await.error("note").to_string(), "such as public.second");
+    assert_mentions(
+        &wake.visitor().await.subscribed(changes).await.error("note").to_string(),
+        "such as public.second",
+    );
     db.run("alter table second no inherit note").await;
     live.subscribe(request.clone()).await;
     live.accepted(&[insert("note", json!({"id": 2}))]).await;

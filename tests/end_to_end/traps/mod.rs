@@ -22,10 +22,3 @@ fn streamed_ids(client: &Replica) -> Vec<Value> {
     };
     client.all("TXN").iter().map(put).collect()
 }
-
-async fn until_ended(client: &mut Replica, subset: &str) -> Value {
-    while client.live.contains_key(subset) {
-        client.until("ERROR").await;
-    }
-    client.error(subset)
-}

@@ -14,7 +14,7 @@ async fn until_it_works(db: &Postgres, table: &str) {
     eventually(&statements, async || session.run(&statements).await.is_ok()).await;
 }
 
-/// Each case has a table, a migration, what the table's subsets are told, and the way back.
+/// Each case has a table, a migration, why the table is queried, and the way back.
 async fn check(before_enable: &str, cases: &[(&str, &str, &str, &str)]) {
     let (db, mut wake) = unprivileged(&format!("{TABLES}; {before_enable}"), &[]).await;
     let identities = "array(select concat(relname, relreplident) from pg_class
@@ -26,8 +26,10 @@ async fn check(before_enable: &str, cases: &[(&str, &str, &str, &str)]) {
         let mut away = wake.visitor().await.subscribed(request.clone()).await;
         db.migrate(migration).await;
         until_it_works(&db, table).await;
-        let error = until_ended(&mut live, table).await;
-        assert_eq!(error["code"], "unsupported", "{migration}");
+        live.until_heard("queried").await;
+        live.converge(&db, table).await;
+        let changes = merged(&request, json!({"snapshot": false}));
+        let error = wake.visitor().await.subscribed(changes).await.error(table);
         assert_mentions(error["message"].as_str().unwrap(), cause);
         wake.until_printed(cause).await;
 

@@ -3,11 +3,11 @@
 use super::*;
 
 #[tokio::test]
-async fn a_table_that_cannot_be_followed_is_refused_and_its_application_goes_on() {
+async fn a_table_that_cannot_be_streamed_is_queried_and_its_application_goes_on() {
     let (db, wake) = read_only(NOTE).await;
     let mut cases = vec![
         ("keyless", "table keyless (n int)", "no primary key"),
-        ("unique_only", "table unique_only (n int not null unique)", "no primary key"),
+        ("nullable", "table nullable (n int unique)", "no primary key"),
         ("deferred", "table deferred (n int primary key deferrable)", "deferrable"),
         ("scratch", "unlogged table scratch (n int primary key)", "unlogged"),
     ];
@@ -25,10 +25,15 @@ async fn a_table_that_cannot_be_followed_is_refused_and_its_application_goes_on(
     });
     for (table, definition, cause) in cases {
         db.run(&format!("create {definition}; insert into {table} values (1)")).await;
-        let printed = wake.fails(&["enable", table]).await;
+        let printed = wake.fails(&["enable", table, "--writable"]).await;
         assert_mentions(&printed, table);
         assert_mentions(&printed, cause);
-        db.run(&format!("update {table} set n = 2; delete from {table}")).await;
+        assert_mentions(&wake.succeeds(&["enable", table]).await, "queried");
+        let request = json!({"subsets": [{"table": table}]});
+        let mut client = wake.visitor().await.subscribed(request).await;
+        db.run(&format!("update {table} set n = 2")).await;
+        client.converge(&db, table).await;
+        db.run(&format!("delete from {table}")).await;
     }
 }
 
@@ -39,24 +44,21 @@ async fn generated_columns_and_keys_that_come_later_leave_the_application_workin
             .await;
     let (mut client, streams_them) = (wake.subscriber().await, db.is_at_least(18).await);
     db.run("alter table item add next int generated always as (n + 1) stored").await;
-    let expected = if streams_them { "item" } else { "(select id, n from item)" };
     for change in
         ["update item set n = 5", "insert into item values (2, 2); delete from item where id = 1"]
     {
         db.run(change).await;
-        client.converge_on("item", db.rows(expected).await).await;
+        client.converge(&db, "item").await;
     }
 
     db.run("alter table item drop constraint item_pkey, add primary key (next)").await;
     db.run("update item set n = 8").await;
-    if streams_them {
-        client.converge(&db, "item").await;
-        db.run("update item set n = 9").await;
-        client.converge(&db, "item").await;
-        assert_eq!(client.all("RESET").last().unwrap()["key"], json!(["next"]));
-    } else {
-        assert_eq!(until_ended(&mut client, "item").await["code"], "unsupported");
-    }
+    client.converge(&db, "item").await;
+    db.run("update item set n = 9").await;
+    client.converge(&db, "item").await;
+    let (reset, follow) =
+        (client.all("RESET").pop().unwrap(), if streams_them { "streamed" } else { "queried" });
+    assert_eq!((&reset["key"], &reset["follow"]), (&json!(["next"]), &json!(follow)));
 }
 
 #[tokio::test]
@@ -82,7 +84,7 @@ async fn keys_that_change_or_look_alike_lose_no_row() {
     let swap = "alter table seat drop constraint seat_pkey, add primary key (id) deferrable;
                 update seat set id = 3 - id";
     db.run(swap).await;
-    assert_eq!(until_ended(&mut client, "seat").await["code"], "unsupported");
+    client.converge(&db, "seat").await;
     assert_eq!(client.all("TXN").len(), 2);
 }
 
@@ -172,7 +174,9 @@ async fn rows_written_while_a_table_was_unlogged_are_not_missed() {
     .await;
     client.converge(&db, "item").await;
     db.run("alter table rest set unlogged").await;
-    assert_eq!(until_ended(&mut client, "item").await["code"], "unsupported");
+    client.until_heard("queried").await;
+    db.run("insert into item values (2)").await;
+    client.converge(&db, "item").await;
 }
 
 #[tokio::test]

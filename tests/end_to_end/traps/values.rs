@@ -118,7 +118,7 @@ const COMPARISONS: &[(&str, bool)] = &[
 ];
 
 #[tokio::test]
-async fn a_comparison_means_the_same_in_the_stream_as_in_postgres_or_is_refused() {
+async fn a_comparison_means_the_same_in_the_stream_as_in_postgres_or_is_queried() {
     let (db, wake) = read_only(
         r#"create extension citext; create type rank as enum ('low', 'high');
            create collation icu (provider = icu, locale = 'en');
@@ -130,18 +130,23 @@ async fn a_comparison_means_the_same_in_the_stream_as_in_postgres_or_is_refused(
            create table item (like sample, primary key (id))"#,
     )
     .await;
-    let refused = ["email = 'a@X'", "small collate icu < 'B'"];
-    let conditions = COMPARISONS.iter().map(|(sql, _)| *sql).chain(refused);
+    let queried = ["email = 'a@X'", "small collate icu < 'B'"];
+    let conditions = COMPARISONS.iter().map(|(sql, _)| *sql).chain(queried);
     let subsets = conditions.map(|sql| json!({"id": sql, "table": "item", "where": sql}));
     let request = json!({"subsets": Value::from_iter(subsets)});
     let mut streamed = wake.visitor().await.subscribed(request.clone()).await;
     db.run("insert into item table sample").await;
-    streamed.until("TXN").await;
+    streamed.subscribe(request.clone()).await;
     for client in [streamed, wake.visitor().await.subscribed(request).await] {
         for (sql, holds) in COMPARISONS {
             assert_eq!(client.rows(sql).len(), usize::from(*holds), "{sql}");
         }
-        assert_eq!(client.errors(), Value::from_iter(refused.map(|sql| (sql, "unsupported"))));
+        assert_eq!(queried.map(|sql| client.rows(sql).len()), [1, 1]);
+        for reset in client.all("RESET") {
+            assert!(
+                reset["follow"] == "streamed" || queried.iter().any(|sql| reset["subset"] == *sql)
+            );
+        }
         assert!(client.resets().iter().all(|reason| reason == "new"));
     }
 }

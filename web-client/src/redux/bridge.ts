@@ -49,7 +49,7 @@ export class Bridge {
   follow(subsets: NamedSubset[]): void {
     const earlier = this.#subscriptions;
     const named = subsets.map(
-      ({ id, ...subset }) => [id ?? subset.table, subset as Subset] as const,
+      ({ id, ...subset }) => [id ?? subset.table ?? subset.function!, subset as Subset] as const,
     );
     if (new Map(named).size < named.length) {
       throw new TypeError("two subsets have one name; give each its own `id`");
@@ -86,8 +86,8 @@ export class Bridge {
     const changes = [...told, ...this.#seed()];
     const statuses = [...this.#subscriptions].map(([name, subscription]) => {
       const { status, loaded, error } = subscription;
-      const isScreen = this.#subsetOf(subscription)?.part;
-      const screen = isScreen && {
+      const subset = this.#subsetOf(subscription);
+      const screen = (subset?.part ?? subset?.table.isOfFunction) && {
         rows: subscription.rows as Unchecked[],
         hasMore: subscription.hasMore,
       };
@@ -116,10 +116,11 @@ export class Bridge {
       });
     }
     if (type === "READY") {
-      const { handles, conditions } = payload;
+      const { handles, conditions, covers } = payload;
       return renamed({
         handles: renamedKeys(handles),
         ...(conditions && { conditions: renamedKeys(conditions) }),
+        ...(covers && { covers: renamedKeys(covers) }),
       });
     }
     return payload && "subset" in payload ? renamed({ subset: name(payload.subset!) }) : message;

@@ -28,11 +28,11 @@ export const TARGET = "pgwake:target";
 const MAX_SUBSETS = 100;
 
 /** Equal subsets have equal definitions, in every tab. */
-export const define = (subset: object): string =>
-  JSON.stringify(normal(subset as Included, { subsets: 0 }));
+export const define = (subset: object): string => JSON.stringify(normal(subset, { subsets: 0 }));
 
 function normal(given: Included, count: { subsets: number }): object {
-  if (typeof given?.table !== "string") throw new TypeError(`a subset is like { table: "todo" }`);
+  if (typeof (given?.table ?? given?.function) !== "string")
+    throw new TypeError(`a subset is like { table: "todo" }`);
   const { through, ...subset } = given;
   if (through) {
     const join = normal(typeof through === "string" ? { table: through } : through, count);
@@ -41,7 +41,7 @@ function normal(given: Included, count: { subsets: number }): object {
   if (++count.subsets > MAX_SUBSETS)
     throw new RangeError(`a screen has at most ${MAX_SUBSETS} subsets`);
   const { table, where, params, columns, orderBy, limit, offset, ...rest } = subset;
-  const { on, groupBy, aggregates, include, ...others } = rest;
+  const { on, groupBy, aggregates, include, function: called, args, ...others } = rest;
   // A misspelt `where` would otherwise subscribe to the whole table.
   for (const stray in others) throw new TypeError(`a subset has no "${stray}"`);
   const values = [...(params ?? [])];
@@ -53,7 +53,7 @@ function normal(given: Included, count: { subsets: number }): object {
   return {
     ...{ table, where: sql, params: params || values.length ? toJson(values) : undefined, columns },
     ...{ orderBy, limit: countOf("limit", limit), offset: countOf("offset", offset) },
-    ...{ on, groupBy, aggregates },
+    ...{ on, groupBy, aggregates, function: called, args: args && toJson(args) },
     include: children.length ? (Object.fromEntries(children) as object) : undefined,
   };
 }

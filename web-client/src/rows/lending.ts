@@ -10,7 +10,7 @@ const EQUALITY = /^\s*"?(\w+)"?\s*=\s*\$(\d+)\s*$/;
 /** By column, the parameters that its `where` asks for. `undefined` if it asks anything else. */
 export function soughtBy({ request, part }: LocalSubset): Row | undefined {
   const tests = `${request.where}`.split(/ and /i).map((test) => EQUALITY.exec(test));
-  if (part || tests.includes(null)) return undefined;
+  if (part || request.function || tests.includes(null)) return undefined;
   return Object.fromEntries(
     tests.map((test) => [test![1], request.params?.[+test![2]! - 1]]),
   ) as Row;

@@ -40,14 +40,16 @@ export class Replica {
   /** Returns the first of its group. */
   add(definition: string): LocalSubset {
     const asked = JSON.parse(definition) as Definition;
-    if (Object.keys(asked).every((name) => /^(table|where|params|columns)$/.test(name))) {
-      return this.#addOne(definition, asked);
+    if (
+      Object.keys(asked).every((name) => /^(table|function|args|where|params|columns)$/.test(name))
+    ) {
+      return this.#addOne(definition, asked, this.#sourceOf(asked));
     }
     const screen = new Screen(this.#events);
     const addPart = (name: string, entry: Definition, parent?: Part): Part => {
       const { include = {}, ...request } = entry;
-      const subset = this.#addOne(name, request);
-      const table = this.#view.tableOf(request.table);
+      const table = this.#sourceOf(request);
+      const subset = this.#addOne(name, request, table);
       const part = (subset.part = new Part(screen, subset, entry, table, parent));
       for (const [field, child] of Object.entries(include)) {
         table.included.add(field);
@@ -59,8 +61,13 @@ export class Replica {
     return screen.subsets[0]!;
   }
 
-  #addOne(definition: string, request: Subset): LocalSubset {
-    const table = this.#view.tableOf(request.table);
+  /** A function's rows depend on its arguments, so each subset keeps them apart. */
+  #sourceOf({ table, function: called }: Subset): Table {
+    if (table !== undefined) return this.#view.tableOf(table);
+    return Object.assign(new Table(`${called}()`), { isOfFunction: true });
+  }
+
+  #addOne(definition: string, request: Subset, table: Table): LocalSubset {
     const isOfTotals = !!(request.groupBy ?? request.aggregates);
     const own = isOfTotals ? Object.assign(new Table(table.name), { isOfTotals }) : table;
     const subset = new LocalSubset(String(++this.#count), definition, request, own);
@@ -192,11 +199,11 @@ export class Replica {
         return this.#ready(payload);
       case "TXN_ACCEPTED":
         // Its `TXN` came first, if it concerned a subset that follows the stream.
-        for (const it of this.#following()) it.covers = Math.max(it.covers, payload.lsn);
+        for (const it of this.#following()) it.cover(payload.lsn);
         return;
       case "RESET": {
-        const { key, columns, order, on, single } = payload;
-        const shape = { key, columns, order, on, single };
+        const { key, columns, order, on, single, follow } = payload;
+        const shape = { key, columns, order, on, single, follow };
         if (payload.reason === "history") this.#last = undefined;
         return void Object.assign(this.#loadOf(payload.subset), {
           shape,
@@ -239,9 +246,10 @@ export class Replica {
 
   #advance(lsn: number): void {
     for (const subset of this.#following()) {
+      if (subset.isQueried) continue;
       subset.lsn = lsn;
       subset.last = this.#last;
-      subset.covers = Math.max(subset.covers, lsn);
+      subset.cover(lsn);
     }
   }
 
@@ -316,6 +324,7 @@ export class Replica {
       this.#setPhase(subset, "live");
     }
     this.#advance(ready.lsn);
+    for (const [id, lsn] of Object.entries(ready.covers ?? {})) this.#byId.get(id)?.cover(lsn);
     for (const subset of named) if (subset.load) this.#applyLoad(subset, subset.load);
     for (const table of new Set(named.map(({ table }) => table))) this.#view.refreshEdited(table);
     for (const subset of this.subsets.values()) {

@@ -106,6 +106,16 @@ export class LocalSubset {
     return this.part?.screen.subsets ?? this.alone;
   }
 
+  get isQueried(): boolean {
+    return (this.load?.shape ?? this.shape)?.follow === "queried";
+  }
+
+  /** Its rows include all up to here. A queried subset has no other position. */
+  cover(lsn: number): void {
+    this.covers = Math.max(this.covers, lsn);
+    if (this.isQueried) this.lsn = this.covers;
+  }
+
   /** The children of a subset that is refused end with it, and are not the cause. */
   get isFirstToFail(): boolean {
     return this === this.group.find(({ error }) => error);

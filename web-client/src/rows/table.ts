@@ -5,7 +5,8 @@ import type { Edit } from "../writes/edits.js";
 import { RowSet } from "./listing.js";
 import type { LocalSubset } from "./subset.js";
 
-export type Shape = Pick<Reset, "key" | "columns" | "order" | "on" | "single">;
+export type Shape = Pick<Reset, "key" | "columns" | "order" | "on" | "single"> &
+  Partial<Pick<Reset, "follow">>;
 
 /** One key of a table. */
 export interface Slot {
@@ -33,6 +34,8 @@ export class Table {
   readonly totals = new Set<LocalSubset>();
   /** Whether it is such a table, whose rows are not among those of its name. */
   isOfTotals = false;
+  /** Likewise, whether it has one subset's rows of a function. */
+  isOfFunction = false;
   /** The names under which screens put children into its rows. */
   readonly included = new Set<string>();
   readonly slots = new Map<string, Slot>();

@@ -130,7 +130,7 @@ export class View {
     const rows: RowChange[] = [];
     for (const slot of this.#toAnnounce) {
       const { table, key, row: post, announced: prior } = slot;
-      if (withRows && prior !== post && !table.isOfTotals)
+      if (withRows && prior !== post && !table.isOfTotals && !table.isOfFunction)
         rows.push({ table: table.name, key, prior, post });
       if (!post && !slot.holders.length) table.slots.delete(key);
       slot.announced = post;

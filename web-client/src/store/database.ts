@@ -159,7 +159,7 @@ async function upgrade(
   const subsets = transaction.objectStore("subsets");
   subsets.createIndex("position", ["table", "lsn"]);
   for (const cached of await subsets.getAll()) {
-    const { table } = JSON.parse(cached.definition) as Subset;
+    const { table } = JSON.parse(cached.definition) as Required<Subset>;
     unawaited(subsets.put({ ...cached, table, lsn: cached.bookmark!.lsn }, cached.definition));
   }
 }

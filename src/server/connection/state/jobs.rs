@@ -2,21 +2,21 @@
 
 use crate::access::Identity;
 use crate::catalog::Catalog;
-use crate::protocol::{MAX_SCREEN_BYTES, ProtocolError, ResetReason, SubsetId};
+use crate::log::Cut;
+use crate::protocol::{Lsn, MAX_SCREEN_BYTES, ProtocolError, ResetReason, SubsetId};
+use crate::query::Freshness;
 use crate::server::subset::feed::Feed;
 use crate::server::subset::filter_state::Quota;
-use crate::server::subset::job::{Horizon, Job, JobId, Outcome, Reached, Ticket, Work};
+use crate::server::subset::job::{Horizon, Job, JobId, Outcome, Reached, ScreenTask, Ticket, Work};
 use crate::server::subset::member::Held;
 use crate::server::subset::screens;
-use crate::server::subset::subscription::{Need, Phase, Subscription, Waiting};
+use crate::server::subset::subscription::{Need, Phase, SLOW_TICKS, Subscription, Waiting};
 use crate::server::subset::subscriptions::Subscriptions;
 use crate::server::transport::outbox::Outbox;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub const TICK: Duration = Duration::from_millis(250);
-/// After this, a subset's wait no longer holds up the others' `READY`.
-const SLOW_TICKS: u32 = 2;
 const LOCK_RETRY_TICKS: u32 = 4;
 const MAX_JOBS: usize = 4;
 /// Subsets that are stuck behind a slow one get another job only while there are fewer than this,
@@ -34,6 +34,8 @@ pub struct Jobs {
     pub have_old_claims: bool,
     /// As a `SUBSCRIBE` has just read it, which spares its screens another reading.
     pub present: Option<Horizon>,
+    /// Of the answers that queried subsets wait for.
+    pub wanted: Freshness,
 }
 
 struct Running {
@@ -41,6 +43,8 @@ struct Running {
     tickets: Vec<Ticket>,
     /// How many it had begun at the last tick.
     begun: usize,
+    /// Then it only waits, and takes no connection to Postgres.
+    is_queried: bool,
 }
 
 /// The kinds of [`Work`].
@@ -49,18 +53,18 @@ enum Sort {
     Load,
     Amend,
     Screens,
+    Queried,
 }
 
-fn wants_a_job(subscription: &Subscription) -> bool {
-    subscription.waiting().is_some_and(Waiting::wants_a_job)
-}
-
-fn sort_of(subscription: &Subscription) -> Sort {
-    match subscription.waiting().map(|waiting| &waiting.need) {
-        _ if subscription.member.is_some() => Sort::Screens,
-        Some(Need::Rows(_)) => Sort::Load,
-        _ => Sort::Amend,
-    }
+/// That of the job which a screen, or another subset, wants.
+fn sort_of(group: &[Subscription]) -> Option<Sort> {
+    let waiting = group.iter().filter_map(Subscription::waiting).find(|it| it.wants_a_job())?;
+    Some(match waiting.need {
+        _ if group.iter().any(|it| it.view().is_queried()) => Sort::Queried,
+        _ if group[0].member.is_some() => Sort::Screens,
+        Need::Rows(_) => Sort::Load,
+        Need::Difference { .. } => Sort::Amend,
+    })
 }
 
 pub fn is_slow(waiting: &Waiting) -> bool {
@@ -69,7 +73,19 @@ pub fn is_slow(waiting: &Waiting) -> bool {
 
 impl Jobs {
     pub fn can_start(&self, subscriptions: &Subscriptions) -> bool {
-        subscriptions.waiting().any(Waiting::wants_a_job) && self.running.len() < MAX_JOBS
+        self.next_sort(subscriptions).is_some()
+    }
+
+    fn next_sort(&self, subscriptions: &Subscriptions) -> Option<Sort> {
+        subscriptions.waiting().find(|waiting| waiting.wants_a_job())?;
+        let has_room = self.loads() < MAX_JOBS;
+        screens::groups(subscriptions.all())
+            .filter_map(sort_of)
+            .find(|sort| has_room || *sort == Sort::Queried)
+    }
+
+    fn loads(&self) -> usize {
+        self.running.iter().filter(|job| !job.is_queried).count()
     }
 
     pub fn start_next(
@@ -77,24 +93,33 @@ impl Jobs {
         subscriptions: &mut Subscriptions,
         identity: &Arc<Identity>,
     ) -> Option<Job> {
-        if !self.can_start(subscriptions) {
-            return None;
-        }
-        let sort = sort_of(subscriptions.iter().find(|it| wants_a_job(it))?);
+        let sort = self.next_sort(subscriptions)?;
         let quota = subscriptions.quota.clone();
         let work = subscriptions.edit(|all| {
-            let due = all.iter_mut().filter(|it| wants_a_job(it) && sort_of(it) == sort);
+            let due = all.iter_mut().filter(|it| sort_of(std::slice::from_ref(it)) == Some(sort));
             match sort {
                 Sort::Load => {
                     Work::Load(due.take(MAX_TASKS).filter_map(Subscription::task).collect(), quota)
                 }
                 Sort::Amend => amendments(due.take(MAX_TASKS)),
-                Sort::Screens => screen_tasks(all, self.present.take()),
+                Sort::Screens => {
+                    let (tasks, room) = screen_tasks(all, sort, MAX_TASKS);
+                    Work::Screens(tasks, self.present.take(), room)
+                }
+                Sort::Queried => {
+                    let (mut tasks, room) = screen_tasks(all, sort, 1);
+                    Work::Queried(tasks.remove(0), self.wanted, room)
+                }
             }
         });
         self.started += 1;
         let id = JobId(self.started);
-        self.running.push(Running { id, tickets: work.tickets(), begun: 1 });
+        self.running.push(Running {
+            id,
+            tickets: work.tickets(),
+            begun: 1,
+            is_queried: sort == Sort::Queried,
+        });
         Some(Job { id, identity: identity.clone(), work })
     }
 
@@ -113,7 +138,7 @@ impl Jobs {
 
     pub fn tick(&mut self, feed: &mut Feed, catalog: &Arc<Catalog>, out: &mut Outbox) {
         self.present = None;
-        let (may_split, mut taken_back) = (self.running.len() < MAX_JOBS_TO_SPLIT, Vec::new());
+        let (may_split, mut taken_back) = (self.loads() < MAX_JOBS_TO_SPLIT, Vec::new());
         for job in &mut self.running {
             let begun = job.tickets.iter().filter(|ticket| ticket.is_taken()).count();
             if std::mem::replace(&mut job.begun, begun.max(1)) == begun && may_split {
@@ -150,7 +175,12 @@ impl Jobs {
                 }
                 return Ok(());
             };
-            reached.extend(take_in(outcomes.swap_remove(place).2, subscription, &quota)?);
+            reached.extend(take_in(
+                outcomes.swap_remove(place).2,
+                subscription,
+                (catalog, role),
+                &quota,
+            )?);
             if self.have_old_claims {
                 subscription.doubt_claims();
             }
@@ -185,18 +215,23 @@ fn amendments<'a>(due: impl Iterator<Item = &'a mut Subscription>) -> Work {
     Work::Amend(tasks, horizon)
 }
 
-fn screen_tasks(all: &mut [Subscription], horizon: Option<Horizon>) -> Work {
-    let is_due = |screen: &[Subscription]| screen.iter().any(wants_a_job);
-    let others = screens::each(all).filter(|screen| !is_due(screen)).flatten();
-    let room = MAX_SCREEN_BYTES.saturating_sub(screens::bytes(others));
-    let due = screens::each_mut(all).filter(|screen| is_due(screen)).take(MAX_TASKS);
-    Work::Screens(due.map(screens::task).collect(), horizon, room)
+/// With the bytes that they may hold.
+fn screen_tasks(all: &mut [Subscription], sort: Sort, most: usize) -> (Vec<ScreenTask>, usize) {
+    let (mut tasks, mut others) = (Vec::new(), 0);
+    for screen in screens::each_mut(all) {
+        match sort_of(screen) == Some(sort) && tasks.len() < most {
+            true => tasks.push(screens::task(screen)),
+            false => others += screens::bytes(screen.iter()),
+        }
+    }
+    (tasks, MAX_SCREEN_BYTES.saturating_sub(others))
 }
 
 /// Returns where the feed must take the subset up, if it now can.
 fn take_in(
     outcome: Outcome,
     subscription: &mut Subscription,
+    (catalog, role): (&Arc<Catalog>, &str),
     quota: &Quota,
 ) -> Result<Option<Reached>, ProtocolError> {
     let reached = match outcome {
@@ -220,7 +255,20 @@ fn take_in(
             subscription.hold(Held::Node(node));
             reached
         }
-        Outcome::Refused(refusal) => return Err(refusal),
+        Outcome::Answered(view, watch) => {
+            subscription.set_view(view);
+            subscription.hold(watch.node.clone().map_or(Held::Nothing, Held::Node));
+            subscription.phase = Phase::Loading(Cut::at(Lsn(0)));
+            subscription.watch.replace(watch).into_iter().for_each(|earlier| earlier.discard());
+            return Ok(None);
+        }
+        Outcome::Rebound(view) => {
+            subscription.start_as(view);
+            return Ok(None);
+        }
+        Outcome::Refused(refusal) => {
+            return subscription.fall_back(catalog, role, refusal).map(|()| None);
+        }
         Outcome::NeedsLoad(reason) => {
             subscription.reload(reason);
             return Ok(None);
@@ -243,8 +291,13 @@ fn announce(
     out: &mut Outbox,
 ) -> Result<(), ProtocolError> {
     if subscription.is_unannounced() {
-        subscription
-            .announce(subscription.view().under(catalog, &subscription.selection, role)?, out);
+        let view = match subscription.view().under(catalog, &subscription.selection, role) {
+            Ok(view) => view,
+            Err(refusal) => subscription
+                .fall_back(catalog, role, refusal)
+                .map(|()| subscription.view().clone())?,
+        };
+        subscription.announce(view, out);
     }
     Ok(())
 }

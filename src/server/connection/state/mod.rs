@@ -12,11 +12,13 @@ pub use subscriber::{Admitted, Subscriber};
 use crate::access::Identity;
 use crate::log::{Commit, Offset};
 use crate::protocol::{AuthOk, Lsn, ProtocolError, Response, Subscribe};
+use crate::query::Freshness;
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::job::Job;
 use crate::server::transport::outbox::Outbox;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 use tokio::sync::OwnedMutexGuard;
 
 pub enum Command {
@@ -85,7 +87,12 @@ impl Connection {
         (self.command, self.command_lsn) = (Some(command), present);
     }
 
-    pub fn on_answer(&mut self, answer: Box<Response>) {
+    pub fn on_answer(&mut self, answer: Box<Response>, now: Instant) {
+        if let (Response::TxnAccepted(accepted), Some(subscriber)) =
+            (&*answer, &mut self.subscriber)
+        {
+            subscriber.want(Freshness { lsn: accepted.lsn, moment: Some(now) }, true);
+        }
         self.answer = Some(answer);
     }
 
@@ -105,6 +112,7 @@ impl Connection {
     pub fn replace_expired_identity(
         &mut self,
         newest: impl FnOnce() -> Option<Arc<Identity>>,
+        out: &mut Outbox,
     ) -> Result<(), ProtocolError> {
         let is_between = self.is_between_transactions();
         let Some(expired) =
@@ -114,7 +122,7 @@ impl Connection {
         };
         let is_renewal =
             |newest: &Arc<Identity>| newest.user() == expired.user() && !newest.has_expired();
-        self.act_as(newest().filter(is_renewal).ok_or_else(Identity::expiry)?);
+        self.act_as(newest().filter(is_renewal).ok_or_else(Identity::expiry)?, out);
         self.subscriber.iter_mut().for_each(|subscriber| subscriber.pin_changes_only());
         Ok(())
     }
@@ -154,16 +162,16 @@ impl Connection {
             Command::Authenticated(identity) => {
                 let expires_in = identity.time_left().map(|left| left.as_millis() as u64);
                 out.push(&Response::AuthOk(AuthOk { role: identity.role.clone(), expires_in }));
-                self.act_as(identity);
+                self.act_as(identity, out);
             }
             Command::Subscribe(request, place) => return Some(Action::Subscribe(request, place)),
         }
         Some(Action::Continue)
     }
 
-    fn act_as(&mut self, identity: Arc<Identity>) {
+    fn act_as(&mut self, identity: Arc<Identity>, out: &mut Outbox) {
         if let Some((subscriber, earlier)) = self.subscriber.as_mut().zip(self.identity.as_ref()) {
-            subscriber.set_identity(earlier, &identity);
+            subscriber.set_identity(earlier, &identity, out);
         }
         self.identity = Some(identity);
     }

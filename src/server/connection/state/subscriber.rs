@@ -9,11 +9,12 @@ use crate::filter::Directory;
 use crate::log::{Block, Commit, Cut, Offset};
 use crate::offload::SMALL_BYTES;
 use crate::protocol::{Lsn, ResetReason, SubsetId};
+use crate::query::Freshness;
 use crate::server::subset::feed::{Feed, Pause};
 use crate::server::subset::filter_state::{FilterState, Quota};
 use crate::server::subset::job::{Horizon, Report, Revalidated, Step, Steps, Ticket};
 use crate::server::subset::screens;
-use crate::server::subset::subscription::{Need, Owed, Phase, Subscription, Waiting};
+use crate::server::subset::subscription::{Need, Owed, Phase, SLOW_TICKS, Subscription, Waiting};
 use crate::server::subset::subscriptions::{Occasion, Subscriptions};
 use crate::server::transport::frames::SnapshotFrames;
 use crate::server::transport::outbox::Outbox;
@@ -24,6 +25,8 @@ use std::sync::Arc;
 
 /// While subsets wait, further `SUBSCRIBE`s are taken only up to this many.
 const MAX_UNANSWERED: usize = 4;
+/// After this, a queried subset that holds up an answer is marked as loading instead.
+const LATE_TICKS: u32 = 3;
 
 pub struct Subscriber {
     pub feed: Feed,
@@ -36,6 +39,8 @@ pub struct Subscriber {
     pub user: User,
     /// The blocks at hand come under a catalog for which this much text must be bound again.
     unbound_bytes: usize,
+    /// What live queried subsets must have before an answer or a `READY`, and for how many ticks some lacked it.
+    awaited: (Freshness, u32),
 }
 
 /// What a `SUBSCRIBE` comes to.
@@ -61,6 +66,7 @@ impl Subscriber {
             has_old_handles: false,
             user: identity.user(),
             unbound_bytes: 0,
+            awaited: Default::default(),
         }
     }
 
@@ -96,7 +102,31 @@ impl Subscriber {
         let subscriptions = &self.feed.subscriptions;
         let is_reload_near = subscriptions.iter().any(|subscription| subscription.is_reloading)
             && !subscriptions.waiting().any(|waiting| waiting.is_locked() || is_slow(waiting));
-        lsn <= self.position() && !is_reload_near && !subscriptions.iter().any(is_amended_by_it)
+        let is_unsent = |subscription: &Subscription| match subscription.waiting() {
+            Some(waiting) => waiting.ticks < SLOW_TICKS && self.is_stale(subscription),
+            None => subscription.is_loading() || self.is_stale(subscription),
+        };
+        lsn <= self.position()
+            && !is_reload_near
+            && !subscriptions.iter().any(is_amended_by_it)
+            && !subscriptions.queried().any(is_unsent)
+    }
+
+    /// Queried subsets that are loaded from now on must be so fresh, and with `is_for_all` the live ones too.
+    pub fn want(&mut self, freshness: Freshness, is_for_all: bool) {
+        self.jobs.wanted = self.jobs.wanted.max(freshness);
+        if is_for_all {
+            self.awaited = (self.awaited.0.max(freshness), 0);
+        }
+    }
+
+    fn is_stale(&self, subscription: &Subscription) -> bool {
+        subscription.watch.as_ref().is_some_and(|watch| !watch.freshness.meets(self.awaited.0))
+    }
+
+    /// Whether a queried subset passes for current, and may lack what is awaited.
+    pub fn awaits_a_query(&self) -> bool {
+        self.feed.subscriptions.queried().any(|it| it.waiting().is_none() && self.is_stale(it))
     }
 
     /// Before its first `READY`, only if it resumed something, and in the same epoch.
@@ -111,10 +141,10 @@ impl Subscriber {
         self.feed.subscriptions.waiting().next().is_some()
     }
 
-    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity) {
+    pub fn set_identity(&mut self, earlier: &Identity, identity: &Identity, out: &mut Outbox) {
         (self.user, self.jobs.have_old_claims) = (identity.user(), self.wants_ticks());
         self.jobs.present = None;
-        self.feed.subscriptions.set_identity(earlier, identity);
+        self.feed.subscriptions.set_identity(earlier, identity, out);
     }
 
     /// For claims that take effect before their position: changes go on only if they stay the same.
@@ -187,10 +217,12 @@ impl Subscriber {
         identity: &Arc<Identity>,
         out: &mut Outbox,
     ) -> Action {
-        if self.is_between_transactions()
-            && let Some(action) = self.next_need(identity)
-        {
-            return action;
+        if self.is_between_transactions() {
+            let (wanted, ticks) = self.awaited;
+            self.feed.subscriptions.poll_queried(wanted, ticks >= LATE_TICKS, out);
+            if let Some(action) = self.next_need(identity) {
+                return action;
+            }
         }
         if let Some(cursor) = self.feed.wants_blocks_from() {
             if cursor >= self.target.offset || self.target.lsn() < self.position() {
@@ -221,7 +253,7 @@ impl Subscriber {
             && self.feed.goal.as_ref().is_some_and(|goal| has_passed(goal.horizon));
         let occasion = if is_ready { Occasion::Ready } else { Occasion::Head };
         let occasion = (self.target.lsn() >= self.position()).then_some(occasion);
-        let was_due = self.is_goal_due();
+        let (was_due, was_loading) = (self.is_goal_due(), self.feed.subscriptions.any_is_loading());
         self.feed.arrive(&self.target, occasion, out);
         if matches!(occasion, Some(Occasion::Ready))
             && self.is_goal_due()
@@ -229,7 +261,13 @@ impl Subscriber {
         {
             self.send_readies(out);
         }
-        let is_done = !self.feed.subscriptions.needs().any()
+        // An answer that came while its subset was loading has woken no one since.
+        let subscriptions = &self.feed.subscriptions;
+        let must_poll = was_loading
+            && !subscriptions.any_is_loading()
+            && subscriptions.queried().next().is_some();
+        let is_done = !must_poll
+            && !subscriptions.needs().any()
             && !self.jobs.can_start(&self.feed.subscriptions)
             && (was_due || !self.is_goal_due());
         if is_done {
@@ -317,6 +355,7 @@ impl Subscriber {
 
     /// Call between transactions, like [`Subscriber::report`]. `catalog` is the latest.
     pub fn tick(&mut self, catalog: &Arc<Catalog>, out: &mut Outbox) {
+        self.awaited.1 += u32::from(self.awaits_a_query());
         self.jobs.tick(&mut self.feed, catalog, out);
     }
 
@@ -364,14 +403,20 @@ impl Subscriber {
     fn is_goal_due(&self) -> bool {
         self.feed.goal.is_some()
             && self.are_waits_overtaken()
-            && (!self.wants_ticks() || self.feed.subscriptions.any_is_loading())
+            && (self.can_answer() || self.feed.subscriptions.any_is_loading())
+    }
+
+    /// Whether every subset has, or is about to have, all that was committed before the `SUBSCRIBE`s.
+    fn can_answer(&self) -> bool {
+        let is_asked = || self.feed.goal.as_ref().is_some_and(|goal| !goal.references.is_empty());
+        !(self.wants_ticks() || (self.awaits_a_query() && is_asked()))
     }
 
     /// While subsets wait, the others get a `READY` that answers no `SUBSCRIBE`.
     fn send_readies(&mut self, out: &mut Outbox) {
         let horizon = self.feed.goal.as_ref().map_or(Lsn(0), |goal| goal.horizon.lsn);
         (self.feed.position, self.has_old_handles) = (self.position().max(horizon), false);
-        let is_answer = !self.wants_ticks();
+        let is_answer = self.can_answer();
         let references =
             self.feed.goal.take_if(|_| is_answer).map(|goal| goal.references).unwrap_or_default();
         let unasked = references.is_empty().then_some(None);

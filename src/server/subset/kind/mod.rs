@@ -66,6 +66,9 @@ pub enum Recovery {
     End(ProtocolError),
 }
 
+/// For resuming: the server holds its rows, as it does a screen's.
+pub const QUERIED: &dyn Kind = &screen::Screen { has_parent: false };
+
 pub fn of(selection: &Selection) -> &'static dyn Kind {
     match selection {
         Selection { parent: Some(_), .. } => &screen::Screen { has_parent: true },

@@ -37,14 +37,14 @@ pub struct Rig {
 
 pub fn identity(name: &str) -> Arc<Identity> {
     let (role, subject) = ("web".into(), Some(json!(name)));
-    Arc::new(Identity { role, claims: "{}".into(), subject, expires: None, may_replay: false })
+    Arc::new(Identity { role, claims: "{}".into(), subject, ..Identity::default() })
 }
 
 fn tasks(job: &Job) -> Vec<&Task> {
     match &job.work {
         Work::Load(tasks, _) => tasks.iter().collect(),
         Work::Amend(tasks, _) => tasks.iter().map(|(task, ..)| task).collect(),
-        Work::Screens(..) => Vec::new(),
+        Work::Screens(..) | Work::Queried(..) => Vec::new(),
     }
 }
 
@@ -172,7 +172,7 @@ impl Rig {
     pub fn accept_write(&mut self, lsn: Lsn) {
         let accepted =
             Accepted { id: TxnId(Default::default()), xid: Xid(0), lsn, keys: Vec::new() };
-        self.state.on_answer(Box::new(Response::TxnAccepted(accepted)));
+        self.state.on_answer(Box::new(Response::TxnAccepted(accepted)), std::time::Instant::now());
     }
 
     /// A subset is a table, or `"b in c"` for the rows of one whose id is in the other.
@@ -293,7 +293,9 @@ impl Rig {
         });
         let outcome = match &job.work {
             Work::Amend(..) => Outcome::Amended(filter.unwrap(), reached),
-            Work::Screens(..) => unreachable!("a screen has no tasks of this kind"),
+            Work::Screens(..) | Work::Queried(..) => {
+                unreachable!("a screen has no tasks of this kind")
+            }
             Work::Load(_, quota) => {
                 let mut filter_state = FilterState::Everything;
                 filter
