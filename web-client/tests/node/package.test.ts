@@ -26,7 +26,10 @@ test("what `pgwake types` writes has tables, rows and writes checked", async ({ 
     create table sales."Order" (id bigint primary key, mood mood, at timestamptz not null);
     create table sales.line (id int primary key, "order" bigint references sales."Order", weight real,
       "Price" numeric, task uuid references task);
-    select pgwake.enable('sales."Order"'), pgwake.enable('sales.line')`);
+    select pgwake.enable('sales."Order"'), pgwake.enable('sales.line');
+    create view moods as select mood, count(*) as n from sales."Order" group by 1;
+    create function search(words text, most int default 5) returns setof todo language sql as 'table todo';
+    select pgwake.enable('moods', key => '{mood}'), pgwake.enable_function('search(text, int)')`);
   const app = mkdtempSync(`${tmpdir()}/pgwake-types-`);
   onTestFinished(() => rmSync(app, { recursive: true }));
   mkdirSync(`${app}/node_modules`);

@@ -171,3 +171,17 @@ is<string>(
 );
 // @ts-expect-error not a string
 write([{ type: "INSERT", table: "todo", post: { title: 1 } }]);
+
+is<string | null>(useRows({ table: "moods", orderBy: "n desc" }).rows[0].n);
+is<number>(useRows({ function: "search", args: { words: "a" }, orderBy: "title" }).rows[0].id);
+is<Promise<readonly Row<"search">[]>>(
+  client.query({ function: "search", args: { words: "a", most: 1 } }),
+);
+// @ts-expect-error an argument is missing
+client.subscribe({ function: "search", args: { most: 1 } });
+// @ts-expect-error no such argument
+client.subscribe({ function: "search", args: { words: "a", last: 1 } });
+// @ts-expect-error it is a table
+client.subscribe({ function: "todo" });
+// @ts-expect-error a view takes no writes
+void client.transact((tx) => tx.insert("moods", { mood: "calm" }));
