@@ -16,6 +16,7 @@ mod latency;
 mod memory;
 mod process;
 mod pull;
+mod queried;
 mod report;
 mod resume;
 mod screen_shapes;
@@ -50,7 +51,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 20] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 21] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -59,6 +60,7 @@ async fn main() {
         ("screens", screens::run().boxed_local()),
         ("viewers", screen_shapes::at_scale().boxed_local()),
         ("shapes", screen_shapes::other_shapes().boxed_local()),
+        ("queried", queried::run().boxed_local()),
         ("snapshot", snapshot::run().boxed_local()),
         ("client", web_client::run().boxed_local()),
         ("writes", writes::run().boxed_local()),
