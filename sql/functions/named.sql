@@ -27,7 +27,8 @@ language sql stable set search_path = pg_catalog as $$
         select row_number() over (order by place) as place, name, type
         from pg_proc, unnest(proallargtypes, proargmodes, proargnames) with ordinality u (type, mode, name, place)
         where oid = target and mode in ('o', 'b', 't'))
-    select attnum, attname, atttypid, atttypmod, attcollation, attnotnull
+    -- One that returns no set gives a row of nulls for none.
+    select attnum, attname, atttypid, atttypmod, attcollation, attnotnull and proretset
     from pg_proc p join pg_type t on t.oid = prorettype
     join pg_attribute on attrelid = typrelid and attnum > 0 and not attisdropped
     where p.oid = target

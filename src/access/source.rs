@@ -1,13 +1,17 @@
 //! Finds the table, view or function that a subset names, and writes its place in a query.
 
 use super::Selection;
-use crate::catalog::{Catalog, Function, Querying, SourceKind, Table};
+use crate::catalog::growth::Growth;
+use crate::catalog::{Catalog, Function, Querying, SchemaObjects, SourceKind, Table};
 use crate::filter::{Delegated, RangeId};
 use crate::postgres::value::from_json;
 use crate::protocol::{Code, ProtocolError, TableName};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+
+/// What printing may add to a function's arguments, as to `1e99999`.
+const MAX_GROWTH_BYTES: usize = 1 << 20;
 
 fn is_offered(table: &Table, role: &str) -> bool {
     table.exposed && table.grants.get(role).is_some_and(|grant| grant.may_use_schema)
@@ -54,6 +58,7 @@ pub(super) fn as_queried(
     table: Arc<Table>,
     (selection, role): (&Selection, &str),
     condition: &Delegated,
+    library: &SchemaObjects,
 ) -> Result<Arc<Table>, ProtocolError> {
     let Some(querying) = table
         .querying
@@ -64,7 +69,7 @@ pub(super) fn as_queried(
     };
     let mut from = table.sql_name();
     if let Some((function, args)) = querying.function.as_ref().zip(selection.args.as_ref()) {
-        from = format!("(select * from {from}({}))", arguments(function, args)?);
+        from = format!("(select * from {from}({}))", arguments(function, args, library)?);
     }
     if let Some(harmless) = &condition.harmless {
         let readable =
@@ -80,6 +85,7 @@ pub(super) fn as_queried(
 fn arguments(
     function: &Function,
     args: &BTreeMap<String, String>,
+    library: &SchemaObjects,
 ) -> Result<String, ProtocolError> {
     let invalid = |problem: String| Code::Invalid.because(format!("`args`: {problem}"));
     let parameters = Vec::from_iter(function.named_parameters());
@@ -94,7 +100,7 @@ fn arguments(
     let last_unnamed = parameters
         .iter()
         .rposition(|(name, input)| input.name.is_none() && args.contains_key(name));
-    let mut written = Vec::new();
+    let (mut written, mut growth) = (Vec::new(), 0);
     for (place, (name, input)) in parameters.iter().enumerate() {
         let is_positional = last_unnamed.is_some_and(|last| place <= last);
         let Some(json) = args.get(name) else {
@@ -108,6 +114,12 @@ fn arguments(
         let text = text.filter(|text| !text.as_ref().is_some_and(|text| text.contains('\0')));
         let text =
             text.ok_or_else(|| invalid(format!("\"{name}\" is no value of {}", input.type_name)))?;
+        let of_type =
+            Growth::of_type((input.type_oid, -1), &input.type_name, &input.encoding, library);
+        growth += text.as_ref().map_or(0, |text| of_type.of_value(json, text));
+        if growth > MAX_GROWTH_BYTES {
+            return Err(Code::TooLarge.because("`args`: written out, its numbers have over 1 MiB"));
+        }
         written.push(format!(
             "{}{}{}::{}",
             if input.is_variadic { "variadic " } else { "" },

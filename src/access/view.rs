@@ -6,7 +6,7 @@ use crate::catalog::{
     CURRENT_VERSION, Catalog, Column, DefaultValue, PREVIOUS_VERSION, SchemaObjects, Table,
 };
 use crate::digest::short_digest_of;
-use crate::filter::{Delegated, Rule, Texts};
+use crate::filter::{Delegated, Rule, Texts, has_relative_time};
 use crate::offload::aside;
 use crate::protocol::{Code, ForeignKey, ProtocolError};
 use crate::screen::{Clauses, Columns, Parent, Plan};
@@ -113,9 +113,13 @@ impl View {
         let table = queriable(catalog, selection, role)?;
         require_assumable(catalog, role)?;
         let bind = || Delegated::bind(catalog, &table, role, selection.condition.as_ref());
-        let delegated = aside(selection.text_bytes(), bind)?;
-        let (table, plain) =
-            (as_queried(table, (selection, role), &delegated)?, Clauses::default());
+        let mut delegated = aside(selection.text_bytes(), bind)?;
+        delegated.reads_the_clock |=
+            selection.args.iter().flatten().any(|(_, json)| has_relative_time(json));
+        let (table, plain) = (
+            as_queried(table, (selection, role), &delegated, &catalog.library)?,
+            Clauses::default(),
+        );
         let clauses = selection.clauses.as_deref().unwrap_or(&plain);
         let mut view = View::of_table(catalog, &table, (selection, Some(clauses)), role)?;
         // After a change to any of this, it may be possible to stream it.

@@ -4,6 +4,7 @@
 //! notice, on whichever instance they were read. The log stores them, so this is a stored format.
 
 mod defaults;
+pub mod growth;
 pub mod install;
 mod library;
 mod queried;

@@ -59,19 +59,19 @@ enum Command {
     Dev(dev::Options),
     /// Install or upgrade the schema `pgwake` in your database; safe to repeat
     Init(init::Options),
-    /// Offer tables to clients
+    /// Offer tables, views and functions to clients
     Enable(enable::Options),
-    /// Stop offering tables; their data stays
+    /// Stop offering them; their data stays
     Disable(disable::Options),
-    /// Serve the enabled tables on a WebSocket
+    /// Serve what is enabled on a WebSocket
     Serve(Box<serve::Options>),
-    /// Check the set-up, and what each role gets of each enabled table
+    /// Check the set-up, and what each role gets of all that is enabled
     Doctor(doctor::Options),
     /// Print each transaction as it commits, as one line of JSON
     Tail(tail::Options),
     /// Print a token for development, signed with the server's secret
     Token(token::Options),
-    /// Write TypeScript types for the enabled tables
+    /// Write TypeScript types for what is enabled
     Types(types::Options),
     /// Remove the slots and all that `init` and `enable` added; your data stays
     Uninstall(uninstall::Options),

@@ -35,7 +35,7 @@ mod texts;
 mod typing;
 mod value;
 
-pub use bind::{CLOCKS, Condition, Delegated, Rule, is_relative_time};
+pub use bind::{CLOCKS, Condition, Delegated, Rule, has_relative_time};
 pub use difference::{Difference, Interests, Transition};
 pub use directory::{Directory, Place};
 pub use index::{Index, Interest, MAX_INDEXED_VALUES, MAX_PROBED_BYTES};

@@ -83,8 +83,10 @@ impl Snapshot {
     ) -> Result<Snapshot> {
         let limits = &Limits { snapshot_timeout: limits.query_timeout, ..limits.clone() };
         let tables = BTreeSet::from_iter(tables.map(|table| format!("only {}", table.sql_name())));
-        // One query takes one process, and compiling it cannot be interrupted.
-        let then = "set local max_parallel_workers_per_gather = 0; set local jit = off;";
+        // One query takes one process, and compiling it cannot be interrupted. A plan that PL/pgSQL
+        // has kept may hold the last user's claims, if a function marked IMMUTABLE reads them.
+        let then =
+            "set local max_parallel_workers_per_gather = 0; set local jit = off; discard plans;";
         Snapshot::open(pool, limits, Some(identity), &opening(limits, tables, then)).await
     }
 

@@ -7,7 +7,6 @@ mod apply;
 mod canonical;
 mod digest;
 mod failure;
-mod growth;
 mod guesses;
 mod json_size;
 mod judge;

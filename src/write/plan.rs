@@ -1,7 +1,6 @@
 //! Checks a write's changes against the catalog and turns their values into text. No I/O.
 
 use super::failure::{Failure, Unready};
-use super::growth::has_long_number;
 use super::migration;
 use super::request;
 use super::size::{self, Sizes};
@@ -10,6 +9,7 @@ use super::tactics::Tactics;
 use super::target::{Target, text};
 use super::values::Values;
 use crate::access;
+use crate::catalog::growth::has_long_number;
 use crate::catalog::{CURRENT_VERSION, Catalog, Column, PREVIOUS_VERSION, Table, TableOid};
 use crate::postgres::Text;
 use crate::postgres::value::Encoding;

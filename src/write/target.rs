@@ -1,7 +1,7 @@
 //! A table as one role may write it.
 
-use super::growth::Growth;
-use crate::access::{Selection, View};
+use crate::access::View;
+use crate::catalog::growth::Growth;
 use crate::catalog::{Catalog, Column, Table};
 use crate::postgres::Text;
 use crate::postgres::value::from_json;
@@ -43,7 +43,7 @@ impl Target {
             .map(|(place, column)| (column.name.clone(), (place, Growth::of(column, library))));
         Target {
             table: table.clone(),
-            view: View::of_columns(catalog, &Selection::whole(table.name()), role).ok(),
+            view: View::described(catalog, table, role).ok(),
             touchable: grant.touchable.clone(),
             has_policies: !grant.policies.is_empty(),
             key_operators: table.key_operators.iter().map(usable).collect(),

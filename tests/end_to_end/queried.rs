@@ -182,10 +182,11 @@ async fn a_function_takes_its_arguments_as_values() {
     db.run(
         "create function search(words text, most int default 2) returns setof note language sql stable
              as 'select * from note where body like words order by id limit most';
-         create function total(variadic int[]) returns int language sql as 'select sum(n) from unnest($1) n'",
+         create function total(variadic int[]) returns int language sql as 'select sum(n) from unnest($1) n';
+         create function printed(n numeric[]) returns int language sql as 'select length(n::text)'",
     )
     .await;
-    wake.succeeds(&["enable", "search", "total(int[])"]).await;
+    wake.succeeds(&["enable", "search", "total(int[])", "printed"]).await;
     let call = |id: &str, args: Value| json!({"id": id, "function": "search", "args": args});
     let client = wake.visitor().await.subscribed(asking(json!([
         call("two", json!({"words": "note%"})),
@@ -197,6 +198,7 @@ async fn a_function_takes_its_arguments_as_values() {
         call("mistyped", json!({"words": "", "most": "many"})),
         {"id": "both", "table": "note", "function": "search"},
         {"id": "table", "table": "search"},
+        {"function": "printed", "args": {"n": vec!["1e131071"; 100]}},
     ])))
     .await;
     assert_eq!([client.rows("two").len(), client.rows("quoted").len()], [2, 0]);
@@ -204,7 +206,7 @@ async fn a_function_takes_its_arguments_as_values() {
         (&client.rows("last")[0]["id"], client.rows("total")),
         (&json!(5), vec![json!({"total": 3})])
     );
-    let expected = json!({"missing": "invalid", "stray": "invalid", "mistyped": "invalid", "both": "invalid", "table": "forbidden"});
+    let expected = json!({"missing": "invalid", "stray": "invalid", "mistyped": "invalid", "both": "invalid", "table": "forbidden", "printed": "too_large"});
     assert_eq!(client.errors(), expected);
 }
 
@@ -213,13 +215,21 @@ async fn a_condition_learns_nothing_of_the_rows_that_a_view_hides() {
     let (db, wake) = read_only(NOTES).await;
     db.run(
         "update note set body = '1' where team = 1; create view odd as select * from note where team % 2 + 0 * id = 1;
-         create view broken as select body::int from note; select pgwake.enable('odd'), pgwake.enable('broken')",
+         create view broken as select body::int from note; create view quoting as select to_tsquery(body)::text from note;
+         create view small as select n from (select id, (size || 'e' || 400 * (1 - team))::numeric as n, team from note) it
+             where team % 2 + 0 * id + 0 * id + 0 * id + 0 * id + 0 * id + 0 * id + 0 * id + 0 * id = 1;
+         select pgwake.enable(name::regclass) from unnest('{odd,broken,quoting}'::text[]) name;
+         select pgwake.enable('small')",
     )
     .await;
     let odd = |id: &str, condition: &str| json!({"id": id, "table": "odd", "where": condition});
-    let subsets = json!([odd("divides", "1 / (id - 2) < 9"), odd("casts", "id = 2 and body::int = 1"), {"table": "broken"}]);
+    let subsets = json!([odd("divides", "1 / (id - 2) < 9"), odd("casts", "id = 2 and body::int = 1"), {"table": "broken"},
+        {"table": "quoting"}, {"table": "small", "where": "n = 2::float8"}]);
     let client = wake.visitor().await.subscribed(asking(subsets)).await;
-    assert_eq!((client.errors(), client.rows("divides").len()), (json!({"broken": "invalid"}), 5));
+    assert_eq!(
+        (client.errors(), client.rows("divides").len()),
+        (json!({"broken": "invalid", "quoting": "invalid"}), 5)
+    );
     assert!(!client.heard("note "));
 }
 
@@ -235,11 +245,19 @@ async fn a_condition_cannot_take_without_bound() {
         ("array[array[body]::text]::text = upper(body)".into(), "unsupported"),
         ("body::jsonb @@ '$.a == 1'".into(), "unsupported"),
         ("pg_sleep(size) is null".into(), "unsupported"),
+        (format!("strpos(body || '{0}', '{0}') > 0", "a".repeat(2_000)), "too_large"),
+        (format!("trim('{0}' from body || '{0}') = ''", "a".repeat(2_000)), "too_large"),
+        (format!("to_tsvector(body) @@ phraseto_tsquery('{}')", "a ".repeat(9_000)), "too_large"),
+        ("abs(size) < length('[1e99999]'::jsonb::text)".into(), "too_large"),
+        ("abs(size) < ('1e' || '99999')::numeric".into(), "unsupported"),
+        ("strpos(body || body, body) > 0".into(), "unsupported"),
+        ("round(size, 9999) > 0".into(), "unsupported"),
     ];
+    let id = |sql: &str| format!("{sql:.50}");
     let subsets =
-        conditions.iter().map(|(sql, _)| json!({"id": sql, "table": "note", "where": sql}));
+        conditions.iter().map(|(sql, _)| json!({"id": id(sql), "table": "note", "where": sql}));
     let client = wake.visitor().await.subscribed(asking(subsets.collect())).await;
-    assert_eq!(client.errors(), Value::from_iter(conditions));
+    assert_eq!(client.errors(), Value::from_iter(conditions.map(|(sql, code)| (id(&sql), code))));
 }
 
 #[tokio::test]
@@ -367,4 +385,59 @@ async fn the_commands_know_views_and_functions() {
     assert_mentions(&wake.succeeds(&["disable", "report"]).await, "disabled report");
     wake.stop().await;
     wake.succeeds(&["uninstall"]).await;
+}
+
+#[tokio::test]
+async fn a_kept_plan_does_not_hold_the_last_users_claims() {
+    let (db, wake) = read_only(NOTES).await;
+    db.run(&format!(
+        "create function me() returns text language sql immutable as $$ select {ME} $$;
+         create function who() returns setof text language plpgsql stable as $$ begin return query select me(); end $$;
+         select pgwake.enable_function('who()')"
+    ))
+    .await;
+    for name in ["ann", "bob", "cy", "di", "ed"] {
+        let client = wake.member(name).await.subscribed(asking(json!([{"function": "who"}]))).await;
+        assert_eq!(client.rows("who"), [json!({"who": name})]);
+    }
+}
+
+#[tokio::test]
+async fn a_view_ends_with_a_grant_behind_it_and_before_the_writes_that_disable_it() {
+    let (db, wake) = read_only(NOTES).await;
+    db.run(
+        "create view owned as table note; create view invoked with (security_invoker) as select id, body from note;
+         select pgwake.enable('owned'), pgwake.enable('invoked');
+         revoke all on note from web; grant select (id, body) on note to web",
+    )
+    .await;
+    let both = asking(json!([{"table": "owned"}, {"table": "invoked"}]));
+    let mut client = wake.visitor().await.subscribed(both).await;
+    db.run("revoke select (body) on note from web").await;
+    client.until("ERROR").await;
+    assert_eq!(client.errors(), json!({"invoked": "forbidden"}));
+    for body in ["first", "second", "third"] {
+        db.run(&format!("update note set body = '{body}'")).await;
+        client.until_heard(body).await;
+    }
+    db.run("select pgwake.disable('owned'); update note set body = 'secret'").await;
+    assert_eq!(client.until("ERROR").await["code"], "forbidden");
+    assert!(!client.heard("secret"));
+}
+
+#[tokio::test]
+async fn the_clock_is_followed_in_a_range_and_in_an_argument() {
+    let (db, wake) = read_only("create table task (id int primary key, at timestamptz)").await;
+    db.run(
+        "create function due(by timestamptz) returns setof task language sql stable as 'select * from task where at < by';
+         select pgwake.enable_function('due(timestamptz)')",
+    )
+    .await;
+    let subsets = json!([{"table": "task", "where": "at <@ '(,now]'::tstzrange"}, {"function": "due", "args": {"by": "now"}}]);
+    let mut client = wake.visitor().await.subscribed(asking(subsets)).await;
+    db.run("insert into task values (1, now() + '1 s')").await;
+    while client.rows("task").is_empty() || client.rows("due").is_empty() {
+        client.until("READY").await;
+    }
+    assert_eq!(client.rows("task"), client.rows("due"));
 }

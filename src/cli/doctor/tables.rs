@@ -87,10 +87,12 @@ impl Examiner<'_> {
             };
             say(format_args!("{}{remark}", table.name()));
             self.check_exposure(table, report).await?;
+            // A function that returns a table's rows has that table's OID.
+            let is_among = |oids: &[u32]| table.function().is_none() && oids.contains(&table.oid.0);
             let is_expected = table.querying.as_ref().is_some_and(|querying| querying.is_chosen);
             if let Some(refusal) = table.require_followable().err().filter(|_| !is_expected) {
                 let mut finding = refusal.to_string();
-                if self.stuck.contains(&table.oid.0) {
+                if is_among(&self.stuck) {
                     finding += &format!(
                         "; until then, start `pgwake serve`, or run `pgwake disable {}`, \
                          so that your updates work",
@@ -102,7 +104,7 @@ impl Examiner<'_> {
                     continue;
                 }
             }
-            if !table.writable && self.writable.contains(&table.oid.0) {
+            if !table.writable && is_among(&self.writable) {
                 report.problem_after("  ", table.why_unstamped());
             }
             for role in roles.iter().filter(|_| table.exposed) {

@@ -3,15 +3,15 @@
 //! Nothing here can sleep, write, change a setting or allocate without bound.
 
 use super::call::CLOCKS;
-use super::expression::{Bound, COSTLY_OPERATORS};
+use super::cost::{is_concatenation, require_bounded};
+use super::expression::Bound;
 use super::scope::{Context, Scope};
 use super::{Binder, CLIENTS_PLACE, Condition, Purpose, located};
 use crate::catalog::{Catalog, Table, TableOid};
 use crate::filter::kind::Kind;
 use crate::filter::node::{COMPARISONS, Form, Node};
 use crate::filter::parse::unsupported;
-use crate::postgres::value::exponents;
-use crate::protocol::{Code, ProtocolError};
+use crate::protocol::ProtocolError;
 use postgres_protocol::escape::escape_identifier;
 use sqlparser::ast::{CeilFloorKind, DataType, DateTimeField, Expr};
 use std::collections::BTreeSet;
@@ -77,14 +77,6 @@ const TYPES: [&str; 9] = [
     "tsvector",
 ];
 
-/// Each may take long, or give a value as large as its operands together.
-const MAX_COSTLY_PARTS: usize = 64;
-const MAX_PATTERN_BYTES: usize = 256;
-/// The product of a pattern's counts, such as `{3}`, by which compiling it multiplies its size.
-const MAX_REPEATS: u64 = 10_000;
-/// Of the numbers in a `where` that multiplies or divides.
-const MAX_DIGITS: usize = 10_000;
-
 #[derive(Debug, Default)]
 pub struct Delegated {
     pub sql: String,
@@ -118,11 +110,11 @@ impl Delegated {
             .flat_map(|node| if let Form::Select(ranges) = &node.form { &ranges[..] } else { &[] });
         let reads_the_clock = tree.all().any(|node| match &node.form {
             Form::Call(name) => CLOCKS.contains(&name.as_str()),
-            Form::Text(text) => text.split_whitespace().take(2).any(is_relative_time),
+            Form::Text(text) => has_relative_time(text),
             // Such a word may be put together.
-            Form::Cast(to) if to.kind.is_moment() || to.kind.is_time() => node.all().any(|part| {
-                part.form == Form::Operator("||") || part.form == Form::Call("concat".into())
-            }),
+            Form::Cast(to) if to.kind.is_moment() || to.kind.is_time() => {
+                node.all().any(is_concatenation)
+            }
             _ => false,
         });
         let tests =
@@ -145,9 +137,13 @@ impl Delegated {
     }
 }
 
-/// Postgres takes these words for times.
-pub fn is_relative_time(word: &str) -> bool {
-    ["now", "today", "tomorrow", "yesterday"].iter().any(|clock| clock.eq_ignore_ascii_case(word))
+/// Whether Postgres may take it for a time such as `now`, also within a range or an array.
+pub fn has_relative_time(text: &str) -> bool {
+    let mut words = text.split(',').flat_map(|part| {
+        part.split(|letter: char| !letter.is_alphabetic()).filter(|word| !word.is_empty()).take(2)
+    });
+    let clocks = ["now", "today", "tomorrow", "yesterday"];
+    words.any(|word| clocks.iter().any(|clock| clock.eq_ignore_ascii_case(word)))
 }
 
 /// Whether it only compares columns with constants. Adds those that are more than a literal to `constants`.
@@ -167,106 +163,13 @@ fn is_harmless<'n>(test: &'n Node, constants: &mut Vec<&'n Node>) -> bool {
         _ => false,
     };
     let operands = test.args.iter().filter(|operand| !matches!(operand.form, Form::Column(_)));
-    let is_harmless = compares && operands.clone().all(Node::is_constant);
+    // Next to a float, a numeric is cast to one, and may overflow.
+    let is_numeric = |node: &Node| node.evident_kind() == Some(Kind::Numeric);
+    let may_overflow = test.args.iter().any(|node| is_numeric(node) && !node.is_constant())
+        && !test.args.iter().all(|node| is_numeric(node) || is_literal(node));
+    let is_harmless = compares && !may_overflow && operands.clone().all(Node::is_constant);
     constants.extend(operands.filter(|operand| is_harmless && !is_literal(operand)));
     is_harmless
-}
-
-fn require_bounded(tree: &Node) -> Result<(), ProtocolError> {
-    let (mut costly, mut multiplies) = (0, false);
-    for node in tree.all() {
-        match &node.form {
-            Form::Operator(operator)
-            | Form::Quantified { operator, .. }
-            | Form::AnyOf(operator) => {
-                let is_costly = COSTLY_OPERATORS.contains(operator) || OPERATORS.contains(operator);
-                costly += usize::from(is_costly || *operator == "||");
-                multiplies |= ["*", "/", "%"].contains(operator);
-                if ["~", "~*", "!~", "!~*"].contains(operator) {
-                    require_plain_pattern(node)?;
-                } else if *operator == "@@" && !node.args.iter().any(is_of_text_search) {
-                    return Err(
-                        Code::Unsupported.because("@@ needs a tsvector or a tsquery on one side")
-                    );
-                }
-            }
-            Form::Call(name) | Form::Extension(name) => {
-                costly += if name == "concat" { node.args.len() } else { 1 };
-                multiplies |= name == "mod";
-            }
-            // Printing an array within an array doubles its quotes, at each level.
-            Form::Array | Form::ArrayOf { .. } => {
-                if node
-                    .all()
-                    .skip(1)
-                    .any(|inner| matches!(inner.form, Form::Array | Form::ArrayOf { .. }))
-                {
-                    return Err(Code::Unsupported.because("it may have no array within an array"));
-                }
-                costly += node.args.iter().filter(|element| !element.is_constant()).count();
-            }
-            _ => {}
-        }
-    }
-    let digits = tree.all().map(|node| match &node.form {
-        Form::Text(text) | Form::Number(text) if text.trim().parse::<f64>().is_ok() => {
-            text.len() + exponents(text.bytes())
-        }
-        _ => 0,
-    });
-    if costly > MAX_COSTLY_PARTS {
-        Err(Code::TooLarge.because(format!(
-            "it has at most {MAX_COSTLY_PARTS} calls, products, patterns and concatenations"
-        )))
-    } else if multiplies && digits.sum::<usize>() > MAX_DIGITS {
-        Err(Code::TooLarge
-            .because(format!("with * or /, its numbers have at most {MAX_DIGITS} digits together")))
-    } else {
-        Ok(())
-    }
-}
-
-fn is_of_text_search(operand: &Node) -> bool {
-    let is_its_type = |name: &str| name.ends_with("tsvector") || name.ends_with("tsquery");
-    match &operand.form {
-        Form::Call(name) => is_its_type(name),
-        _ => operand.evident_kind().is_some_and(|kind| is_its_type(&kind.to_string())),
-    }
-}
-
-fn require_plain_pattern(test: &Node) -> Result<(), ProtocolError> {
-    let (Form::Operator(_), [_, Node { form: Form::Text(pattern), .. }]) =
-        (&test.form, &test.args[..])
-    else {
-        return Err(
-            Code::Unsupported.because("a regular expression must be one literal or one parameter")
-        );
-    };
-    let counts = pattern.split('{').skip(1).filter_map(|rest| {
-        rest.split_once('}')?
-            .0
-            .split(',')
-            .filter_map(|count| count.trim().parse::<u64>().ok())
-            .max()
-    });
-    let mut escaped = pattern.split("\\\\").flat_map(|part| part.split('\\').skip(1));
-    // Options at its start could give all this another meaning.
-    let has_options = pattern.starts_with("***")
-        || pattern
-            .strip_prefix("(?")
-            .is_some_and(|rest| !rest.starts_with([':', '=', '!', '<']) && !rest.starts_with("i)"));
-    if has_options || escaped.any(|rest| rest.starts_with(|first| ('1'..='9').contains(&first))) {
-        Err(Code::Unsupported
-            .because("a regular expression may have no back reference, and no option but (?i)"))
-    } else if pattern.len() > MAX_PATTERN_BYTES
-        || counts.fold(1, |all: u64, count| all.saturating_mul(count.max(1))) > MAX_REPEATS
-    {
-        Err(Code::TooLarge.because(format!(
-            "a regular expression has at most {MAX_PATTERN_BYTES} bytes, and its counts multiply to at most {MAX_REPEATS}"
-        )))
-    } else {
-        Ok(())
-    }
 }
 
 impl Binder<'_> {

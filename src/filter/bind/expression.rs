@@ -286,16 +286,24 @@ pub fn require_cheap(node: &Node) -> Result<usize, ProtocolError> {
         let length = crate::filter::with_stack(|| require_cheap(operand))?;
         (bytes, shortest) = (bytes + length, shortest.min(length));
     }
-    match node.form {
-        Form::Operator(operator) | Form::Quantified { operator, .. }
-            if operator.contains(['~', '@', '&', '?']) && shortest > MAX_SHORT_OPERAND_BYTES =>
-        {
-            Err(Code::TooLarge.because(format!(
-                "one side of a match must have at most {MAX_SHORT_OPERAND_BYTES} bytes of constants"
-            )))
+    let is_match = match node.form {
+        Form::Operator(operator) | Form::Quantified { operator, .. } => {
+            operator.contains(['~', '@', '&', '?'])
         }
-        _ => Ok(bytes),
+        _ => is_search(node),
+    };
+    if is_match && shortest > MAX_SHORT_OPERAND_BYTES {
+        return Err(Code::TooLarge.because(format!(
+            "one side of a match must have at most {MAX_SHORT_OPERAND_BYTES} bytes of constants"
+        )));
     }
+    Ok(bytes)
+}
+
+/// A call that looks for one text in another, and cannot be interrupted.
+pub(super) fn is_search(node: &Node) -> bool {
+    let searches = ["btrim", "ltrim", "rtrim", "position", "strpos"];
+    matches!(&node.form, Form::Call(name) if node.args.len() == 2 && searches.contains(&name.as_str()))
 }
 
 /// The sign is part of the literal, which decides whether it fits a type.

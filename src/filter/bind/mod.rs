@@ -5,6 +5,7 @@
 
 mod block;
 mod call;
+mod cost;
 mod delegate;
 mod domain;
 mod expression;
@@ -19,7 +20,7 @@ mod rows;
 mod scope;
 
 pub use call::{CLOCKS, reads_the_clock};
-pub use delegate::{Delegated, is_relative_time};
+pub use delegate::{Delegated, has_relative_time};
 
 use super::kind::Target;
 use super::node::{Field, Form, NODE_BYTES, Node, RangeId, TableSource};

@@ -2,7 +2,7 @@
 
 use super::collation::Derivation;
 use super::{Question, Stop, Typed, Typer, require_readable, unsupported};
-use crate::filter::bind::{is_relative_time, reads_the_clock};
+use crate::filter::bind::{has_relative_time, reads_the_clock};
 use crate::filter::expr::Op;
 use crate::filter::kind::Kind;
 use crate::filter::node::{Form, NODE_BYTES, Node};
@@ -68,7 +68,7 @@ impl<'a> Typer<'a> {
         }
         let mut words =
             texts.iter().flat_map(|text| text.split(|letter: char| !letter.is_ascii_alphabetic()));
-        let word = words.find(|word| is_relative_time(word));
+        let word = words.find(|word| has_relative_time(word));
         word.map_or(Ok(()), |word| Err(reads_the_clock(&format!("'{word}'"))))
     }
 

@@ -1,6 +1,6 @@
 //! What a view, a policy or a function may read, by its definition. It errs towards more. No I/O.
 
-use crate::filter::{CLOCKS, is_relative_time, parse};
+use crate::filter::{CLOCKS, has_relative_time, parse};
 use sqlparser::dialect::PostgreSqlDialect;
 use sqlparser::tokenizer::{Span, Token, Tokenizer};
 use std::collections::BTreeSet;
@@ -39,7 +39,7 @@ impl Mentions {
                     let bytes =
                         words.iter().skip(place + 7).map_while(|byte| byte.parse::<u8>().ok());
                     self.reads_the_clock |=
-                        is_relative_time(&String::from_iter(bytes.map(char::from)));
+                        has_relative_time(&String::from_iter(bytes.map(char::from)));
                 }
                 _ => {}
             }
@@ -80,7 +80,7 @@ impl Mentions {
                     leads || (takes_relation && is_qualifier)
                 }
                 Token::SingleQuotedString(text) => {
-                    self.reads_the_clock |= text.split_whitespace().take(2).any(is_relative_time);
+                    self.reads_the_clock |= has_relative_time(text);
                     false
                 }
                 Token::SemiColon => {

@@ -5,7 +5,9 @@
 with relations as (
     select oid, xmin, relkind, relrowsecurity, relispartition from pg_class
     where oid = any ($1::oid[] || $6::oid[]) or (relname = any ($3::name[]) and relpersistence <> 't' and relkind in ('r', 'p', 'v', 'm', 'f')))
-select case when relkind = 'v' then 'view' when relispartition then 'partition' else 'table' end, oid, xmin::text,
+select case when relkind = 'v' then 'view' when relispartition then 'partition' else 'table' end, oid,
+       -- A column's grant is not in the relation's own row.
+       concat(xmin, array(select a.xmin::text from pg_attribute a where attrelid = c.oid and attnum > 0 order by attnum)),
        (select ev_action::text from pg_rewrite where ev_class = c.oid and rulename = '_RETURN' and relkind = 'v'),
        null::text,
        array(select inhparent from pg_inherits where inhrelid = c.oid and relispartition

@@ -23,7 +23,7 @@ use tokio::time::{sleep, sleep_until};
 /// An answer that needs the timer is to be right within 3 s.
 const TIMER: Duration = Duration::from_secs(2);
 /// A query that takes longer gets only half of the pool.
-const SLOW_RUN: Duration = Duration::from_millis(200);
+const SLOW_RUN: Duration = Duration::from_millis(50);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 struct Task {
@@ -111,7 +111,9 @@ impl Task {
     async fn step(&mut self) -> Result<(), MemberError> {
         let (mut migrations, mut wanted) =
             (self.queries.watcher.migrations(), self.board.wanted.subscribe());
-        let (now, demand) = (Instant::now(), *wanted.borrow_and_update());
+        // In this order, so that `now` meets every demand that is marked as seen.
+        let demand = *wanted.borrow_and_update();
+        let now = Instant::now();
         self.take_up(self.queries.watcher.latest()).await?;
         let head = self.catch_up().await.map_err(of_first)?;
         let has_timer = self.watched.iter().any(|subset| subset.reach.needs_timer);
@@ -385,7 +387,8 @@ fn shown(queries: &Queries, subset: &Watched, advanced: Advanced) -> Result<Show
         && has_a_key_twice(&advanced.node)
     {
         return Err(QueryError::Refused(Code::Unsupported.because(format!(
-            "two rows of \"{}\" have the same key, ({}); enable it with a `key` that tells them apart",
+            "two rows of \"{}\" have the same key, ({}); enable it with a `key` that tells them apart, \
+             or make its rows distinct",
             view.table.name(),
             view.key().join(", ")
         ))));

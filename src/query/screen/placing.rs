@@ -26,14 +26,15 @@ pub struct Placed {
 
 impl Queries {
     /// With a catalog that is no older. The log has reached the end of the cut. Queries saw all up to
-    /// `settled` before the snapshot began.
+    /// `settled` before the snapshot began. The log does not tell when a view or a function is disabled.
     pub(super) async fn place(
         &self,
         settled: Lsn,
         visibility: &Visibility,
+        is_of_logged_tables: bool,
     ) -> Result<(Cut, Arc<Catalog>), QueryError> {
         let (head, earlier) = (self.source.fanout.head().lsn(), self.screens.placed.lock().clone());
-        let latest = self.watcher.latest();
+        let (latest, earlier) = (self.watcher.latest(), earlier.filter(|_| is_of_logged_tables));
         let is_covered = latest.visibility.covers(visibility) && latest.lsn <= head;
         let (end, reading) = if is_covered || self.are_all_logged(earlier, visibility, head).await {
             (head, Some(latest).filter(|it| self.source.describes(it)).ok_or(QueryError::LogEnded)?)

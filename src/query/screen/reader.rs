@@ -310,7 +310,8 @@ impl Reader<'_> {
     }
 
     async fn place(&self, settled: Lsn, visibility: &Visibility) -> Result<Cut, QueryError> {
-        let (cut, catalog) = self.queries.place(settled, visibility).await?;
+        let is_logged = self.subsets.iter().all(|(view, _)| view.table.is_logged());
+        let (cut, catalog) = self.queries.place(settled, visibility, is_logged).await?;
         let holds = |(view, selection): &(&View, &Selection)| {
             view.holds_under(&catalog, selection, view.role())
         };

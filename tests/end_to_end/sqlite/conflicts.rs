@@ -122,3 +122,18 @@ async fn an_edit_from_before_a_backfill_is_a_conflict() {
     let rows = "select json_agg(array[body, other] order by id) from note where id < 3";
     assert_eq!(db.value(rows).await, json!([["filled", null], ["filled", "mine"]]));
 }
+
+#[tokio::test]
+async fn a_conflict_brings_the_servers_generated_columns() {
+    let (db, wake) = writable(
+        "create table item (id int primary key, n int, twice int generated always as (n * 2) stored);
+         insert into item values (1, 1)",
+    )
+    .await;
+    let device = Device::synced(wake.port).await;
+    device.run("update item set n = 2");
+    db.run("update item set n = 3").await;
+    device.sync().await;
+    assert_eq!(device.conflicts(), ["item update conflict"]);
+    device.assert_equals(&db, "item").await;
+}

@@ -2,7 +2,7 @@
 //!
 //! `1e131071` prints as 131 kB, and `"a"` in a `char(n)` as `n` bytes. This finds such growth from
 //! the text alone, so that Postgres never has to print it. All other growth is a few times at most,
-//! and is left to [`super::size`].
+//! and is left to [`crate::write`].
 
 use crate::catalog::{Column, SchemaObjects};
 use crate::postgres::value::{Encoding, exponents};
@@ -30,7 +30,16 @@ enum Numbers {
 
 impl Growth {
     pub fn of(column: &Column, library: &SchemaObjects) -> Growth {
-        let (mut oid, mut modifier) = (column.type_oid, column.type_modifier);
+        let name = column.base_type.as_ref().unwrap_or(&column.type_name);
+        Growth::of_type((column.type_oid, column.type_modifier), name, &column.encoding, library)
+    }
+
+    pub fn of_type(
+        (mut oid, mut modifier): (u32, i32),
+        name: &str,
+        encoding: &Encoding,
+        library: &SchemaObjects,
+    ) -> Growth {
         while let Some(known) =
             library.types.iter().find(|known| known.oid == oid || known.array_oid == oid)
         {
@@ -42,7 +51,7 @@ impl Growth {
             Kind::Array(element) => element.clone(),
             _ => builtin,
         });
-        let name = column.base_type.as_ref().unwrap_or(&column.type_name).trim_end_matches("[]");
+        let name = name.trim_end_matches("[]");
         let length = usize::try_from(modifier - 4).unwrap_or_default();
         let (numbers, padding) = match element {
             Some(Type::JSONB) => (Numbers::InJson, 0),
@@ -55,7 +64,7 @@ impl Growth {
             }
             _ => (Numbers::Unchanged, 0),
         };
-        Growth { numbers, padding, is_array: matches!(column.encoding, Encoding::Array { .. }) }
+        Growth { numbers, padding, is_array: matches!(encoding, Encoding::Array { .. }) }
     }
 
     /// In bytes, for a value that was sent as `json` and goes to Postgres as `text`.
