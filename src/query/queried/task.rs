@@ -4,7 +4,7 @@ use super::pace::{Pace, ROWS_INTERVAL, WHOLE_INTERVAL};
 use super::watched::Watched;
 use super::{Board, Freshness, Shown};
 use crate::access::{Identity, Selection, View};
-use crate::catalog::{CatalogSnapshot, TableOid};
+use crate::catalog::CatalogSnapshot;
 use crate::client::backoff;
 use crate::fanout::{Head, Listener};
 use crate::log::{Block, Commit, Cut, Offset, RowBuf};
@@ -43,7 +43,7 @@ struct Task {
     seen: Option<Cut>,
     /// Just before the first transaction that the answer may lack, if there is one.
     stale_from: Option<Lsn>,
-    /// When the last run began that read all which needs the timer.
+    /// When the last run began.
     timed_at: Option<Instant>,
     is_slow: bool,
     pace: Pace,
@@ -132,7 +132,7 @@ impl Task {
                 sleep_until(self.pace.due().into()).await;
                 return Ok(());
             }
-            return self.ask(is_timed).await;
+            return self.ask().await;
         }
         if self.listener.park(&head, head.lsn() < demand.lsn) {
             tokio::select! {
@@ -244,7 +244,7 @@ impl Task {
     }
 
     /// One run, which leaves every subset as one snapshot has it.
-    async fn ask(&mut self, is_timed: bool) -> Result<(), MemberError> {
+    async fn ask(&mut self) -> Result<(), MemberError> {
         let (queries, asker, subsets) =
             (self.queries.clone(), self.asker.clone(), self.subsets.clone());
         let (pool, user) = (&queries.queried.pool, asker.user());
@@ -272,9 +272,8 @@ impl Task {
         let (began, is_first) = (Instant::now(), self.seen.is_none());
         // The log now has all that the snapshot sees.
         self.catch_up().await.map_err(of_first)?;
-        for subset in
-            self.watched.iter_mut().filter(|it| is_first || (is_timed && it.reach.needs_timer))
-        {
+        // Of what needs the timer, the log cannot tell which rows are still the snapshot's.
+        for subset in self.watched.iter_mut().filter(|it| is_first || it.reach.needs_timer) {
             subset.stale = None;
         }
         let is_whole = self.watched.iter().any(|subset| subset.stale.is_none());
@@ -310,7 +309,7 @@ impl Task {
             .map_or(cut.start(), |lsn| lsn.max(cut.start()));
         self.cursor = queries.source.log.seek(from).await.map_err(of_first)?;
         self.seen = Some(cut);
-        self.timed_at = (is_timed || is_first).then_some(asked_at).or(self.timed_at);
+        self.timed_at = Some(asked_at);
         self.listener.set_interests(&Vec::from_iter(
             self.watched.iter().flat_map(Watched::interests).cloned(),
         ));
@@ -353,10 +352,9 @@ impl Task {
             let mut read =
                 reader.open().await.map_err(of_first)?.0.tables_read().await.map_err(of_first)?;
             // Dynamic SQL may also read the table of another subset, or its own.
-            let is_known = |table: &TableOid| {
-                self.watched.iter().any(|it| it.reads(*table) && !it.reach.is_dynamic)
-            };
-            read.retain(|table| !is_known(table));
+            if !self.watched.iter().any(|it| it.reach.is_dynamic) {
+                read.retain(|table| !self.watched.iter().any(|it| it.reads(*table)));
+            }
             let learners =
                 self.watched.iter_mut().filter(|it| !read.is_empty() && it.reach.is_guessed);
             learners.for_each(|subset| subset.learn(&read));
