@@ -169,11 +169,15 @@ async fn a_row_that_cannot_be_judged_is_left_to_postgres() {
     assert_eq!(changes.until("ERROR").await["code"], "unsupported");
 
     let mut busy = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
-    while busy.errors() == json!({}) {
+    // After too many reloads, it is queried instead.
+    let is_queried =
+        |it: &Replica| it.all("RESET").iter().any(|reset| reset["follow"] == "queried");
+    while !is_queried(&busy) {
+        assert!(busy.resets().len() < 20, "it is reloaded without end");
         db.run("update task set doc = to_jsonb(random()) where id = 2").await;
-        busy.until("READY ERROR").await;
+        busy.until("READY").await;
     }
-    assert_eq!((busy.errors(), busy.resets().len()), (json!({"due": "unsupported"}), 12));
+    assert_eq!((busy.errors(), busy.rows("due")), (json!({}), db.rows("task").await));
     let mut client = wake.visitor().await.subscribed(json!({"subsets": subsets})).await;
 
     db.run("insert into task values (3, 'never')").await;
