@@ -28,8 +28,8 @@ const TYPES: [(&str, u32, u32, &str); 21] = [
     ("?.?", 20_000, 20_001, "low"),
 ];
 
-const WORDS: &str = "all and any array case cidr bytea coalesce collate count counted distinct \
-    element else end exists false from greatest in inet is jsonpath least not null nullif only \
+const WORDS: &str = "all and any array case cidr bytea coalesce collate count counted current_setting \
+    distinct element else end exists false from greatest in inet is jsonpath least not null nullif only \
     operator or pg_catalog scalar select then true union unnest when where";
 
 /// The SQL with `'` for each string and `?` for each quoted name, and the strings.
