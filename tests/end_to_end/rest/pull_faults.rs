@@ -147,10 +147,13 @@ async fn two_runs_never_overlap_and_faults_and_kills_leave_the_table_equal() {
             }
             tokio::time::sleep(Duration::from_millis(rng.u64(..30))).await;
         }
+        // On a busy machine, all the others may be killed before they finish a run.
+        if round == 19 {
+            eventually("a finished run", async || pull.printed().contains(" updated")).await;
+        }
         assert!(puller.try_wait().unwrap().is_none());
         puller.kill().await.unwrap();
     }
-    assert_mentions(&pull.printed(), " updated");
     // Only a puller that has started can bring this, and only such a one handles the signal.
     api.state().put(60, "last", api.now());
     let mut puller = pull.spawn(&["--schedule", "--method", "delta"]);
