@@ -9,7 +9,7 @@
 //! | [`log`] | transactions by LSN |
 //! | [`filter`] | policies and `where`, compiled and evaluated |
 //! | [`screen`] | windows, related rows and totals |
-//! | [`access`] | tokens, what a role may see, and handles |
+//! | [`access`] | from a token to a role, what that may see, and handles |
 //! | [`digest`] | the hashes that handles and the ledger hold |
 //! | [`snapshot`] | a subset's rows, sets and constants, from Postgres |
 //! | [`fanout`] | which connections to wake |
@@ -25,7 +25,6 @@ pub mod access;
 pub mod catalog;
 mod channel;
 pub mod cli;
-pub mod digest;
 mod failpoint;
 pub mod fanout;
 pub mod filter;
@@ -39,7 +38,7 @@ pub mod replication;
 pub mod screen;
 pub mod server;
 pub mod snapshot;
-pub mod turns;
 pub mod write;
 
+pub use pgwake_serving::{digest, turns};
 pub use {pgwake_client as client, pgwake_postgres as postgres, pgwake_protocol as protocol};

@@ -3,6 +3,7 @@
 use crate::protocol::{Code, DEFAULT_MESSAGE_BYTES, ProtocolError};
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use pgwake_serving::http::Timeouts;
 use std::time::Duration;
 
 #[derive(Debug, Clone, clap::Args)]
@@ -80,6 +81,10 @@ pub struct Limits {
 }
 
 impl Limits {
+    pub fn timeouts(&self) -> Timeouts {
+        Timeouts { request: self.auth_timeout, stall: self.stall_timeout }
+    }
+
     /// A client cannot know of a lower limit, so a write that passes it is still read, and rejected.
     pub fn readable_bytes(&self) -> usize {
         self.max_message_bytes.max(DEFAULT_MESSAGE_BYTES)

@@ -1,15 +1,15 @@
 //! From a token, or the lack of one, to a role and claims.
 
-use super::{ClaimSetting, TokenRoles, Verifier};
+use super::{ClaimSetting, TokenRoles};
 use crate::postgres::{Actor, Setting};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::{Result, ensure};
-use serde::Deserialize;
+use pgwake_serving::tokens::{Token, Verifier};
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 #[derive(Debug, Default)]
 pub struct Identity {
@@ -57,10 +57,6 @@ impl Identity {
 
     pub fn has_expired(&self) -> bool {
         self.expires.is_some_and(|expiry| expiry <= SystemTime::now())
-    }
-
-    pub fn expiry() -> ProtocolError {
-        Code::Unauthorized.because("the token has expired")
     }
 }
 
@@ -124,27 +120,18 @@ impl Gate {
 
     /// May wait for the provider's keys. Safe to cancel.
     pub async fn verify(&self, token: &str) -> Result<Arc<Identity>, ProtocolError> {
-        #[derive(Deserialize)]
-        struct Known {
-            sub: Option<serde_json::Value>,
-            exp: f64,
-        }
-
-        let refuse = |why: &str| Code::Unauthorized.because(why);
         let verifier = self.verifier.as_ref().ok_or_else(|| {
-            refuse("this server takes no tokens; it has no --jwks-url or --jwt-secret")
+            Code::Unauthorized
+                .because("this server takes no tokens; it has no --jwks-url or --jwt-secret")
         })?;
-        let claims = verifier.claims_of(token.trim()).await?;
-        let known: Known = serde_json::from_str(&claims)
-            .map_err(|_| refuse("the token has its sub or exp claim twice"))?;
+        let Token { claims, subject, expires } = verifier.verify(token).await?;
         let role = self.token_roles.pick(&claims)?;
-        let lifetime = Duration::try_from_secs_f64(known.exp).ok();
         let settings = self.settings.iter().map(|setting| setting.under(&claims));
         Ok(Arc::new(Identity {
             settings: settings.collect::<Result<_, _>>()?,
             claims,
-            subject: known.sub,
-            expires: lifetime.and_then(|lifetime| SystemTime::UNIX_EPOCH.checked_add(lifetime)),
+            subject,
+            expires,
             ..self.identity(role)
         }))
     }

@@ -1,44 +1,14 @@
 use super::DatabaseOption;
-use super::secrets::SecretOption;
 use super::store::StoreOptions;
-use crate::access::{ClaimSetting, DEFAULT_ROLE_CLAIM, Gate, Jwks, Parties, TokenRoles, Verifier};
+use crate::access::{ClaimSetting, DEFAULT_ROLE_CLAIM, Gate, TokenRoles};
 use crate::limits::Limits;
-use crate::server::{self, Config, Listener, Origins, TlsFiles};
-use anyhow::{Context, Result, bail, ensure};
-use std::path::PathBuf;
-use tokio_rustls::TlsAcceptor;
+use crate::server::{self, Config};
+use anyhow::{Context, Result, ensure};
+use pgwake_serving::http::{Listener, bind};
+use pgwake_serving::options::{Listen, TlsOptions, TokenOptions, tidy};
+use pgwake_serving::origin::Origins;
 
 pub const DEFAULT_SLOT: &str = "pgwake";
-
-#[derive(clap::Args)]
-pub struct Listen {
-    /// Where to listen; 0.0.0.0:7070 accepts connections from other machines
-    #[arg(long, value_name = "ADDR", env = "PGWAKE_LISTEN", default_value = "127.0.0.1:7070")]
-    pub listen: String,
-    /// A page origin that may connect, such as https://app.example.com or file://; loopback always may. Repeatable
-    #[arg(long, value_name = "ORIGIN", env = "PGWAKE_ALLOW_ORIGIN", value_delimiter = ',')]
-    pub allow_origin: Vec<String>,
-}
-
-#[derive(clap::Args)]
-struct TlsOptions {
-    /// Serve wss:// with this certificate and its chain, in PEM form; it is read again when it is renewed
-    #[arg(long, value_name = "FILE", env = "PGWAKE_TLS_CERT")]
-    tls_cert: Option<String>,
-    /// The certificate's private key, in PEM form
-    #[arg(long, value_name = "FILE", env = "PGWAKE_TLS_KEY")]
-    tls_key: Option<String>,
-}
-
-impl TlsOptions {
-    fn acceptor(self) -> Result<Option<TlsAcceptor>> {
-        match [self.tls_cert, self.tls_key].map(|path| tidy(path).pop().map(PathBuf::from)) {
-            [Some(certificate), Some(key)] => TlsFiles { certificate, key }.acceptor().map(Some),
-            [None, None] => Ok(None),
-            _ => bail!("give both --tls-cert and --tls-key; they may name the same file"),
-        }
-    }
-}
 
 #[derive(clap::Args)]
 pub struct SlotOption {
@@ -61,22 +31,6 @@ impl RoleOptions {
     /// The anonymous one, and those for tokens.
     pub fn tidied(self) -> (Option<String>, Vec<String>) {
         (tidy(self.anon_role).pop(), tidy(self.role))
-    }
-}
-
-#[derive(clap::Args)]
-pub struct PartyOptions {
-    /// Tokens must have exactly this `iss` claim. Required with --jwks-url. Repeatable
-    #[arg(long, value_name = "ISSUER", env = "PGWAKE_JWT_ISSUER", value_delimiter = ',')]
-    jwt_issuer: Vec<String>,
-    /// Tokens must have this in their `aud` claim. Without it, a provider's token must have no `aud`. Repeatable
-    #[arg(long, value_name = "AUDIENCE", env = "PGWAKE_JWT_AUDIENCE", value_delimiter = ',')]
-    jwt_audience: Vec<String>,
-}
-
-impl PartyOptions {
-    pub fn tidied(self) -> Parties {
-        Parties { issuers: tidy(self.jwt_issuer), audiences: tidy(self.jwt_audience) }
     }
 }
 
@@ -104,29 +58,6 @@ impl SettingsOption {
     pub fn parse(self) -> Result<Vec<ClaimSetting>> {
         let parse = |text: String| text.parse().with_context(|| format!("--claim-setting {text}"));
         tidy(self.claim_setting).into_iter().map(parse).collect()
-    }
-}
-
-#[derive(clap::Args)]
-struct TokenOptions {
-    /// Where your identity provider publishes its keys, such as https://example.com/.well-known/jwks.json
-    #[arg(long, value_name = "URL", env = "PGWAKE_JWKS_URL")]
-    jwks_url: Option<String>,
-    /// How often those keys are fetched again, and so how long a withdrawn one still works
-    #[arg(long, value_name = "TIME", env = "PGWAKE_JWKS_REFRESH", default_value = "5m")]
-    jwks_refresh: humantime::Duration,
-    #[command(flatten)]
-    secret: SecretOption,
-    #[command(flatten)]
-    parties: PartyOptions,
-}
-
-impl TokenOptions {
-    fn start_verifier(self) -> Result<Option<Verifier>> {
-        ensure!(self.jwks_refresh.as_secs() >= 1, "--jwks-refresh must be at least 1s");
-        let secret = self.secret.read()?;
-        let jwks = tidy(self.jwks_url).pop().map(|url| Jwks::start(&url, *self.jwks_refresh));
-        Verifier::new(secret, jwks.transpose()?, self.parties.tidied())
     }
 }
 
@@ -179,12 +110,6 @@ fn slot_name(name: &str) -> Result<String> {
     Ok(name.into())
 }
 
-/// For variables that are empty, or lists written with spaces.
-fn tidy(values: impl IntoIterator<Item = String>) -> Vec<String> {
-    let trimmed = values.into_iter().map(|value| value.trim().to_owned());
-    trimmed.filter(|value| !value.is_empty()).collect()
-}
-
 pub async fn run(options: Options) -> Result<()> {
     let stop = super::stop_on_signal()?;
     ensure!(options.drain_time.as_secs() <= 3600, "--drain-time must be at most 1h");
@@ -207,13 +132,13 @@ pub async fn run(options: Options) -> Result<()> {
         drain_time: options.drain_time.into(),
         limits: options.limits,
         admin: match tidy(options.admin_listen).pop() {
-            Some(address) => Some(server::bind("--admin-listen", &address).await?),
+            Some(address) => Some(bind("--admin-listen", &address).await?),
             None => None,
         },
         site: None,
     };
     let scheme = if tls.is_some() { "wss" } else { "ws" };
-    let listener = Listener { tls, ..server::bind("--listen", &options.listen.listen).await? };
+    let listener = Listener { tls, ..bind("--listen", &options.listen.listen).await? };
     server::run(config, listener, stop, |address, _| {
         tracing::info!("serving {scheme}://{address}/sync")
     })

@@ -1,12 +1,12 @@
 //! The flags that say where the log is kept, and how much of it.
 
-use super::secrets::{non_empty, read_text, value_or_file};
 use crate::log::embedded::Folder;
 use crate::log::shared::{Address, Stream};
 use crate::log::{MIN_RETAINED_BYTES, Retention, Scratch};
 use crate::replication::Store;
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
+use pgwake_serving::secrets::{non_empty, read_text, value_or_file};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;

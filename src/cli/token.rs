@@ -1,6 +1,7 @@
-use super::secrets::SecretOption;
-use super::serve::{PartyOptions, RoleClaimOption};
+use super::serve::RoleClaimOption;
 use anyhow::{Context, Result};
+use pgwake_serving::options::PartyOptions;
+use pgwake_serving::secrets::SecretOption;
 use serde_json::value::{RawValue, to_raw_value};
 use std::collections::BTreeMap;
 

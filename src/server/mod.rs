@@ -11,10 +11,7 @@ mod metrics;
 mod subset;
 mod transport;
 
-pub use http::Listener;
-pub use http::origin::Origins;
 pub use http::site::{Resource, Site};
-pub use http::tls::TlsFiles;
 
 use crate::access::Gate;
 use crate::catalog::Watcher;
@@ -28,21 +25,22 @@ use crate::query::Queries;
 use crate::replication::{Follower, LogSource, Store};
 use crate::snapshot::Compiler;
 use crate::write::Writer;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use close::{CloseReason, not_following};
 use http::admin;
-use lifecycle::connection_limit::ConnectionLimit;
 use lifecycle::drain::Drain;
 use lifecycle::stall::Stall;
 use lifecycle::startup;
 use metrics::Metrics;
 use parking_lot::Mutex;
+use pgwake_serving::connection_limit::ConnectionLimit;
+use pgwake_serving::http::Listener;
+use pgwake_serving::origin::Origins;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
@@ -52,9 +50,6 @@ use transport::spool::Spools;
 const COMPILER_CONNECTIONS: usize = 2;
 const LOOKUP_CONNECTIONS: usize = 4;
 const STEP_CONNECTIONS: usize = 4;
-/// After a restart every client comes at once, and one that finds no room waits a second or more.
-/// The system lowers this to its own limit.
-const LISTEN_BACKLOG: i32 = 65_535;
 const MAX_IDLE: Duration = Duration::from_secs(60);
 /// How long a request waits for the stream to come back before it is turned away.
 const OUTAGE_GRACE: Duration = Duration::from_secs(2);
@@ -196,22 +191,6 @@ impl Shared {
 }
 
 /// Without TLS.
-pub async fn bind(flag: &str, address: &str) -> Result<Listener> {
-    let listen = async {
-        let listener = TcpListener::bind(address).await?;
-        socket2::SockRef::from(&listener).listen(LISTEN_BACKLOG)?;
-        std::io::Result::Ok(Listener { tcp: listener, tls: None })
-    };
-    listen.await.map_err(|error| match error.kind() {
-        std::io::ErrorKind::AddrInUse => {
-            anyhow!("{address} is in use; stop what listens there, or choose another {flag}")
-        }
-        _ => anyhow!(
-            "cannot listen on {address}: {error}; {flag} takes a host and a port, as in 127.0.0.1:8000"
-        ),
-    })
-}
-
 /// Serves until `stop`, then drains. Calls `on_ready` once the stream is followed.
 pub async fn run(
     config: Config,

@@ -1,12 +1,12 @@
 //! What a write to a table, or a call of a function, may read and run, as Postgres's catalog had it
 //! at one moment. Each write confirms before its commit that no DDL has changed that since.
 
-use super::digest::short_hash;
 use super::failure::Failure;
 use super::statement::Statement;
 use super::step::Step;
 use super::tactics::Tactic;
 use crate::catalog::{Table, TableOid, Watcher};
+use crate::digest::short_hash;
 use crate::postgres::{Actor, Session, Text, pinned};
 use crate::protocol::TxnId;
 use parking_lot::Mutex;

@@ -4,12 +4,12 @@
 //! ones. So each accepted write leaves a [`Trail`] in the ledger: for each row, the columns that
 //! clients have written in an unbroken chain. A migration since then voids it.
 
-use super::digest::short_hash;
 use super::footprint::{Footprint, Footprints, Layout};
 use super::plan::Plan;
 use super::probed::{Columns, Guesses, Probed};
 use super::step::{Expected, Key, RowChange, Step};
 use crate::catalog::TableOid;
+use crate::digest::short_hash;
 use crate::postgres::{Session, Text};
 use crate::protocol::{ChangeKind, TxnId};
 use serde::{Deserialize, Serialize};

@@ -6,8 +6,6 @@
 
 mod apply;
 mod batch;
-mod canonical;
-mod digest;
 mod failure;
 mod footprint;
 mod guesses;
@@ -48,6 +46,7 @@ use guesses::Trailed;
 use ledger::{Claim, Unrecorded};
 use locks::{LockWait, Waits, no_turn};
 use migration::Migrations;
+use pgwake_serving::write_digest;
 use plan::{Plan, Planner};
 use quick_cache::sync::Cache;
 use size::Sizes;
@@ -93,7 +92,9 @@ impl Received {
     }
 
     fn digest(&self) -> &str {
-        self.digest.get_or_init(|| digest::of(&self.identity, &self.write))
+        self.digest.get_or_init(|| {
+            write_digest::of(&self.identity.role, &self.identity.subject, &self.write)
+        })
     }
 }
 

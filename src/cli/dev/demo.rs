@@ -2,10 +2,10 @@
 //!
 //! The page is built from web-client/demo by web-client/scripts/build-demo.js.
 
-use crate::access::Secret;
 use crate::postgres::Session;
 use crate::server::{Resource, Site};
 use anyhow::{Context, Result};
+use pgwake_serving::tokens::Secret;
 use std::path::Path;
 
 pub const ROLE: &str = "visitor";

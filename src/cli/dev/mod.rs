@@ -9,22 +9,26 @@ mod secret;
 mod sql_files;
 mod types_file;
 
-use super::serve::{DEFAULT_SLOT, Listen, RoleOptions, SettingsOption};
+use super::serve::{DEFAULT_SLOT, RoleOptions, SettingsOption};
 use super::store::DEFAULT_RETENTION;
 use super::tail::DEFAULT_URL;
-use crate::access::{DEFAULT_ROLE_CLAIM, Gate, Parties, TokenRoles, Verifier};
+use crate::access::{DEFAULT_ROLE_CLAIM, Gate, TokenRoles};
 use crate::catalog::install;
 use crate::digest::short_digest_of;
 use crate::limits::Limits;
 use crate::log::embedded::Folder;
 use crate::postgres::{Database, Session};
 use crate::replication::Store;
-use crate::server::{self, Config, Origins};
+use crate::server::{self, Config};
 use anyhow::{Context, Result, ensure};
 use cluster::Cluster;
 use futures::FutureExt;
 use futures::future::OptionFuture;
 use operator::Operator;
+use pgwake_serving::http::bind;
+use pgwake_serving::options::Listen;
+use pgwake_serving::origin::Origins;
+use pgwake_serving::tokens::{Parties, Verifier};
 use sql_files::SqlFiles;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -67,7 +71,7 @@ pub async fn run(options: Options) -> Result<()> {
     let data_dir =
         std::path::absolute(data_dir.context("you have no home folder; give --data-dir")?)?;
     let origins = Origins::new(&options.listen.allow_origin)?;
-    let listener = server::bind("--listen", &options.listen.listen).await?;
+    let listener = bind("--listen", &options.listen.listen).await?;
     let folder = Folder::lock(&data_dir.join("log"))?;
     let secret = secret::read_or_create(&data_dir)?;
     let verifier = Verifier::new(Some(secret.clone()), None, Parties::default())?;

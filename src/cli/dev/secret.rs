@@ -1,8 +1,8 @@
 //! The secret for dev's tokens: made on first use, so that tokens last between runs.
 
-use crate::access::Secret;
-use crate::cli::secrets::read_line;
 use anyhow::{Context, Result};
+use pgwake_serving::secrets::read_line;
+use pgwake_serving::tokens::Secret;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 

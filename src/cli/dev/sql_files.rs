@@ -1,10 +1,10 @@
 //! Applies an app's SQL files in order, each once, and new ones as they appear.
 
 use crate::cli::say;
-use crate::cli::secrets::read_utf8;
 use crate::digest::short_digest_of;
 use crate::postgres::{Database, Session, Text};
 use anyhow::{Context, Result, anyhow, bail};
+use pgwake_serving::secrets::read_utf8;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs;

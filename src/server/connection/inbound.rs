@@ -12,6 +12,7 @@ use crate::server::transport::wire::Incoming;
 use crate::turns::User;
 use futures::SinkExt;
 use futures::channel::mpsc;
+use pgwake_serving::tokens;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -64,7 +65,7 @@ impl Inbound<'_> {
                 None => allowed.saturating_sub(opened.elapsed()),
             };
             let lapsed = || match expiry {
-                Some(_) => Identity::expiry(),
+                Some(_) => tokens::expired(),
                 None => Code::Unauthorized.because(format!(
                     "this server needs a token; send AUTH within {}",
                     humantime::format_duration(allowed)

@@ -1,11 +1,11 @@
 //! The operator's listener: metrics, and the health checks.
 
-use super::{Listener, Request, accept, health, text};
 use crate::pool::Pool;
 use crate::server::{Shared, metrics};
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
+use pgwake_serving::http::{Listener, Request, accept, health, text};
 use std::convert::Infallible;
 use std::sync::Arc;
 use tokio::sync::Semaphore;
@@ -37,7 +37,7 @@ pub async fn serve(
     };
     let sockets = Arc::new(Semaphore::new(MAX_SOCKETS));
     tokio::select! {
-        never = accept(&listener, sockets, &shared.limits, route) => never,
+        never = accept(&listener, sockets, shared.limits.timeouts(), route) => never,
         never = metrics::sample_lag(&shared) => never,
     }
 }

@@ -3,11 +3,11 @@
 //! What it serves is for the page alone: it sends no CORS header, and answers only under a host
 //! name that may also open a socket.
 
-use crate::server::Origins;
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{self, HeaderValue};
 use hyper::{HeaderMap, Response};
+use pgwake_serving::origin::Origins;
 
 /// Gives what is at a path, if anything is.
 pub type Site = Box<dyn Fn(&str) -> Option<Resource> + Send + Sync>;

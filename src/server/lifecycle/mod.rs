@@ -1,6 +1,5 @@
-//! Starting, stopping, and how much the server takes on.
+//! Starting and stopping.
 
-pub mod connection_limit;
 pub mod drain;
 pub mod stall;
 pub mod startup;

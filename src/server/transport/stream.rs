@@ -4,16 +4,13 @@
 
 use bytes::BytesMut;
 use parking_lot::Mutex;
+use pgwake_serving::http::Accepted;
 use rustls::ServerConnection;
 use std::future::poll_fn;
 use std::io::{self, BufRead, ErrorKind::WouldBlock, IoSlice, Read, Write};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio_rustls::server::TlsStream;
 use tokio_util::either::Either;
-
-/// After any handshake.
-pub type Accepted = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
 pub struct Stream {
     tcp: TcpStream,

@@ -17,6 +17,7 @@ use crate::query::Freshness;
 use crate::server::subset::feed::ParentsRequest;
 use crate::server::subset::job::Job;
 use crate::server::transport::outbox::Outbox;
+use pgwake_serving::tokens;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -127,7 +128,7 @@ impl Connection {
         };
         let is_renewal =
             |newest: &Arc<Identity>| newest.user() == expired.user() && !newest.has_expired();
-        self.act_as(newest().filter(is_renewal).ok_or_else(Identity::expiry)?, out);
+        self.act_as(newest().filter(is_renewal).ok_or_else(tokens::expired)?, out);
         self.subscriber.iter_mut().for_each(|subscriber| subscriber.pin_changes_only());
         Ok(())
     }

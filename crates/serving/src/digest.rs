@@ -21,6 +21,11 @@ pub fn short_digest_of(value: &impl serde::Serialize) -> u64 {
     bytes::Buf::get_u64(&mut digest_of(value).as_ref())
 }
 
+/// It fits a JavaScript number.
+pub fn short_hash(value: &impl serde::Serialize) -> u64 {
+    digest_of(value).as_ref()[..6].iter().fold(0, |hash, byte| hash << 8 | u64::from(*byte))
+}
+
 impl Write for Hashing<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.update(bytes);

@@ -10,11 +10,12 @@ use rustls::sign::CertifiedKey;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::task::block_in_place;
+use tokio::task::spawn_blocking;
 use tokio_rustls::TlsAcceptor;
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
 
+#[derive(Clone)]
 pub struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,
@@ -47,7 +48,9 @@ impl TlsFiles {
         let mut failures = 0;
         loop {
             tokio::time::sleep(RELOAD_INTERVAL).await;
-            match block_in_place(|| self.load()) {
+            let files = self.clone();
+            let Ok(outcome) = spawn_blocking(move || files.load()).await else { return };
+            match outcome {
                 Ok(loaded) => {
                     failures = 0;
                     if loaded.cert != current.0.read().cert {

@@ -1,6 +1,6 @@
 //! Reads a JSON Web Key Set (RFC 7517), keeping the keys that can verify a signature.
 
-use crate::access::jws::{Algorithm, VerifyingKey};
+use crate::tokens::jws::{Algorithm, VerifyingKey};
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;

@@ -1,4 +1,4 @@
-//! Whether a token is genuine, current and meant for this server.
+//! Checks a token's signature, its times and its parties.
 //!
 //! A token's `alg` only chooses between the secret and the provider's keys, so a public key is never
 //! taken for a secret.
@@ -6,11 +6,11 @@
 use super::jwks::{Jwks, KeySet};
 use super::jws::{Algorithm, Jws, VerifyingKey};
 use super::secret::Secret;
-use super::token::Identity;
-use crate::protocol::{Code, ProtocolError};
 use anyhow::{Result, ensure};
+use pgwake_protocol::{Code, ProtocolError};
 use serde::Deserialize;
 use serde_json::Value;
+use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 const CLOCK_SKEW_SECONDS: f64 = 2.0;
@@ -30,6 +30,15 @@ struct Registered {
 pub struct Parties {
     pub issuers: Vec<String>,
     pub audiences: Vec<String>,
+}
+
+/// One that holds.
+pub struct Token {
+    /// As JSON.
+    pub claims: String,
+    pub subject: Option<Value>,
+    /// `None` if that is too far off to tell.
+    pub expires: Option<SystemTime>,
 }
 
 pub struct Verifier {
@@ -66,9 +75,15 @@ impl Verifier {
         Ok(Some(Verifier { secret, jwks, parties }))
     }
 
-    /// As JSON.
-    pub(super) async fn claims_of(&self, token: &str) -> Result<String, ProtocolError> {
-        let token = Jws::parse(token).ok_or_else(malformed)?;
+    /// May wait for the provider's keys. Safe to cancel.
+    pub async fn verify(&self, token: &str) -> Result<Token, ProtocolError> {
+        #[derive(Deserialize)]
+        struct Known {
+            sub: Option<Value>,
+            exp: f64,
+        }
+
+        let token = Jws::parse(token.trim()).ok_or_else(malformed)?;
         let is_ours = token.algorithm.takes_a_secret();
         let claims = match (is_ours, &self.secret, &self.jwks) {
             (true, Some(secret), _) => token
@@ -86,7 +101,11 @@ impl Verifier {
         let registered: Registered = serde_json::from_str(claims).map_err(|_| malformed())?;
         registered.check_times(jsonwebtoken::get_current_timestamp() as f64)?;
         self.parties.check(registered, is_ours)?;
-        Ok(claims.into())
+        let known: Known = serde_json::from_str(claims)
+            .map_err(|_| refuse("the token has its sub or exp claim twice"))?;
+        let lifetime = Duration::try_from_secs_f64(known.exp).ok();
+        let expires = lifetime.and_then(|lifetime| SystemTime::UNIX_EPOCH.checked_add(lifetime));
+        Ok(Token { claims: claims.into(), subject: known.sub, expires })
     }
 }
 
@@ -100,7 +119,7 @@ impl Registered {
         };
         let expiry = self.exp.as_ref().ok_or_else(|| refuse("the token has no exp claim"))?;
         if seconds("exp", expiry)? < now - CLOCK_SKEW_SECONDS {
-            return Err(Identity::expiry());
+            return Err(expired());
         }
         if let Some(start) = &self.nbf
             && seconds("nbf", start)? > now + CLOCK_SKEW_SECONDS
@@ -189,6 +208,10 @@ fn verify_with_set<'a>(token: &'a Jws, keys: &KeySet) -> Result<Option<&'a str>,
 
 fn refuse(why: impl Into<String>) -> ProtocolError {
     Code::Unauthorized.because(why)
+}
+
+pub fn expired() -> ProtocolError {
+    refuse("the token has expired")
 }
 
 fn malformed() -> ProtocolError {

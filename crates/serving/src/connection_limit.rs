@@ -1,11 +1,11 @@
-//! How many connections there is room for. Clients never get the files that the log and Postgres need.
+//! How many connections there is room for. Clients never get the files that the log and the database need.
 
-use crate::protocol::{Code, ProtocolError};
 use anyhow::{Result, ensure};
+use pgwake_protocol::{Code, ProtocolError};
 use std::sync::Arc;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// For the log, the spools and the admin listener, besides the connections to Postgres.
+/// For the log, the spools and the admin listener, besides the connections to the database.
 const OWN_FILES: usize = 128;
 /// For health checks, and for telling further clients that there is no room.
 const SPARE_SOCKETS: usize = 64;
@@ -18,8 +18,8 @@ pub struct ConnectionLimit {
 }
 
 impl ConnectionLimit {
-    pub fn new(wanted: usize, postgres_connections: usize) -> Result<ConnectionLimit> {
-        let reserved = OWN_FILES + postgres_connections;
+    pub fn new(wanted: usize, database_connections: usize) -> Result<ConnectionLimit> {
+        let reserved = OWN_FILES + database_connections;
         let files = rlimit::increase_nofile_limit((reserved + SPARE_SOCKETS + 2 * wanted) as u64)?;
         let sockets = usize::try_from(files)?.saturating_sub(reserved).min(Semaphore::MAX_PERMITS);
         let count = wanted.min(sockets.saturating_sub(SPARE_SOCKETS));

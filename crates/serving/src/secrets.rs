@@ -2,7 +2,7 @@
 //!
 //! No error repeats the file's content, nor its path, which may be the secret given by mistake.
 
-use crate::access::Secret;
+use crate::tokens::Secret;
 use anyhow::{Context, Result, ensure};
 use std::path::Path;
 
