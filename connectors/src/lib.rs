@@ -7,6 +7,7 @@
 //! | [`pull`] | a REST API mirrored into a table |
 //! | [`bridge`] | a table and a REST resource kept equal both ways |
 //! | `rest`, `listener` | what those two share, and a small HTTP server |
+//! | `mysql`, `values`, `document` | reading MySQL, and the form of its values |
 //! | [`link`], [`fields`] | signing in to pgwake, and its rows |
 //! | [`spool`] | frames that wait on disk until what they belong to is whole |
 //! | [`retry`], [`stop`], [`progress`] | the course of a long job |
@@ -14,9 +15,11 @@
 
 pub mod bridge;
 pub mod clickhouse;
+mod document;
 pub mod fields;
 pub mod link;
 mod listener;
+mod mysql;
 pub mod progress;
 pub mod pull;
 mod rest;
@@ -25,3 +28,4 @@ pub mod spool;
 pub mod sqlite;
 pub mod stop;
 pub mod text_file;
+mod values;

@@ -1,8 +1,8 @@
 //! Puts a stable hash in the place of personal data. No I/O.
 
-use super::document::Node;
 use super::model::Value;
 use super::patterns::Patterns;
+use crate::document::Node;
 use aws_lc_rs::hmac;
 use std::fmt::Write;
 

@@ -12,7 +12,6 @@
 mod batch;
 mod copier;
 mod destination;
-mod document;
 mod dump;
 mod encode;
 mod lease;

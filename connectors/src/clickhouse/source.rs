@@ -3,8 +3,8 @@
 use super::batch::Batch;
 use super::dump::Staging;
 use super::model::Table;
-use super::repair::cascade::Cascades;
 use super::state::State;
+use crate::mysql::cascade::Cascades;
 use anyhow::Result;
 use jiff::Timestamp;
 

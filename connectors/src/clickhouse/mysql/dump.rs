@@ -1,17 +1,16 @@
 //! A table's rows at a known set of transactions.
 
-use super::catalog::{self, Column};
-use super::connection::{Address, quoted};
-use super::gtid::GtidSet;
-use super::values::{self, decoder};
-use crate::clickhouse::document::Node;
 use crate::clickhouse::dump::Staging;
-use crate::clickhouse::model::{Decoder, Kind, Shape, Value};
+use crate::clickhouse::model::Shape;
 use crate::clickhouse::repair::keys::{Form, Key, KeyColumn, Selection};
 use crate::clickhouse::server::list;
+use crate::mysql::catalog;
+use crate::mysql::charset::Charsets;
+use crate::mysql::connection::{Address, quoted};
+use crate::mysql::dump::reading;
+use crate::mysql::gtid::GtidSet;
 use crate::retry::interrupted;
-use anyhow::{Context, Result};
-use mysql_async::prelude::Queryable;
+use anyhow::Result;
 use std::rc::Rc;
 
 /// The table's writers wait for as long as we wait for its lock.
@@ -39,27 +38,20 @@ pub async fn dump(address: &Address, table: &str, staging: &mut Staging<'_>) -> 
         .await?
         .remove(table)
         .ok_or_else(|| interrupted("it has gone"))?;
+    let charsets = Charsets::read(&mut reader).await?;
     let copied = Vec::from_iter(columns.iter().filter(|column| staging.copies(&column.named.name)));
     let (expressions, decoders): (Vec<_>, Vec<_>) =
-        copied.iter().map(|column| reading(column)).unzip();
+        copied.iter().map(|column| reading(column, &charsets)).unzip();
     let columns = copied.iter().map(|column| column.named.name.clone()).zip(decoders).collect();
     staging.begin(Rc::new(Shape { table: table.into(), columns })).await?;
     for condition in staging.selection.map_or(vec!["true".into()], conditions) {
         let sql = format!("SELECT {} FROM {name} WHERE {condition}", expressions.join(", "));
-        let mut rows =
-            reader.inner.query_iter(sql).await.map_err(|error| address.failure(error))?;
-        while let Some(row) = rows.next().await.map_err(|error| address.failure(error))? {
-            let cell = |place| {
-                if let mysql_async::Value::Bytes(bytes) = &row[place] {
-                    Some(&bytes[..])
-                } else {
-                    None
-                }
-            };
-            let cells = Vec::from_iter((0..row.len()).map(cell));
-            // Two keys that its collation takes for the same find a row twice.
-            staging.put(staging.selection.map(|_| &cells[..]), Some(&cells)).await?;
-        }
+        // Two keys that its collation takes for the same find a row twice.
+        reader
+            .each_row(&sql, async |cells| {
+                staging.put(staging.selection.map(|_| cells), Some(cells)).await
+            })
+            .await?;
     }
     Ok(position)
 }
@@ -75,46 +67,4 @@ fn conditions(Selection { columns, keys }: &Selection) -> Vec<String> {
     keys.chunks(KEYS_A_QUERY)
         .map(|keys| format!("({names}) IN ({})", list(keys.iter().map(row))))
         .collect()
-}
-
-/// What to select, and how to read its text.
-fn reading(Column { named, kind, data_type, charset, .. }: &Column) -> (String, Decoder) {
-    fn parsed<T: std::str::FromStr>(bytes: &[u8]) -> Result<T> {
-        str::from_utf8(bytes).ok().and_then(|text| text.parse().ok()).context("it is not a number")
-    }
-    let name = quoted(&named.name);
-    match kind {
-        Kind::Integer { .. } if data_type == "bit" => {
-            (name, decoder(|bytes| Ok(Value::Integer(values::big_endian(bytes)))))
-        }
-        Kind::Integer { .. } => (name, decoder(|bytes| Ok(Value::Integer(parsed(bytes)?)))),
-        // Or else it has only six digits.
-        Kind::Float { bits: 32 } => (
-            format!("CAST({name} AS DOUBLE)"),
-            decoder(|bytes| Ok(values::float(parsed::<f64>(bytes)? as f32))),
-        ),
-        Kind::Float { .. } => (
-            format!("CAST({name} AS DOUBLE)"),
-            decoder(|bytes| Ok(values::float(parsed::<f64>(bytes)?))),
-        ),
-        // Without the zeros of ZEROFILL.
-        Kind::Decimal(_) => (
-            format!("{name} + 0"),
-            decoder(|bytes| Ok(Value::Number(str::from_utf8(bytes)?.into()))),
-        ),
-        Kind::Date | Kind::Timestamp => {
-            (name, decoder(|bytes| Ok(values::time(str::from_utf8(bytes)?.into()))))
-        }
-        Kind::Json => (
-            name,
-            decoder(|bytes| {
-                Ok(values::json(Node::from_json(str::from_utf8(bytes)?).context("it is not JSON")?))
-            }),
-        ),
-        Kind::Text if let Some(charset) = charset.as_ref().filter(|_| named.labels.is_none()) => {
-            (format!("CAST({name} AS BINARY)"), values::text(charset, 0))
-        }
-        Kind::Text => (name, values::text("utf8mb4", 0)),
-        _ => (name, values::text("binary", 0)),
-    }
 }

@@ -1,36 +1,33 @@
 //! MySQL as a source. A change is named by its GTID, and its number among the transaction's rows.
 
 mod cascades;
-mod catalog;
-mod connection;
 mod dump;
-mod gtid;
-mod labels;
-mod layout;
 mod names;
 mod parent;
-mod statement;
 mod stream;
-mod values;
 
 use super::dump::Staging;
-use super::model::{Gap, Table};
-use super::repair::cascade::Cascades;
+use super::model::{Column, Gap, Table};
 use super::source::{self, Source, Stretch};
 use super::state::{GTID_KEY, State};
+use crate::mysql::cascade::Cascades;
+use crate::mysql::catalog;
+use crate::mysql::connection::{Address, Setting};
+use crate::mysql::gtid::{GtidSet, server_of};
+use crate::mysql::statement::Named;
 use crate::retry::interrupted;
 use anyhow::{Result, ensure};
 use cascades::ForeignKeys;
-use connection::Address;
-use gtid::{GtidSet, server_of};
 use jiff::{SignedDuration, Timestamp};
 use mysql_async::binlog::events::EventData;
 use names::Names;
-use statement::Named;
 use stream::Binlog;
 
 const LAST_KEY: &str = "pgwake-last";
 const NAMES_KEY: &str = "pgwake-columns";
+const GTID_MODE: Setting =
+    ("gtid_mode", "ON", "start mysqld with --gtid-mode=ON --enforce-gtid-consistency=ON");
+const GRANTS: &str = "SELECT, LOCK TABLES";
 
 pub struct MySql {
     address: Address,
@@ -71,7 +68,10 @@ impl From<GtidSet> for Position {
 
 impl MySql {
     pub fn new(url: &str) -> Result<MySql> {
-        Ok(MySql { address: Address::new(url)?, foreign_keys: ForeignKeys::default() })
+        Ok(MySql {
+            address: Address::new(url, "--from", GRANTS)?,
+            foreign_keys: ForeignKeys::default(),
+        })
     }
 
     /// A server that was restored gives the same GTIDs to other transactions.
@@ -118,7 +118,22 @@ impl Source for MySql {
     }
 
     async fn tables(&mut self) -> Result<Vec<Table>> {
-        catalog::tables(&mut self.address.connect().await?).await
+        let mut connection = self.address.connect().await?;
+        let mut keys = catalog::keys(&mut connection).await?;
+        let column = |column: catalog::Column| Column {
+            name: column.named.name,
+            kind: column.kind,
+            nullable: column.nullable,
+        };
+        let tables =
+            catalog::columns(&mut connection, None).await?.into_iter().map(|(name, columns)| {
+                Table {
+                    key: keys.remove(&name).unwrap_or_default(),
+                    columns: columns.into_iter().map(column).collect(),
+                    name,
+                }
+            });
+        Ok(tables.collect())
     }
 
     async fn cascades(&mut self) -> Result<Cascades> {
@@ -128,7 +143,12 @@ impl Source for MySql {
 
     async fn now(&mut self) -> Result<Position> {
         let mut connection = self.address.connect().await?;
-        connection.check_settings().await?;
+        let faults = connection.unfit_settings(&[GTID_MODE]).await?;
+        ensure!(
+            faults.is_empty(),
+            "MySQL's settings do not let it tell every change:\n  {}",
+            faults.join("\n  ")
+        );
         Ok(connection.gtids("gtid_executed").await?.into())
     }
 

@@ -4,11 +4,11 @@
 //! are kept with the position and follow each `ALTER TABLE`. Where they are not known, today's are led
 //! back through the rest of the binlog.
 
-use super::catalog;
-use super::connection::Address;
-use super::gtid::{GtidSet, server_of};
-use super::labels;
-use super::statement::{Edit, Effect, Named, Scope, Spot};
+use crate::mysql::catalog;
+use crate::mysql::connection::Address;
+use crate::mysql::gtid::{GtidSet, server_of};
+use crate::mysql::labels;
+use crate::mysql::statement::{Edit, Effect, Named, Scope, Spot};
 use crate::retry::interrupted;
 use anyhow::Result;
 use mysql_async::binlog::EventType;
@@ -84,6 +84,23 @@ fn before(effect: &Effect, after: Vec<Named>) -> Option<Vec<Named>> {
         }
     }
     Some(kept.into_iter().flatten().collect())
+}
+
+/// Takes unknown labels from other names for the same moment. Returns whether it found any.
+pub fn fill_labels(names: &mut Names, other: impl Fn(&str) -> Option<Vec<Named>>) -> bool {
+    let mut has_found = false;
+    for (table, columns) in names {
+        for (column, other) in columns.iter_mut().zip(other(table).unwrap_or_default()) {
+            let pairs = column.labels.iter_mut().flatten().zip(other.labels.into_iter().flatten());
+            for (label, found) in
+                pairs.filter(|(label, _)| label.is_none() && column.name == other.name)
+            {
+                has_found |= found.is_some();
+                *label = found;
+            }
+        }
+    }
+    has_found
 }
 
 impl Outlook {

@@ -2,20 +2,19 @@
 
 use super::Position;
 use super::cascades::ForeignKeys;
-use super::connection::{Address, SILENCE_LIMIT};
-use super::gtid::{GtidSet, server_of};
-use super::labels;
-use super::layout::{self, Extent};
 use super::names::{self, Outlook};
 use super::parent::{self, Parent};
-use super::statement::{Effect, Named, Scope};
 use crate::clickhouse::batch::Batch;
 use crate::clickhouse::model::{Action, Change, Gap, Place, Shape};
 use crate::clickhouse::source::{Stream, Stretch};
 use crate::clickhouse::writer::Outdated;
+use crate::mysql::binlog::{self, RowFormat};
+use crate::mysql::connection::{Address, SILENCE_LIMIT};
+use crate::mysql::gtid::{GtidSet, server_of};
+use crate::mysql::layout;
+use crate::mysql::statement::{Effect, Named, Scope};
 use crate::retry::interrupted;
 use anyhow::{Context, Result, anyhow, ensure};
-use jiff::Timestamp;
 use mysql_async::BinlogStream;
 use mysql_async::binlog::EventType;
 use mysql_async::binlog::events::{
@@ -52,9 +51,7 @@ struct Transaction {
 }
 
 struct Layout {
-    event: Vec<u8>,
-    extents: Vec<Extent>,
-    json_columns: usize,
+    format: RowFormat,
     /// For a table that is copied.
     shape: Option<Rc<Shape>>,
     parent: Option<Parent>,
@@ -82,20 +79,12 @@ impl Binlog {
             ))
         );
 
-        let charsets = connection
-            .rows("SELECT id, character_set_name FROM information_schema.collations")
-            .await?;
-        let ignores_case = connection.value("SELECT @@lower_case_table_names").await? != "0";
+        let scope = Scope::read(&mut connection, tables.into()).await?;
         let is_minimal = connection.value("SELECT @@GLOBAL.binlog_row_metadata").await? != "FULL";
         let mut binlog = Binlog {
             events: address.binlog(start, false).await?,
             heard: Instant::now(),
-            scope: Scope {
-                database: address.database.clone(),
-                tables: tables.into(),
-                ignores_case,
-                charsets: charsets.into_iter().collect(),
-            },
+            scope,
             address,
             layouts: HashMap::new(),
             outlook: None,
@@ -143,7 +132,10 @@ impl Binlog {
         if names.values().flatten().any(Named::has_unknown_labels) {
             let outlook = Outlook::read(&self.address, &self.scope, executed).await?;
             let has_passed = |server: &str, number| executed.has(server, number, number);
-            ensure!(!labels::fill(names, |table| outlook.columns(table, has_passed)), Outdated);
+            ensure!(
+                !names::fill_labels(names, |table| outlook.columns(table, has_passed)),
+                Outdated
+            );
         }
         Err(gap)
     }
@@ -170,17 +162,12 @@ impl Binlog {
         if *place.server != server {
             place.server = server.into();
         }
-        // Transactions that come from MySQL 5.7 have only the one of their arrival.
-        let times = [gtid.original_commit_timestamp(), gtid.immediate_commit_timestamp()];
-        let time = times
-            .into_iter()
-            .find(|time| *time > 0)
-            .unwrap_or(u64::from(event.header().timestamp()) * 1_000_000);
         (place.transaction, place.number, place.event) = (gtid.gno(), 0, 0);
-        (place.time, self.transaction) = (
-            Timestamp::from_microsecond(time.cast_signed())?,
-            Transaction { original_time: times[0], ..Transaction::default() },
-        );
+        place.time = binlog::commit_time(gtid, event)?;
+        self.transaction = Transaction {
+            original_time: gtid.original_commit_timestamp(),
+            ..Transaction::default()
+        };
         Ok(())
     }
 
@@ -255,7 +242,7 @@ impl Binlog {
         event: &Event,
         batch: &Batch,
     ) -> Result<()> {
-        if self.layouts.get(&map.table_id()).is_some_and(|layout| layout.event == event.data()) {
+        if self.layouts.get(&map.table_id()).is_some_and(|layout| layout.format.is_of(event)) {
             return Ok(());
         }
         let mut shape = None;
@@ -275,9 +262,7 @@ impl Binlog {
         self.layouts.insert(
             map.table_id(),
             Layout {
-                event: event.data().into(),
-                extents: layout::extents(map)?,
-                json_columns: map.json_column_count(),
+                format: RowFormat::of(map, event)?,
                 shape,
                 parent: Parent::of(map, &self.scope, &batch.repairs)?,
             },
@@ -293,47 +278,23 @@ impl Binlog {
         batch: &mut Batch,
     ) -> Result<()> {
         self.place.event += 1;
-        let is_partial = matches!(rows, RowsEventData::PartialUpdateRowsEvent(_));
-        let Layout { extents, json_columns, shape, parent, .. } =
+        let Layout { format, shape, parent } =
             self.layouts.get(&rows.table_id()).context("the binlog has rows before their table")?;
-        let json_bitmap = is_partial.then_some(json_columns.div_ceil(8));
-        let images = [rows.columns_before_image(), rows.columns_after_image()];
-        let present = images.map(|image| {
-            Some(Vec::from_iter(image?.iter_ones().filter_map(|place| extents.get(place).copied())))
-        });
-        let mut shape = shape.clone();
+        let (mut rows, mut shape) = (format.rows(rows), shape.clone());
+        let action = rows.action;
         let parent =
-            parent.clone().filter(|_| images[0].is_some() && parent::may_hide_cascades(event));
-        let lacks_columns = present.iter().flatten().any(|image| image.len() < extents.len());
-        let fault = match lacks_columns {
-            true => Some("with binlog_row_image other than FULL"),
-            false if is_partial => Some("with binlog_row_value_options = PARTIAL_JSON"),
-            false => self
-                .transaction
-                .is_xa
-                .then_some("in an XA transaction, which is logged before its outcome is known"),
-        };
+            parent.clone().filter(|_| action != Action::Insert && binlog::may_hide_cascades(event));
+        let in_xa = "in an XA transaction, which is logged before its outcome is known";
+        let fault = rows.fault().or(self.transaction.is_xa.then_some(in_xa));
         if let Some((shape, fault)) = shape.take_if(|_| fault.is_some()).zip(fault) {
             self.gap(format!("a session wrote to table \"{}\" {fault}", shape.table))?;
         }
-        let action = match present {
-            [None, _] => Action::Insert,
-            [_, None] => Action::Delete,
-            _ => Action::Update,
-        };
         self.transaction.has_copied_rows |= shape.is_some();
-        let (mut data, mut cells) = (rows.rows_data(), [Vec::new(), Vec::new()]);
-        while !data.is_empty() {
-            let before = data.len();
-            let is_whole = layout::cut(&present, json_bitmap, &mut data, &mut cells).is_some();
-            ensure!(
-                is_whole && data.len() < before,
-                "the binlog has a damaged row after {}",
-                self.place
-            );
+        while rows.advance().with_context(|| format!("after {}", self.place))? {
+            let cells = &rows.cells;
             self.place.number += 1;
             if let Some(parent) = &parent {
-                parent.note(action, (!lacks_columns).then_some(&cells), &mut batch.repairs);
+                parent.note(action, (!rows.lacks_columns).then_some(cells), &mut batch.repairs);
             }
             if let Some(shape) = &shape {
                 let outcome = batch

@@ -6,7 +6,6 @@
 //!
 //! This file has what is yet to be done, which is stored with each position. It does no I/O.
 
-pub mod cascade;
 pub mod keys;
 pub mod pace;
 pub mod trace;
@@ -15,8 +14,8 @@ use super::batch::Pairs;
 use super::plan::Pair;
 use super::rules::Rules;
 use super::state::{REPAIRS_KEY, State};
+use crate::mysql::cascade::{Cascade, Cascades, Outcome, reach};
 use anyhow::Result;
-use cascade::{Cascade, Cascades, Outcome, reach};
 use keys::{Key, KeyColumn, Selection};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashSet};

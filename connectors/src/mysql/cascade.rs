@@ -48,6 +48,13 @@ impl Cascades {
 }
 
 impl Cascade {
+    /// Whether this change of a parent runs it. A delete has no `post`. The rows must have all `places`.
+    pub fn is_run_by<T: PartialEq>(&self, prior: &[T], post: Option<&[T]>, null: &T) -> bool {
+        self.is_on_delete == post.is_none()
+            && self.places.iter().all(|at| prior[*at] != *null)
+            && post.is_none_or(|post| self.places.iter().any(|at| prior[*at] != post[*at]))
+    }
+
     pub fn leads_to(&self, next: &Cascade) -> bool {
         self.child == next.parent
             && match self.outcome {

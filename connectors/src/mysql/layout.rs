@@ -3,9 +3,10 @@
 //! Rows are only cut into cells here. The library would build every value of every table, and misreads
 //! negative `MEDIUMINT`s and `TIME`s.
 
+use super::charset::Charsets;
 use super::statement::Named;
-use super::values::{self, Charsets, Description};
-use crate::clickhouse::model::{Cell, Gap, Shape};
+use super::values::{self, Description};
+use crate::values::{Cell, Gap, Shape};
 use anyhow::{Context, Result, bail, ensure};
 use mysql_async::binlog::events::{OptionalMetaExtractor, OptionalMetadataField, TableMapEvent};
 use mysql_common::binlog::decimal::decimal_bin_size;
@@ -153,19 +154,14 @@ pub fn shape(
             }
             _ => (None, None),
         };
-        let charset = collation
-            .transpose()?
-            .and_then(|id| charsets.get(&id))
-            .map_or("unknown", String::as_str);
+        let charset = charsets.of_collation(collation.transpose()?);
         let Named { name, labels } = match known {
             Some(known) => known[place].clone(),
             None => Named {
                 name: names.next().context("a column has no name")??.name().into(),
                 labels: logged.and_then(|all| {
                     all.iter()
-                        .map(|label| {
-                            values::decoded(charset, label).ok().map(|text| Some(text.into()))
-                        })
+                        .map(|label| charset.decode(label).ok().map(|text| Some(text.into())))
                         .collect()
                 }),
             },
@@ -216,8 +212,7 @@ pub mod tests {
             panic!("they are other events");
         };
         let charsets = [(8, "latin1"), (51, "cp1251"), (63, "binary"), (255, "utf8mb4")];
-        let shape =
-            shape("v", &map, None, &charsets.map(|(id, name)| (id, name.into())).into()).unwrap();
+        let shape = shape("v", &map, None, &charsets.into()).unwrap();
         let mut cells = Vec::new();
         cut_row(&extents(&map).unwrap(), &mut rows.rows_data(), &mut cells).unwrap();
         let values =

@@ -1,9 +1,11 @@
-//! What a statement in the binlog does to the tables that are copied. No I/O.
+//! What a statement in the binlog does to the tables that are copied.
 //!
 //! It goes by tokens, since no parser knows all that MySQL lets one write in a definition.
 
-use super::cascades::qualified;
-use super::values::{Charsets, decoded};
+use super::charset::Charsets;
+use super::connection::Connection;
+use super::foreign_keys::qualified;
+use anyhow::Result;
 use mysql_async::binlog::StatusVarKey;
 use mysql_async::binlog::events::{QueryEvent, StatusVarVal};
 use serde::{Deserialize, Serialize};
@@ -217,6 +219,15 @@ impl<'a> Words<'a> {
 }
 
 impl Scope {
+    pub async fn read(connection: &mut Connection, tables: Vec<String>) -> Result<Scope> {
+        Ok(Scope {
+            database: connection.address.database.clone(),
+            tables,
+            ignores_case: connection.ignores_case().await?,
+            charsets: Charsets::read(connection).await?,
+        })
+    }
+
     pub fn is_same(&self, one: &str, other: &str) -> bool {
         one == other || (self.ignores_case && one.to_lowercase() == other.to_lowercase())
     }
@@ -235,13 +246,11 @@ impl Scope {
     /// The statement is in its session's character set.
     pub fn effects_of(&self, query: &QueryEvent<'_>) -> Vec<(String, Effect)> {
         let variable = query.status_vars().get_status_var(StatusVarKey::Charset);
-        let charset = match variable.as_ref().map(|variable| variable.get_value()) {
-            Some(Ok(StatusVarVal::Charset { charset_client, .. })) => {
-                self.charsets.get(&charset_client)
-            }
+        let collation = match variable.as_ref().map(|variable| variable.get_value()) {
+            Some(Ok(StatusVarVal::Charset { charset_client, .. })) => Some(charset_client),
             _ => None,
         };
-        let sql = charset.and_then(|charset| decoded(charset, query.query_raw()).ok());
+        let sql = self.charsets.of_collation(collation).decode(query.query_raw()).ok();
         let is_exact = sql.is_some() || query.query_raw().is_ascii();
         let doubted = |effect| match effect {
             Effect::Altered(_) | Effect::Replaced(_) if !is_exact => Effect::Replaced(None),

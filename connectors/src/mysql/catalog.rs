@@ -3,16 +3,23 @@
 use super::connection::Connection;
 use super::labels::WIDE_CHARSETS;
 use super::statement::{Named, labels_of};
-use crate::clickhouse::model::{self, Kind, Table};
+use crate::values::Kind;
 use anyhow::Result;
 use std::collections::BTreeMap;
 
+#[derive(Clone)]
 pub struct Column {
     pub named: Named,
     pub kind: Kind,
     pub nullable: bool,
     pub data_type: String,
+    /// Its whole type, such as `int unsigned`.
+    pub definition: String,
     pub charset: Option<String>,
+    pub collation: Option<String>,
+    pub default: Option<Vec<u8>>,
+    /// Words such as `auto_increment` and `STORED GENERATED`.
+    pub extra: String,
 }
 
 /// A condition for `information_schema`.
@@ -29,14 +36,39 @@ pub async fn columns(
     connection: &mut Connection,
     table: Option<&str>,
 ) -> Result<BTreeMap<String, Vec<Column>>> {
-    type Row = (String, String, String, String, bool, Option<i64>, Option<i64>, Option<String>);
+    type Text = Option<String>;
+    type Row = (
+        String,
+        String,
+        String,
+        String,
+        bool,
+        Option<i64>,
+        Option<i64>,
+        Text,
+        Text,
+        Option<Vec<u8>>,
+        String,
+    );
     let only = table.map_or("true".into(), is_table);
-    let sql = &format!("SELECT table_name, column_name, data_type, column_type, is_nullable = 'YES', numeric_precision, numeric_scale, character_set_name
+    let sql = &format!("SELECT table_name, column_name, data_type, column_type, is_nullable = 'YES', numeric_precision, numeric_scale,
+                      character_set_name, collation_name, column_default, extra
                FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
                WHERE table_schema = database() AND table_type = 'BASE TABLE' AND {only} ORDER BY ordinal_position");
     let mut tables = BTreeMap::<String, Vec<Column>>::new();
-    for (table, name, data_type, definition, nullable, precision, scale, charset) in
-        connection.rows::<Row>(sql).await?
+    for (
+        table,
+        name,
+        data_type,
+        definition,
+        nullable,
+        precision,
+        scale,
+        charset,
+        collation,
+        default,
+        extra,
+    ) in connection.rows::<Row>(sql).await?
     {
         let integer = |bits| Kind::Integer { bits, is_signed: !definition.contains("unsigned") };
         let kind = match data_type.as_str() {
@@ -59,23 +91,29 @@ pub async fn columns(
         if charset.as_deref().is_some_and(|charset| WIDE_CHARSETS.contains(&charset)) {
             named.doubt_labels();
         }
-        tables.entry(table).or_default().push(Column { named, kind, nullable, data_type, charset });
+        let column = Column {
+            named,
+            kind,
+            nullable,
+            data_type,
+            definition,
+            charset,
+            collation,
+            default,
+            extra,
+        };
+        tables.entry(table).or_default().push(column);
     }
     Ok(tables)
 }
 
-pub async fn tables(connection: &mut Connection) -> Result<Vec<Table>> {
+/// The columns of each table's primary key.
+pub async fn keys(connection: &mut Connection) -> Result<BTreeMap<String, Vec<String>>> {
     let sql = "SELECT table_name, column_name FROM information_schema.statistics
                WHERE table_schema = database() AND index_name = 'PRIMARY' ORDER BY seq_in_index";
-    let keys: Vec<(String, String)> = connection.rows(sql).await?;
-    let table = |(name, columns): (String, Vec<Column>)| {
-        let key = keys.iter().filter(|pair| pair.0 == name).map(|pair| pair.1.clone()).collect();
-        let column = |column: Column| model::Column {
-            name: column.named.name,
-            kind: column.kind,
-            nullable: column.nullable,
-        };
-        Table { name, columns: columns.into_iter().map(column).collect(), key }
-    };
-    Ok(columns(connection, None).await?.into_iter().map(table).collect())
+    let mut keys = BTreeMap::<String, Vec<String>>::new();
+    for (table, column) in connection.rows(sql).await? {
+        keys.entry(table).or_default().push(column);
+    }
+    Ok(keys)
 }

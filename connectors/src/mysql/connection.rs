@@ -1,15 +1,20 @@
 //! Connections to MySQL, the settings that it needs, and which of its errors pass.
 
+use super::charset::Learned;
 use super::gtid::GtidSet;
 use crate::retry::interrupted;
+use crate::values::Cell;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::StreamExt;
 use mysql_async::binlog::events::Event;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{
     BinlogStream, BinlogStreamRequest, Conn, DriverError, Error, IoError, Opts, OptsBuilder,
+    ServerError,
 };
+use parking_lot::Mutex;
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -18,21 +23,42 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// Too many connections, a shutdown, locks, the binlog's end, a killed query, and a table that was altered or dropped.
 const PASSING_CODES: [u16; 11] = [1040, 1053, 1054, 1146, 1203, 1205, 1213, 1236, 1317, 1412, 3024];
-const DENIED_CODES: [u16; 3] = [1044, 1142, 1227];
+const DENIED_CODES: [u16; 4] = [1044, 1142, 1143, 1227];
 const SETUP: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', net_write_timeout = 3600, max_execution_time = 0,
     sql_select_limit = DEFAULT, transaction_isolation = 'REPEATABLE-READ', @source_heartbeat_period = 5000000000, @master_heartbeat_period = 5000000000";
-const REQUIRED: [(&str, &str, &str); 5] = [
+const REQUIRED: [Setting; 4] = [
     ("log_bin", "ON", "start mysqld without --skip-log-bin"),
     ("binlog_format", "ROW", "SET PERSIST binlog_format = ROW"),
     ("binlog_row_image", "FULL", "SET PERSIST binlog_row_image = FULL"),
     ("binlog_row_value_options", "", "SET PERSIST binlog_row_value_options = ''"),
-    ("gtid_mode", "ON", "start mysqld with --gtid-mode=ON --enforce-gtid-consistency=ON"),
 ];
+
+/// A variable, the value that it must have, and how to set that.
+pub type Setting = (&'static str, &'static str, &'static str);
 
 #[derive(Clone)]
 pub struct Address {
     options: Opts,
     pub database: String,
+    /// The option that gave it.
+    flag: &'static str,
+    /// What its user needs on the database.
+    grants: &'static str,
+    pub(super) charsets: Arc<Mutex<Learned>>,
+}
+
+/// An error of the server's that another attempt would get too.
+#[derive(Debug, thiserror::Error)]
+#[error("MySQL says: {}{advice}", error.message)]
+pub struct Refusal {
+    pub error: ServerError,
+    advice: String,
+}
+
+impl Refusal {
+    pub fn is_denial(&self) -> bool {
+        DENIED_CODES.contains(&self.error.code)
+    }
 }
 
 pub struct Connection {
@@ -44,23 +70,34 @@ pub fn quoted(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
+fn reader<'a>() -> BinlogStreamRequest<'a> {
+    // MySQL drops a reader when another comes with its id.
+    BinlogStreamRequest::new(uuid::Uuid::new_v4().as_fields().0 | 1 << 31)
+}
+
 impl Address {
-    pub fn new(url: &str) -> Result<Address> {
-        const FORM: &str = "--from must be like mysql://USER:PASSWORD@HOST:3306/DATABASE, with any @, /, ? or # in the password percent-encoded";
+    pub fn new(url: &str, flag: &'static str, grants: &'static str) -> Result<Address> {
+        let form = || {
+            format!(
+                "{flag} must be like mysql://USER:PASSWORD@HOST:3306/DATABASE, with any @, /, ? or # in the password percent-encoded"
+            )
+        };
         let options = match Opts::from_url(url) {
             Err(error @ mysql_async::UrlError::UnknownParameter { .. })
                 if !url.contains('#') && url.rfind('@') < url.find('?') =>
             {
-                return Err(error).context("cannot use --from; for TLS it takes ?require_ssl=true");
+                return Err(error)
+                    .context(format!("cannot use {flag}; for TLS it takes ?require_ssl=true"));
             }
             // Its message may quote a piece of the password.
-            outcome => outcome.ok().context(FORM)?,
+            outcome => outcome.ok().with_context(form)?,
         };
         let database =
-            options.db_name().filter(|name| !name.contains('@')).context(FORM)?.to_owned();
+            options.db_name().filter(|name| !name.contains('@')).with_context(form)?.to_owned();
         let options =
             OptsBuilder::from_opts(options).prefer_socket(false).tcp_keepalive(Some(SILENCE_LIMIT));
-        Ok(Address { options: options.max_allowed_packet(Some(1 << 30)).into(), database })
+        let options = options.max_allowed_packet(Some(1 << 30)).into();
+        Ok(Address { options, database, flag, grants, charsets: Arc::default() })
     }
 
     pub async fn connect(&self) -> Result<Connection> {
@@ -92,15 +129,23 @@ impl Address {
             Error::Server(error) if PASSING_CODES.contains(&error.code) => {
                 interrupted(format!("MySQL says: {}", error.message))
             }
-            Error::Server(error) if DENIED_CODES.contains(&error.code) => anyhow!(
-                "MySQL says: {}. The user needs REPLICATION SLAVE, REPLICATION CLIENT ON *.*, and SELECT, LOCK TABLES ON {}.*",
-                error.message,
-                quoted(&self.database)
-            ),
-            Error::Server(error) => anyhow!("MySQL says: {}", error.message),
+            Error::Server(error) => {
+                let mut refusal = Refusal { error, advice: String::new() };
+                if refusal.is_denial() {
+                    let (user, database) =
+                        (self.options.user().unwrap_or_default(), quoted(&self.database));
+                    refusal.advice = format!(
+                        ". The user needs: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {0}; GRANT {1} ON {database}.* TO {0}",
+                        quoted(user),
+                        self.grants
+                    );
+                }
+                refusal.into()
+            }
             Error::Io(error) if error.to_string().contains("certificate") => {
                 anyhow!(
-                    "{error}; to encrypt without checking it, add &verify_ca=false&verify_identity=false to --from"
+                    "{error}; to encrypt without checking it, add &verify_ca=false&verify_identity=false to {}",
+                    self.flag
                 )
             }
             Error::Io(IoError::Io(error)) => self.unreachable(error),
@@ -115,9 +160,15 @@ impl Address {
 
     /// With the transactions that are not in `after`. If it `ends`, that is where the binlog does.
     pub async fn binlog(&self, after: &GtidSet, ends: bool) -> Result<BinlogStream> {
-        // MySQL drops a reader when another comes with its id.
-        let id = uuid::Uuid::new_v4().as_fields().0 | 1 << 31;
-        let request = BinlogStreamRequest::new(id).with_gtid().with_gtid_set(after.to_sids()?);
+        self.stream(reader().with_gtid().with_gtid_set(after.to_sids()?), ends).await
+    }
+
+    /// From an event's offset in a file.
+    pub async fn binlog_at(&self, file: &str, offset: u64, ends: bool) -> Result<BinlogStream> {
+        self.stream(reader().with_filename(file.as_bytes()).with_pos(offset), ends).await
+    }
+
+    async fn stream(&self, request: BinlogStreamRequest<'_>, ends: bool) -> Result<BinlogStream> {
         let request = if ends { request.with_non_blocking() } else { request };
         self.connect()
             .await?
@@ -148,6 +199,30 @@ impl Connection {
         self.inner.query(sql).await.map_err(|error| self.address.failure(error))
     }
 
+    /// Hands on the text of each row as it arrives, from any number of statements.
+    pub async fn each_row(
+        &mut self,
+        sql: &str,
+        mut visit: impl AsyncFnMut(&[Cell<'_>]) -> Result<()>,
+    ) -> Result<()> {
+        let failure = |error| self.address.failure(error);
+        let mut results = self.inner.query_iter(sql).await.map_err(failure)?;
+        while !results.is_empty() {
+            while let Some(row) = results.next().await.map_err(failure)? {
+                let cell = |place| match &row[place] {
+                    mysql_async::Value::Bytes(bytes) => Some(&bytes[..]),
+                    _ => None,
+                };
+                visit(&Vec::from_iter((0..row.len()).map(cell))).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn ignores_case(&mut self) -> Result<bool> {
+        Ok(self.value("SELECT @@lower_case_table_names").await? != "0")
+    }
+
     pub async fn value(&mut self, sql: &str) -> Result<String> {
         self.rows(sql).await?.pop().context("MySQL gave no answer")
     }
@@ -162,17 +237,18 @@ impl Connection {
         Ok(self.value(&format!("SELECT WAIT_FOR_EXECUTED_GTID_SET('{gtids}', 3)")).await? == "0")
     }
 
-    pub async fn check_settings(&mut self) -> Result<()> {
-        let names = REQUIRED.map(|(name, ..)| format!("'{name}'")).join(", ");
+    /// A line for each that keeps the binlog from telling every change, with its fix.
+    pub async fn unfit_settings(&mut self, more: &[Setting]) -> Result<Vec<String>> {
+        let required = [&REQUIRED, more].concat();
+        let names =
+            Vec::from_iter(required.iter().map(|(name, ..)| format!("'{name}'"))).join(", ");
         let rows =
             self.rows(&format!("SHOW GLOBAL VARIABLES WHERE variable_name IN ({names})")).await?;
         let values: HashMap<String, String> = rows.into_iter().collect();
-        let fault = |(name, wanted, fix): &(&str, &str, &str)| {
+        let fault = |(name, wanted, fix): &Setting| {
             let value = values.get(*name).filter(|value| value != wanted)?;
-            Some(format!("\n  {name} is {value}: {fix}"))
+            Some(format!("{name} is {value}: {fix}"))
         };
-        let faults = String::from_iter(REQUIRED.iter().filter_map(fault));
-        ensure!(faults.is_empty(), "MySQL's settings do not let it tell every change:{faults}");
-        Ok(())
+        Ok(required.iter().filter_map(fault).collect())
     }
 }

@@ -1,12 +1,12 @@
 //! MySQL's values, from the binlog and from a dump, which must come out the same. No I/O.
 
+use super::charset::Charset;
 use super::labels;
 use super::statement::Labels;
-use crate::clickhouse::document::Node;
-use crate::clickhouse::model::{Decoder, Gap, Value};
-use anyhow::{Context, Result, bail};
+use crate::document::Node;
+use crate::values::{Decoder, Gap, Value};
+use anyhow::{Result, bail};
 use bigdecimal::BigDecimal;
-use encoding_rs::Encoding;
 use jiff::Timestamp;
 use jiff::tz::Offset;
 use mysql_common::binlog::decimal::Decimal;
@@ -17,57 +17,15 @@ use mysql_common::binlog::misc::{
 use mysql_common::constants::ColumnType;
 use mysql_common::io::ParseBuf;
 use std::borrow::Cow;
-use std::collections::HashMap;
-
-/// By the ids of their collations.
-pub type Charsets = HashMap<u16, String>;
-
-/// Where the web's Japanese encodings follow Windows, and MySQL's `sjis` and `ujis` follow JIS.
-const JIS: [(char, char); 7] =
-    [('＼', '\\'), ('～', '〜'), ('∥', '‖'), ('－', '−'), ('￠', '¢'), ('￡', '£'), ('￢', '¬')];
 
 pub fn decoder(decode: impl for<'a> Fn(&'a [u8]) -> Result<Value<'a>> + 'static) -> Decoder {
     Box::new(decode)
 }
 
-pub fn decoded<'a>(charset: &str, bytes: &'a [u8]) -> Result<Cow<'a, str>> {
-    let label = match charset {
-        "utf8mb4" | "utf8mb3" | "ascii" | "binary" => "utf-8",
-        "ucs2" | "utf16" => "utf-16be",
-        "utf16le" => "utf-16le",
-        "ujis" | "eucjpms" => "euc-jp",
-        "cp932" => "sjis",
-        "euckr" => "euc-kr",
-        "koi8r" => "koi8-r",
-        "koi8u" => "koi8-u",
-        "latin7" => "iso-8859-13",
-        "macroman" => "macintosh",
-        "tis620" => "tis-620",
-        "utf32" => {
-            let letters =
-                bytes.as_chunks().0.iter().map(|unit| char::from_u32(u32::from_be_bytes(*unit)));
-            return Ok(letters
-                .collect::<Option<String>>()
-                .context("it is not valid utf32")?
-                .into());
-        }
-        other => other,
-    };
-    let encoding = Encoding::for_label(label.as_bytes())
-        .with_context(|| format!("its character set {charset} is not supported"))?;
-    let text = encoding
-        .decode_without_bom_handling_and_without_replacement(bytes)
-        .with_context(|| format!("it is not valid {charset}"))?;
-    let as_jis =
-        |letter: char| JIS.iter().find(|pair| pair.0 == letter).map_or(letter, |pair| pair.1);
-    Ok(if ["sjis", "ujis"].contains(&charset) { text.chars().map(as_jis).collect() } else { text })
-}
-
 /// The binlog leaves out the zeros that fill a `BINARY` column up to its `width`.
-pub fn text(charset: &str, width: usize) -> Decoder {
-    let charset = charset.to_owned();
+pub fn text(charset: Charset, width: usize) -> Decoder {
     decoder(move |bytes| {
-        Ok(match charset.as_str() {
+        Ok(match charset.name.as_str() {
             "binary" if bytes.len() < width => {
                 Value::Bytes([bytes, &vec![0; width - bytes.len()]].concat().into())
             }
@@ -75,7 +33,7 @@ pub fn text(charset: &str, width: usize) -> Decoder {
             // MySQL lets in some bytes that are not valid, and ClickHouse holds them as well.
             "utf8mb4" | "utf8mb3" | "ascii" => str::from_utf8(bytes)
                 .map_or(Value::Bytes(bytes.into()), |text| Value::Text(text.into())),
-            other => Value::Text(decoded(other, bytes)?),
+            _ => Value::Text(charset.decode(bytes)?),
         })
     })
 }
@@ -145,7 +103,7 @@ pub struct Description<'a> {
     pub column_type: ColumnType,
     pub metadata: &'a [u8],
     pub is_signed: bool,
-    pub charset: &'a str,
+    pub charset: Charset,
     pub width: usize,
     pub labels: Option<Labels>,
 }
@@ -239,7 +197,7 @@ pub fn of_binlog(
                 places.into_iter().map(label).collect::<Result<Vec<_>, _>>()?.join(",").into(),
             ))
         }),
-        MYSQL_TYPE_GEOMETRY | MYSQL_TYPE_VECTOR => text("binary", 0),
+        MYSQL_TYPE_GEOMETRY | MYSQL_TYPE_VECTOR => text(Charset::named("binary"), 0),
         _ => text(charset, width),
     }
 }

@@ -4,7 +4,6 @@
 //! `?` counts as unknown until a row shows it.
 
 use super::connection::{Connection, quoted};
-use super::names::Names;
 use super::statement::Named;
 use anyhow::Result;
 
@@ -57,21 +56,4 @@ pub async fn read(
         }
     }
     Ok(())
-}
-
-/// Takes unknown labels from other names for the same moment. Returns whether it found any.
-pub fn fill(names: &mut Names, other: impl Fn(&str) -> Option<Vec<Named>>) -> bool {
-    let mut has_found = false;
-    for (table, columns) in names {
-        for (column, other) in columns.iter_mut().zip(other(table).unwrap_or_default()) {
-            let pairs = column.labels.iter_mut().flatten().zip(other.labels.into_iter().flatten());
-            for (label, found) in
-                pairs.filter(|(label, _)| label.is_none() && column.name == other.name)
-            {
-                has_found |= found.is_some();
-                *label = found;
-            }
-        }
-    }
-    has_found
 }
