@@ -243,9 +243,10 @@ fn opening(limits: &Limits, tables: impl IntoIterator<Item = String>, then: &str
         format!("lock table {tables} in access share mode;")
     };
     // A plan that a function has kept may hold the last user's claims, if one marked IMMUTABLE reads them.
+    // DISCARD takes the snapshot as a query does.
     format!(
-        "begin isolation level repeatable read read only; discard plans; set local lock_timeout = '20ms';
-         {lock} {then} set local statement_timeout = {};
+        "begin isolation level repeatable read read only; set local lock_timeout = '20ms';
+         {lock} discard plans; {then} set local statement_timeout = {};
          savepoint begun; select pg_catalog.pg_current_snapshot()",
         limits.snapshot_timeout.as_millis(),
     )

@@ -157,3 +157,27 @@ async fn a_write_settles_though_it_shows_nowhere_and_is_known_by_its_top_transac
     client.accepted(&[update("ticket", &client.rows("ticket")[0], json!({"n": 2}))]).await;
     assert_eq!(client.rows("ticket"), db.rows("ticket").await);
 }
+
+/// To a snapshot from before a `TRUNCATE`, the table is empty afterwards.
+#[tokio::test]
+async fn a_snapshot_that_waits_for_a_truncate_has_what_that_left() {
+    let (db, wake) = read_only(&format!(
+        "{NOTE}; insert into note values (1); create view total as select 1 as id, count(*)::int as n from note"
+    ))
+    .await;
+    wake.succeeds(&["enable", "total", "--key", "id"]).await;
+    let session = db.session().await;
+    let refilling = async {
+        loop {
+            session.run("truncate note; insert into note values (1); select pg_sleep(0.01)").await.unwrap();
+        }
+    };
+    let loading = async {
+        for user in 0..30 {
+            let client = wake.member(&user.to_string()).await;
+            let client = client.subscribed(json!({"subsets": [{"table": "total"}]})).await;
+            assert_eq!(client.rows("total"), [json!({"id": 1, "n": 1})]);
+        }
+    };
+    tokio::select! { () = refilling => {}, () = loading => {} }
+}
