@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | [`sqlite`] | a SQLite file that syncs both ways |
 //! | [`clickhouse`] | a history of changes, from pgwake or from MySQL |
+//! | [`master`] | MySQL's tables, served as pgwake serves Postgres's |
 //! | [`pull`] | a REST API mirrored into a table |
 //! | [`bridge`] | a table and a REST resource kept equal both ways |
 //! | `rest`, `listener` | what those two share, and a small HTTP server |
@@ -19,6 +20,7 @@ mod document;
 pub mod fields;
 pub mod link;
 mod listener;
+pub mod master;
 mod mysql;
 pub mod progress;
 pub mod pull;

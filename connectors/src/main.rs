@@ -1,5 +1,5 @@
 use clap::{Parser, Subcommand};
-use pgwake_connect::{bridge, clickhouse, pull, sqlite, stop};
+use pgwake_connect::{bridge, clickhouse, master, pull, sqlite, stop};
 use std::process::ExitCode;
 
 /// Connects other stores and APIs to Postgres and pgwake.
@@ -16,6 +16,8 @@ enum Command {
     Sqlite(sqlite::Options),
     /// Keep every change of pgwake's or MySQL's tables in ClickHouse
     Clickhouse(Box<clickhouse::Options>),
+    /// Serve MySQL's tables to SQLite replicas and browsers
+    MysqlMaster(Box<master::Options>),
     /// Mirror REST APIs into Postgres tables
     Pull(pull::Options),
     /// Keep Postgres tables and REST resources equal, both ways
@@ -38,6 +40,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Sqlite(options) if options.follow => stop::at_a_signal(sqlite::run(options)).await,
         Command::Sqlite(options) => sqlite::run(options).await,
         Command::Clickhouse(options) => clickhouse::run(*options).await,
+        Command::MysqlMaster(options) => stop::at_a_signal(master::run(*options)).await,
         Command::Pull(options) => pull::run(options).await,
         Command::Bridge(options) => stop::at_a_signal(bridge::run(options)).await,
     }

@@ -21,6 +21,7 @@ mod growth;
 mod instances;
 mod large_rows;
 mod limits;
+mod master;
 mod memberships;
 mod migrations;
 mod monitoring;

@@ -216,7 +216,8 @@ impl Connection {
                 visit(&Vec::from_iter((0..row.len()).map(cell))).await?;
             }
         }
-        Ok(())
+        // The error of a later statement waits there.
+        results.drop_result().await.map_err(failure)
     }
 
     pub async fn ignores_case(&mut self) -> Result<bool> {

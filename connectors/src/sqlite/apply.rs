@@ -88,20 +88,20 @@ impl<'a> Applier<'a> {
         delete(self.db, self.table, &self.at_key[usize::from(is_dirty)], params_from_iter(&key))
     }
 
-    /// `is_own` says that one of this file's writes made it.
+    /// If one of this file's writes made it, `own` is that write's place in `pgwake_accepted`.
     pub fn change(
         &mut self,
         kind: ChangeKind,
         prior: Option<&Fields<'_>>,
         post: Option<&Fields<'_>>,
-        is_own: bool,
+        own: Option<i64>,
     ) -> Result<()> {
         if kind == ChangeKind::Truncate {
             return self.remove_all_but(None);
         }
         if let Some(prior) = prior {
-            if is_own {
-                self.follow(prior, post)?;
+            if let Some(write) = own {
+                self.follow(prior, post, write)?;
             }
             if post.map(|post| self.table.decode_key(post)).transpose()?
                 != Some(self.table.decode_key(prior)?)
@@ -113,18 +113,44 @@ impl<'a> Applier<'a> {
     }
 
     /// What our own write's cascades and triggers did to a row is no conflict with our next edit of it.
-    fn follow(&self, prior: &Fields<'_>, post: Option<&Fields<'_>>) -> Result<()> {
+    fn follow(&self, prior: &Fields<'_>, post: Option<&Fields<'_>>, write: i64) -> Result<()> {
         let (table, Some(dirty_rows)) = (self.table, &self.dirty_rows) else { return Ok(()) };
         let (prior, post) =
             (table.decode_row(prior)?, post.map(|post| table.decode_row(post)).transpose()?);
         let Some(anchor) = dirty_rows.find(&table.key_of(&prior))? else { return Ok(()) };
         let Edit { base, local, .. } = dirty_rows.edit(anchor)?;
-        match (base.filter(|base| table.version_of(base) == table.version_of(&prior)), post) {
-            (Some(base), Some(post)) => dirty_rows.rebase(
-                anchor,
-                &table.key_of(&post),
-                &table.with_version(base, table.version_of(&post)),
-            ),
+        // The base may be from this very write, or from a later one.
+        let is_due = |base: &Row| match table.has_versions() {
+            true => Ok(table.version_of(base) == table.version_of(&prior)),
+            false => {
+                let mut later = self
+                    .db
+                    .prepare_cached("SELECT 1 FROM pgwake_accepted WHERE id = ? AND rowid > ?")?;
+                anyhow::Ok(!later.exists((table.row_name(&table.key_of(&prior))?, write))?)
+            }
+        };
+        if !base.as_ref().map_or(Ok(false), is_due)? {
+            return Ok(());
+        }
+        match (base, post) {
+            (Some(mut base), Some(post)) => {
+                // Without versions, the values that the next edit is checked by must follow too.
+                let compared = table.compared(&base, local.as_ref()).into_iter();
+                for place in
+                    compared.filter(|place| !table.has_versions() && !table.key.contains(place))
+                {
+                    if prior[place] != post[place]
+                        && table.columns[place].agrees(&base[place], &prior[place])
+                    {
+                        base[place] = post[place].clone();
+                    }
+                }
+                dirty_rows.rebase(
+                    anchor,
+                    &table.key_of(&post),
+                    &table.with_version(base, table.version_of(&post)),
+                )
+            }
             (Some(_), None) if local.is_none() => dirty_rows.set_base(anchor, None),
             _ => Ok(()),
         }

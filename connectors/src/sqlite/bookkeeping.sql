@@ -27,7 +27,8 @@ CREATE TABLE pgwake_tables (
 -- The writes that have been sent, or are about to be, and have no answer.
 CREATE TABLE pgwake_outbox (write TEXT NOT NULL, sent TEXT NOT NULL);
 
--- Accepted writes that the position may not have reached.
+-- Accepted writes that the position may not have reached, in order. In tables without versions, each is
+-- followed by the rows that it was the last to write.
 CREATE TABLE pgwake_accepted (id TEXT PRIMARY KEY);
 
 CREATE TABLE pgwake_keys (

@@ -14,7 +14,7 @@ use crate::progress::Progress;
 use crate::spool::Spool;
 use anyhow::{Context, Result, ensure};
 use pgwake_protocol::{Lsn, Ready, ResetReason, SubsetId, TableName};
-use rusqlite::Connection;
+use rusqlite::{Connection, OptionalExtension};
 use std::collections::hash_map::{Entry, HashMap};
 
 impl Syncer<'_> {
@@ -77,15 +77,15 @@ impl Syncer<'_> {
 /// Returns how many changes came from others.
 fn apply_transactions(db: &Connection, tables: &Tables, spool: Spool) -> Result<usize> {
     let (mut appliers, mut count) = (HashMap::new(), 0);
-    let mut accepted = db.prepare_cached("SELECT 1 FROM pgwake_accepted WHERE id = ?")?;
+    let mut accepted = db.prepare_cached("SELECT rowid FROM pgwake_accepted WHERE id = ?")?;
     let mut advance =
         db.prepare_cached("UPDATE pgwake_state SET lsn = ?1, last_lsn = ?1, last_time = ?2")?;
     for frame in spool.frames()? {
         let frame = String::from_utf8(frame?)?;
         let Txn { id, lsn, time, changes, .. } =
             serde_json::from_str::<Message<_>>(&frame)?.payload;
-        let is_own = accepted.exists([id])?;
-        count += if is_own { 0 } else { changes.len() };
+        let own = accepted.query_row([id], |row| row.get(0)).optional()?;
+        count += if own.is_some() { 0 } else { changes.len() };
         for Change { kind, table, prior, post, .. } in changes {
             let applier = match appliers.entry(table) {
                 Entry::Occupied(known) => known.into_mut(),
@@ -96,7 +96,7 @@ fn apply_transactions(db: &Connection, tables: &Tables, spool: Spool) -> Result<
                     new.insert(Applier::new(db, table)?)
                 }
             };
-            applier.change(kind, prior.as_ref(), post.as_ref(), is_own)?;
+            applier.change(kind, prior.as_ref(), post.as_ref(), own)?;
         }
         advance.execute((lsn.0.cast_signed(), time))?;
     }

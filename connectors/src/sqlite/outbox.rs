@@ -125,6 +125,10 @@ fn accept(db: &Connection, all: &[(&Table, &Sent, &Accepted)]) -> Result<usize> 
                 dirty_rows.vacate(twin)?;
             }
         }
+        if !table.has_versions() {
+            let sql = "INSERT OR REPLACE INTO pgwake_accepted VALUES (?)";
+            db.prepare_cached(sql)?.execute([table.row_name(&key)?])?;
+        }
         dirty_rows.rebase(anchor, &key, &table.with_version(row.clone(), Value::Text(id)))?;
     }
     Ok(count)

@@ -160,6 +160,11 @@ impl Table {
         self.key.iter().map(|place| row[*place].clone()).collect()
     }
 
+    /// Among all tables' rows.
+    pub fn row_name(&self, key: &Row) -> Result<String> {
+        Ok(serde_json::to_string(&(&self.name, key))?)
+    }
+
     pub fn has_versions(&self) -> bool {
         self.place(VERSION).is_some()
     }

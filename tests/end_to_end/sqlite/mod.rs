@@ -6,6 +6,7 @@ mod edits;
 mod faults;
 mod keys;
 mod model;
+mod model_server;
 mod numbers;
 mod reloads;
 mod swaps;

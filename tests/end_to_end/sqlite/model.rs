@@ -1,19 +1,15 @@
-//! Three files and Postgres under random edits, syncs, kills and reloads.
+//! Three files and Postgres, or MySQL, under random edits, syncs, kills and reloads.
 //!
 //! Each row has a `birth` for life, and each edit gives it a new `mark`. Parents with keys below 100 are
 //! everyone's. The others, and their children, are edited by one device alone, so none of those edits may
 //! fail. `PGWAKE_TEST_SEED` and `PGWAKE_TEST_CASES` explore further.
 
-use super::audited;
+use super::model_server::Server;
 use crate::support::*;
 use fastrand::Rng;
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-const SCHEMA: &str = "
-    create table parent (id int primary key, birth text, mark text);
-    create table child (id serial primary key, parent int not null references parent on update cascade on delete cascade, birth text, mark text);
-    create table tag (parent int references parent on update cascade on delete cascade, name int, birth text, mark text, primary key (parent, name))";
 const ROWS: &str = "select birth, mark, id as parent, 0 from parent union all select birth, mark, parent, 0 from child
                     union all select birth, mark, parent, name from tag";
 const NAMES: [&str; 3] = ["ann", "bob", "cam"];
@@ -34,12 +30,12 @@ struct Editor {
     checked_conflicts: usize,
 }
 
-/// One statement for both databases.
+/// One statement for every database.
 fn statement(first_key: u64, rng: &mut Rng) -> String {
     let (key, other, name) = (first_key + rng.u64(..6), first_key + rng.u64(..6), rng.u8(..3));
     let mark = format!("'{}'", String::from_iter((0..12).map(|_| rng.alphanumeric())));
     let child = format!(
-        "id = (select {}(id) from child where parent = {key})",
+        "id = (select * from (select {}(id) from child where parent = {key}) found)",
         rng.choice(["min", "max"]).unwrap()
     );
     let tag = format!("parent = {key} and name = {name}");
@@ -68,9 +64,14 @@ fn by_birth(rows: Vec<Value>) -> Rows {
     rows.into_iter().map(|row| (row[0].as_str().unwrap().into(), row)).collect()
 }
 
-async fn server_rows(db: &Postgres) -> Rows {
-    let rows = db.value(&format!("select coalesce(json_agg(json_build_array(a, b, c, d)), '[]') from ({ROWS}) t (a, b, c, d)")).await;
-    by_birth(rows.as_array().unwrap().clone())
+/// As [`ROWS`] gives them.
+fn server_rows(tables: &[(&str, Vec<Value>)]) -> Rows {
+    let rows = tables.iter().flat_map(|(_, rows)| rows).map(|row| {
+        let (parent, name) =
+            (row.get("parent").unwrap_or(&row["id"]), row["name"].as_u64().unwrap_or(0));
+        json!([row["birth"], row["mark"], parent, name])
+    });
+    by_birth(rows.collect())
 }
 
 impl Editor {
@@ -105,40 +106,40 @@ impl Editor {
         self.due.extend(changed.map(|birth| (birth.clone(), after.get(birth).cloned())));
     }
 
-    async fn interrupted_sync(&mut self, rng: &mut Rng) {
+    async fn interrupted_sync(&mut self, db: &mut Server, rng: &mut Rng) {
         let mut sync = self.device.spawn(&[]);
         tokio::time::sleep(Duration::from_millis(rng.u64(..120))).await;
+        let mut has_crashed = false;
         match rng.u8(..3) {
             0 => self.link.cut_after_losing_replies(Duration::from_millis(20)).await,
             1 => self.edit(rng),
-            _ => {}
+            _ => has_crashed = db.crash(rng).await,
         }
         if rng.bool() {
             let _ = sync.start_kill();
         }
         let ended = sync.wait_with_output().await.unwrap();
-        assert!(ended.status.code().is_none_or(|code| code == 0), "{ended:?}");
+        assert!(has_crashed || ended.status.code().is_none_or(|code| code == 0), "{ended:?}");
     }
 
-    async fn sync(&mut self, db: &Postgres) {
+    async fn sync(&mut self, db: &Server) {
         let own = self.own_rows(by_birth(self.device.query(ROWS)));
         // The writes of another's sync that was cut off can still be on their way.
-        let others = format!(
-            "select count(*) from audit.change where author is distinct from '{}'",
-            self.device.user.unwrap()
-        );
-        let (tables, server, changes) = loop {
-            let before = db.value(&others).await;
+        let user = self.device.user.unwrap();
+        let others = |changes: &[Value]| changes.iter().filter(|it| it["author"] != user).count();
+        let (tables, changes) = loop {
+            let before = others(&db.rows("audit.change").await);
             self.device.sync().await;
             let mut tables = Vec::new();
             for name in ["parent", "child", "tag"] {
                 tables.push((name, db.rows(name).await));
             }
-            let read = (tables, server_rows(db).await, db.rows("audit.change").await);
-            if db.value(&others).await == before {
-                break read;
+            let changes = db.rows("audit.change").await;
+            if others(&changes) == before {
+                break (tables, changes);
             }
         };
+        let server = server_rows(&tables);
         for (name, rows) in tables {
             self.device.assert_has(name, rows);
         }
@@ -166,7 +167,7 @@ impl Editor {
             };
             assert!(is_accounted_for, "the edit of {birth} to {row:?} is lost");
         }
-        let (user, since) = (self.device.user.unwrap(), self.synced_at);
+        let since = self.synced_at;
         let rivals = Vec::from_iter(
             changes.iter().filter(|it| it["author"] != user && it["n"].as_u64() > since),
         );
@@ -191,31 +192,27 @@ impl Editor {
     }
 }
 
-async fn run(seed: u64) {
-    let (db, wake) = audited(SCHEMA).await;
+async fn run(mut db: Server, seed: u64) {
+    println!("seed {seed}");
     let (mut rng, mut editors) = (Rng::with_seed(seed), Vec::new());
     for (name, own) in NAMES.into_iter().zip([100, 200, 300]) {
-        let link = Proxy::to(wake.port).await;
+        let link = Proxy::to(db.port()).await;
         let mut device = Device::new(link.port);
         device.user = Some(name);
         device.sync().await;
         let (due, seen_marks, synced_at, checked_conflicts) = Default::default();
         editors.push(Editor { device, link, own, due, seen_marks, synced_at, checked_conflicts });
     }
-    let session = db.session().await;
     for step in 0..STEPS {
         let editor = &mut editors[rng.usize(..NAMES.len())];
         match rng.u8(..40) {
             0..18 => editor.edit(&mut rng),
-            18..24 => drop(session.run(&statement(0, &mut rng)).await),
-            24..32 => editor.interrupted_sync(&mut rng).await,
+            18..24 => drop(db.try_run(&statement(0, &mut rng)).await),
+            24..32 => editor.interrupted_sync(&mut db, &mut rng).await,
             32..39 => editor.sync(&db).await,
             _ => {
-                db.run(&format!(
-                    "alter table {} add extra{step} int",
-                    rng.choice(["parent", "child", "tag"]).unwrap()
-                ))
-                .await
+                let table = rng.choice(["parent", "child", "tag"]).unwrap();
+                assert!(db.try_run(&format!("alter table {table} add extra{step} int")).await);
             }
         }
     }
@@ -246,11 +243,21 @@ async fn run(seed: u64) {
     assert!(conflicts > 0 && changes.len() > 2 * conflicts);
 }
 
+fn seeds() -> std::ops::Range<u64> {
+    let first = setting("PGWAKE_TEST_SEED").unwrap_or(1);
+    first..first + setting("PGWAKE_TEST_CASES").unwrap_or(2)
+}
+
 #[tokio::test]
 async fn three_files_and_postgres_end_equal_and_lose_no_edit() {
-    let first = setting("PGWAKE_TEST_SEED").unwrap_or(1);
-    for seed in first..first + setting("PGWAKE_TEST_CASES").unwrap_or(2) {
-        println!("seed {seed}");
-        run(seed).await;
+    for seed in seeds() {
+        run(Server::postgres().await, seed).await;
+    }
+}
+
+#[tokio::test]
+async fn three_files_and_mysql_end_equal_and_lose_no_edit() {
+    for seed in seeds() {
+        run(Server::mysql().await, seed).await;
     }
 }

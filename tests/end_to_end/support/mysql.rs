@@ -1,4 +1,4 @@
-use super::{Value, free_port, listening, terminate};
+use super::{Value, free_port, in_order, listening, terminate};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use tempfile::TempDir;
@@ -41,7 +41,8 @@ impl MySql {
             "create database shop; create user reader identified by 'pass@word';
              grant replication slave, replication client on *.* to reader; grant select, lock tables on shop.* to reader",
         )
-        .await;
+        .await
+        .unwrap();
         db
     }
 
@@ -52,6 +53,10 @@ impl MySql {
         let mut server = server(self.folder.path());
         server.arg(format!("--port={}", self.port)).args(flags.split_whitespace());
         self.process = Some(listening(&mut server, self.port).await);
+    }
+
+    pub async fn kill(&mut self) {
+        self.process.take().unwrap().kill().await.unwrap();
     }
 
     pub fn url(&self) -> String {
@@ -74,7 +79,12 @@ impl MySql {
         client
     }
 
-    async fn run_in(&self, database: &str, statements: &str) -> String {
+    /// What they print, or the error.
+    pub async fn try_run(&self, statements: &str) -> Result<String, String> {
+        self.run_in("shop", statements).await
+    }
+
+    async fn run_in(&self, database: &str, statements: &str) -> Result<String, String> {
         let mut client = self.client("mysql");
         client.args(["--default-character-set=utf8mb4", "-Nrc", database]);
         let mut client = client
@@ -85,17 +95,26 @@ impl MySql {
             .unwrap();
         client.stdin.take().unwrap().write_all(statements.as_bytes()).await.unwrap();
         let output = client.wait_with_output().await.unwrap();
-        assert!(
-            output.status.success(),
-            "{statements:.2000}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
-        String::from_utf8(output.stdout).unwrap().trim().into()
+        match output.status.success() {
+            true => Ok(String::from_utf8(output.stdout).unwrap().trim().into()),
+            false => Err(String::from_utf8_lossy(&output.stderr).into()),
+        }
     }
 
     /// Returns what they print.
     pub async fn run(&self, statements: &str) -> String {
-        self.run_in("shop", statements).await
+        self.try_run(statements).await.unwrap_or_else(|error| panic!("{statements:.2000}: {error}"))
+    }
+
+    /// As [`super::Postgres::rows`] has them, for integers, text and JSON.
+    pub async fn rows(&self, table: &str) -> Vec<Value> {
+        let (database, name) = table.split_once('.').unwrap_or(("shop", table));
+        let rows = self.values(&format!(
+            "select concat('select json_object(', group_concat(quote(column_name), ', `', column_name, '`'), ') from {table}')
+             into @sql from information_schema.columns where table_schema = '{database}' and table_name = '{name}';
+             prepare query from @sql; execute query"
+        )).await;
+        in_order(rows.as_array().unwrap().clone())
     }
 
     /// For a query that gives one JSON value a row.

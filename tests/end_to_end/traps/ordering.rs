@@ -169,7 +169,10 @@ async fn a_snapshot_that_waits_for_a_truncate_has_what_that_left() {
     let session = db.session().await;
     let refilling = async {
         loop {
-            session.run("truncate note; insert into note values (1); select pg_sleep(0.01)").await.unwrap();
+            session
+                .run("truncate note; insert into note values (1); select pg_sleep(0.01)")
+                .await
+                .unwrap();
         }
     };
     let loading = async {

@@ -1,0 +1,249 @@
+//! Works out what a change's cascades do, which InnoDB leaves out of the binlog.
+//!
+//! That takes the child rows as they were just before the change. A write of ours reads them before it
+//! runs. For anyone else's, they come from [an older snapshot](super::snapshots).
+
+use super::catalog::Catalog;
+use super::column::{Column, Form};
+use super::database::BRIEFLY;
+use super::entry::Change;
+use super::table::{Row, Table, bytes_of};
+use crate::mysql::cascade::{Cascade, Outcome};
+use crate::mysql::connection::Connection;
+use crate::values::Kind;
+use anyhow::{Context, Result, ensure};
+use pgwake_serving::digest::short_digest_of;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+/// What the search may take for one transaction, in bytes of rows. Other work counts as bytes too.
+const BUDGET: usize = 8 << 20;
+const QUERY_COST: usize = 800;
+const COLLATION_COST: usize = 100;
+
+/// A change, and the changes that it has caused. The ledger carries it through the binlog, so it is a
+/// stored format.
+#[derive(Serialize, Deserialize)]
+pub struct Cascaded {
+    /// Of the tables that it may reach.
+    definitions: u64,
+    cause: Change,
+    pub changes: Vec<Change>,
+}
+
+/// The changes that a connection's snapshot may lack.
+#[derive(Default)]
+pub struct Overlay {
+    tables: HashMap<String, Changed>,
+    pub bytes: usize,
+}
+
+#[derive(Default)]
+struct Changed {
+    keys: HashSet<Vec<String>>,
+    /// Those of them that have a row.
+    rows: BTreeMap<Vec<String>, Row>,
+}
+
+pub struct Search<'a> {
+    pub catalog: &'a Catalog,
+    pub connection: &'a mut Connection,
+    pub overlay: &'a mut Overlay,
+    /// What follows each query.
+    pub ending: &'a str,
+    /// Of the transaction's budget.
+    pub spent: &'a mut usize,
+}
+
+pub fn run_by<'a>(catalog: &'a Catalog, change: &'a Change) -> impl Iterator<Item = &'a Cascade> {
+    let null = String::from("null");
+    catalog.cascades_from(&change.table).filter(move |cascade| {
+        change
+            .prior
+            .as_ref()
+            .is_some_and(|prior| cascade.is_run_by(prior, change.post.as_deref(), &null))
+    })
+}
+
+fn definitions_below(catalog: &Catalog, table: &str) -> u64 {
+    let fingerprint = |name: &String| catalog.table(name).map(|table| table.fingerprint);
+    short_digest_of(&Vec::from_iter(catalog.below(table).into_iter().map(fingerprint)))
+}
+
+impl Cascaded {
+    pub fn is_of(&self, change: &Change, catalog: &Catalog) -> bool {
+        let keys = |change: &Change| {
+            let places = catalog.cascades_from(&change.table).flat_map(|cascade| &cascade.places);
+            let value = |row: &Option<Row>, place: usize| row.as_ref()?.get(place).cloned();
+            Vec::from_iter(
+                places.map(|place| [value(&change.prior, *place), value(&change.post, *place)]),
+            )
+        };
+        self.cause.table == change.table
+            && self.definitions == definitions_below(catalog, &change.table)
+            && keys(&self.cause) == keys(change)
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of::<Cascaded>()
+            + self.changes.iter().chain([&self.cause]).map(Change::bytes).sum::<usize>()
+    }
+}
+
+impl Overlay {
+    /// A change that it has already, or that the snapshot has, does no harm.
+    pub fn apply(&mut self, catalog: &Catalog, change: &Change) {
+        let is_child = catalog.cascades.all.iter().any(|cascade| cascade.child == change.table);
+        let Some(table) = catalog.table(&change.table).filter(|_| is_child) else { return };
+        let Changed { keys, rows } = self.tables.entry(change.table.clone()).or_default();
+        for row in change.prior.iter().chain(&change.post) {
+            let key = table.key_of(row);
+            self.bytes -= rows.remove(&key).map_or(0, |row| bytes_of(&row));
+            let bytes = bytes_of(&key);
+            self.bytes += if keys.insert(key) { bytes } else { 0 };
+        }
+        if let Some(post) = &change.post {
+            self.bytes += bytes_of(post);
+            rows.insert(table.key_of(post), post.clone());
+        }
+    }
+}
+
+impl Search<'_> {
+    /// Fails where the result would not be certain.
+    pub async fn run(mut self, cause: &Change) -> Result<Cascaded> {
+        let (catalog, mut changes, mut due) = (self.catalog, Vec::new(), vec![cause.clone()]);
+        self.overlay.apply(catalog, cause);
+        while let Some(parent) = due.pop() {
+            for cascade in run_by(catalog, &parent) {
+                let (child, places) =
+                    child_of(catalog, cascade).context("its foreign key is too unusual")?;
+                let values = |row: &Option<Row>| {
+                    let value = |place: &usize| {
+                        row.as_ref().map_or("null".into(), |row| row[*place].clone())
+                    };
+                    Vec::from_iter(cascade.places.iter().map(value))
+                };
+                let new =
+                    values(if cascade.outcome == Outcome::Updated { &parent.post } else { &None });
+                for prior in self.children(child, &places, &values(&parent.prior)).await? {
+                    let post = (cascade.outcome != Outcome::Deleted).then(|| {
+                        let mut post = prior.to_vec();
+                        places
+                            .iter()
+                            .zip(&new)
+                            .for_each(|(place, value)| post[*place].clone_from(value));
+                        post.into()
+                    });
+                    let change = Change { table: child.name.clone(), prior: Some(prior), post };
+                    spend(self.spent, change.bytes())?;
+                    self.overlay.apply(catalog, &change);
+                    due.push(change.clone());
+                    changes.push(change);
+                }
+            }
+        }
+        Ok(Cascaded {
+            definitions: definitions_below(catalog, &cause.table),
+            cause: cause.clone(),
+            changes,
+        })
+    }
+
+    async fn children(
+        &mut self,
+        child: &Table,
+        places: &[usize],
+        key: &[String],
+    ) -> Result<Vec<Row>> {
+        let Changed { keys, rows: changed } =
+            self.overlay.tables.entry(child.name.clone()).or_default();
+        spend(self.spent, QUERY_COST + changed.len())?;
+        let condition = child.matching(places, key)?;
+        let sql = child.select_all(
+            BRIEFLY,
+            &format!("{condition} LIMIT {} {}", BUDGET / QUERY_COST, self.ending),
+        );
+        let (mut rows, mut count, mut bytes) = (Vec::new(), 0, *self.spent);
+        self.connection
+            .each_row(&sql, async |cells| {
+                let row = child.row(cells, &child.readings)?;
+                spend(&mut bytes, bytes_of(&row))?;
+                rows.extend((!keys.contains(&child.key_of(&row))).then_some(row));
+                count += 1;
+                Ok(())
+            })
+            .await?;
+        ensure!(count < BUDGET / QUERY_COST, "it has too many rows");
+
+        // Only MySQL can tell whether two texts that differ are equal under their collation.
+        let mut doubts = Vec::new();
+        for row in changed.values() {
+            let mut differing =
+                places.iter().zip(key).filter(|(place, json)| row[**place] != **json).peekable();
+            if differing.peek().is_none() {
+                rows.push(row.clone());
+            } else if let Some(terms) = differing
+                .map(|(place, json)| collated_equality(&child.columns[*place], &row[*place], json))
+                .collect::<Option<Vec<_>>>()
+            {
+                spend(self.spent, COLLATION_COST)?;
+                doubts.push((row, format!("IF({}, 1, 0)", terms.join(" AND "))));
+            }
+        }
+        if !doubts.is_empty() {
+            let terms = Vec::from_iter(doubts.iter().map(|(_, term)| &**term)).join(", ");
+            let answers = self.connection.value(&format!("SELECT concat({terms})")).await?;
+            rows.extend(
+                doubts
+                    .iter()
+                    .zip(answers.bytes())
+                    .filter(|(_, answer)| *answer == b'1')
+                    .map(|((row, _), _)| (*row).clone()),
+            );
+        }
+        Ok(rows)
+    }
+}
+
+fn spend(spent: &mut usize, cost: usize) -> Result<()> {
+    *spent += cost;
+    ensure!(*spent <= BUDGET, "it has too many rows");
+    Ok(())
+}
+
+/// As SQL. `None` if values that differ cannot be equal.
+fn collated_equality(column: &Column, one: &str, other: &str) -> Option<String> {
+    let (charset, collation) =
+        column.source.charset.as_ref().zip(column.source.collation.as_ref())?;
+    let (one, other) = (column.parse(one).ok()?, column.parse(other).ok()?);
+    Some(format!("CONVERT({one} USING {charset}) COLLATE {collation} = {other}"))
+}
+
+/// With the places of its foreign key. `None` where InnoDB would do more than copy values.
+fn child_of<'a>(catalog: &'a Catalog, cascade: &Cascade) -> Option<(&'a Table, Vec<usize>)> {
+    let (parent, child) = (catalog.table(&cascade.parent)?, catalog.table(&cascade.child)?);
+    let places: Vec<usize> =
+        cascade.columns.iter().map(|name| child.place(name)).collect::<Option<_>>()?;
+    let is_alike = |(own, other): (&usize, &usize)| {
+        let (own, other) = (&child.columns[*own], &parent.columns[*other]);
+        // An enum refers by its number, and a fixed width brings its padding along.
+        let is_text = own.form == Form::Text && own.source.named.labels.is_none();
+        own.source.definition == other.source.definition
+            || matches!(own.source.kind, Kind::Integer { .. })
+            || (is_text && own.source.data_type == other.source.data_type)
+            || (is_text && cascade.outcome != Outcome::Updated)
+    };
+    let generates =
+        cascade.outcome != Outcome::Deleted && child.columns.iter().any(Column::is_generated);
+    // Which of two keys on one column runs first would then matter.
+    let is_rival = |other: &Cascade| {
+        other.child == cascade.child
+            && (&other.parent, &other.columns) != (&cascade.parent, &cascade.columns)
+            && other.changes_any(&cascade.columns)
+    };
+    let has_rival =
+        cascade.outcome == Outcome::SetNull && catalog.cascades.all.iter().any(is_rival);
+    (places.iter().zip(&cascade.places).all(is_alike) && !generates && !has_rival)
+        .then_some((child, places))
+}

@@ -1,0 +1,108 @@
+use super::{NONE, assert_equal};
+use crate::support::*;
+use fastrand::Rng;
+
+/// `region` and `member` are not served. A team's name is found in either case.
+const SCHEMA: &str = "
+    create table region (id int primary key, about longtext);
+    create table team (name varchar(9) primary key, region int, foreign key (region) references region (id) on delete cascade on update set null);
+    create table member (team varchar(20), number int, primary key (team, number), foreign key (team) references team (name) on delete cascade on update cascade);
+    create table task (id int auto_increment primary key, team varchar(20), number int, parent int, title longtext,
+        foreign key (team, number) references member (team, number) on delete set null on update cascade,
+        foreign key (parent) references task (id) on delete cascade);
+    create table tag (team varchar(9), label int, primary key (team, label), foreign key (team) references team (name) on delete cascade on update cascade)";
+const SERVED: &str = "team task tag";
+
+fn statement(rng: &mut Rng) -> String {
+    let mut team = || format!("'{}'", rng.choice(["a", "A", "b", "B", "é", "e", "f"]).unwrap());
+    let (team, other, number, region) = (team(), team(), rng.u8(..3), rng.u8(..3));
+    match rng.u8(..24) {
+        0..2 => format!("insert ignore into region (id) values ({region})"),
+        2..5 => format!("insert ignore into team values ({team}, {region})"),
+        5..9 => format!("insert ignore into member values ({team}, {number})"),
+        9..12 => format!("insert ignore into tag values ({team}, {number})"),
+        12..16 => format!(
+            "insert ignore into task (team, number, parent) select {team}, {number}, nullif(max(id) * {}, 0) from task",
+            rng.u8(..2)
+        ),
+        16 => {
+            format!("update ignore task set team = {team}, title = uuid() order by id desc limit 1")
+        }
+        17 => format!("update ignore region set id = {number} where id = {region}"),
+        18 | 19 => format!(
+            "set @is_free = {other} = {team} or {other} not in (select name from team); update team set name = {other} where name = {team} and @is_free"
+        ),
+        20 => format!("delete from member where number = {number} and team = {team}"),
+        21 => format!("delete ignore from task where id % 7 = {number}"),
+        22 => format!("delete from team where name = {team}"),
+        _ => format!("delete from region where id = {region}"),
+    }
+}
+
+#[tokio::test]
+async fn others_cascades_arrive_as_changes_also_after_a_break() {
+    let (db, master) = mastered(WITHOUT_GTIDS, SCHEMA, SERVED).await;
+    let mut rng = Rng::with_seed(setting("PGWAKE_TEST_SEED").unwrap_or(1));
+    let (mut live, mut away) = (master.subscriber().await, master.subscriber().await);
+    live.invariant = |live| {
+        let is_team = |name: &Value| {
+            live.rows("team").iter().any(|team| folded(&team["name"]) == folded(name))
+        };
+        assert!(live.rows("tag").iter().all(|tag| is_team(&tag["team"])));
+    };
+    for round in 0..setting("PGWAKE_TEST_CASES").unwrap_or(60) {
+        let statements = Vec::from_iter((0..20).map(|_| statement(&mut rng))).join("; ");
+        let sql = if round % 2 == 0 { statements } else { format!("begin; {statements}; commit") };
+        db.run(&sql).await;
+        assert_eq!(assert_equal(&mut live, &db, SERVED).await, NONE, "{sql}");
+    }
+    // With this in between, it is too far back for the entries in memory.
+    db.run(
+        &["replace into region values (9, repeat('x', 900000)); delete from region where id = 9";
+            20]
+            .join("; "),
+    )
+    .await;
+    away.resume().await;
+    assert_eq!(assert_equal(&mut away, &db, SERVED).await, NONE);
+}
+
+fn folded(name: &Value) -> String {
+    name.as_str().unwrap().to_lowercase().replace('é', "e")
+}
+
+#[tokio::test]
+async fn a_clients_cascades_outlast_a_restart_and_those_not_followed_reload() {
+    let rows = "insert into team (name) values ('a'), ('b'), ('c'); insert into member select name, 1 from team;
+                insert into task (team, number) table member; insert into tag table member";
+    let (db, mut master) =
+        mastered("", &format!("{SCHEMA}; {rows}"), "--writable team,task,tag").await;
+    let (mut ann, mut bob) = (master.subscriber().await, master.member("bob").await);
+    let tag = |team: &str| json!({"team": team, "label": 1});
+    let taken =
+        json!({"type": "UPDATE", "table": "team", "prior": {"name": "a"}, "post": {"name": "B"}});
+    assert_eq!(bob.write(&[taken]).await["sqlstate"], "23505");
+    bob.accepted(&[
+        json!({"type": "UPDATE", "table": "team", "prior": {"name": "a"}, "post": {"name": "z"}}),
+        json!({"type": "UPDATE", "table": "tag", "prior": tag("z"), "post": {"label": 2}}),
+        delete("team", &json!({"name": "b"})),
+        delete("tag", &tag("b")),
+    ])
+    .await;
+    master.start().await;
+    ann.resume().await;
+    assert_eq!(assert_equal(&mut ann, &db, SERVED).await, NONE);
+    assert_eq!(ann.rows("tag"), in_order([tag("c"), json!({"team": "z", "label": 2})]));
+
+    let reloaded: &[&str] =
+        if db.logs_cascades().await { &NONE } else { &["tag schema", "task schema"] };
+    master.kill().await;
+    db.run("delete from team where name = 'c'").await;
+    master.start().await;
+    ann.resume().await;
+    assert_eq!(assert_equal(&mut ann, &db, SERVED).await, reloaded);
+
+    db.run("insert into task (team, number, title) values ('z', 1, repeat('x', 9 << 20))").await;
+    db.run("delete from team").await;
+    assert_eq!(assert_equal(&mut ann, &db, SERVED).await, reloaded);
+}
