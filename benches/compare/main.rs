@@ -16,6 +16,7 @@ mod database;
 mod growth;
 mod latency;
 mod memory;
+mod mysql_master;
 mod process;
 mod pull;
 mod queried;
@@ -54,7 +55,7 @@ fn refuse(message: String) -> ! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 24] = [
+    let parts: [(&str, LocalBoxFuture<'_, Vec<Row>>); 25] = [
         ("drain", backlog::drain().boxed_local()),
         ("fanout", backlog::fan_out().boxed_local()),
         ("latency", latency::run().boxed_local()),
@@ -78,6 +79,7 @@ async fn main() {
         ),
         ("jetstream", shared::run().boxed_local()),
         ("sqlite", sqlite::run().boxed_local()),
+        ("mysql", mysql_master::run().boxed_local()),
         ("clickhouse", clickhouse::run().boxed_local()),
         ("pull", pull::run().boxed_local()),
         ("bridge", bridge::run().boxed_local()),

@@ -8,7 +8,7 @@ use crate::{rounds, support::*};
 use std::process::Command;
 use std::time::Instant;
 
-const LARGE: usize = 1_000_000;
+pub const LARGE: usize = 1_000_000;
 
 pub async fn run() -> Vec<Row> {
     build_the_connector();
@@ -63,7 +63,7 @@ pub async fn run() -> Vec<Row> {
 }
 
 /// The device's rows, in the order that they came, into the same definition.
-fn import(device: &Device, table: &str) -> f64 {
+pub fn import(device: &Device, table: &str) -> f64 {
     let [csv, file] = ["rows.csv", "imported.db"].map(|name| device.path.with_file_name(name));
     let shell = |file: &std::path::Path, commands: &[&str]| {
         output(Command::new("sqlite3").arg(file).args(commands))

@@ -8,7 +8,7 @@ import type { Postgres } from "./postgres.ts";
 import { ENVIRONMENT, PGWAKE } from "./programs.ts";
 import { Wire } from "./wire.ts";
 
-const SECRET = "a secret for tests, of more than 32 bytes";
+export const SECRET = "a secret for tests, of more than 32 bytes";
 
 /** `task` has a uuid key, and `todo` one that Postgres makes. A `note` is seen by its team. */
 const SCHEMA = `

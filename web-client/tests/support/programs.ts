@@ -7,6 +7,8 @@ const output = (command: string) => execFileSync("sh", ["-c", command]).toString
 
 export const PACKAGE = fileURLToPath(new URL("../..", import.meta.url));
 export const PGWAKE = process.env.PGWAKE_BIN ?? `${PACKAGE}../target/debug/pgwake`;
+export const CONNECT = `${PGWAKE}-connect`;
+export const MYSQL_BIN = process.env.MYSQL_BIN ?? output("dirname $(command -v mysqld || echo .)");
 export const PG_BIN = process.env.PG_BIN ?? output("pg_config --bindir");
 
 /** Without what would point pgwake at the developer's own database. */
