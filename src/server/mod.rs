@@ -190,7 +190,6 @@ impl Shared {
     }
 }
 
-/// Without TLS.
 /// Serves until `stop`, then drains. Calls `on_ready` once the stream is followed.
 pub async fn run(
     config: Config,

@@ -238,8 +238,8 @@ impl<'a, S: Source> Scheduler<'a, S> {
         }
         let start = self.start(&targets, &now).await.context("cannot use --start-from")?;
         let cascades = self.copier.source.cascades().await?;
-        let cascades =
-            cascades.reaching(|name| targets.iter().any(|target| target.name == *name))?;
+        let cascades = cascades.reaching(|name| targets.iter().any(|target| target.name == *name));
+        cascades.require_visible()?;
 
         state::create(server).await?;
         lease.take().await?;

@@ -13,6 +13,7 @@ use pgwake_protocol::{Code, ForeignKey, ProtocolError, TableName};
 use pgwake_serving::digest::short_digest_of;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::time::Instant;
 
 pub struct Catalog {
     /// Its tables are all those of this database whose changes matter.
@@ -25,6 +26,8 @@ pub struct Catalog {
     pub storage: Storage,
     /// Of all this.
     pub digest: u64,
+    /// When it was first read so.
+    pub since: Instant,
 }
 
 /// For each table of the database: its engine, when it was made, and whether its counter has passed the
@@ -57,11 +60,22 @@ impl Catalog {
         let [served, writable] = [&named.all, &named.writable]
             .map(|names| BTreeSet::from_iter(names.iter().map(spelled)));
         let (references, cascades) = foreign_keys::read(connection).await?;
-        let cascades = cascades.reaching(|table| served.contains(table))?;
+        let cascades = cascades.reaching(|table| served.contains(table));
         let parents = cascades.all.iter().map(|cascade| &cascade.parent);
         scope.tables = Vec::from_iter(BTreeSet::from_iter(served.iter().chain(parents).cloned()));
         let storage = storage(connection, &scope.tables).await?;
         columns.retain(|name, _| scope.tables.contains(name) && storage.contains_key(name));
+        // Grants on some columns hide the others.
+        columns.retain(|name, columns| {
+            let mut keys = cascades
+                .all
+                .iter()
+                .filter(|cascade| cascade.parent == *name)
+                .flat_map(|cascade| cascade.places.iter().zip(&cascade.parent_columns));
+            keys.all(|(place, name)| {
+                columns.get(*place).is_some_and(|column| column.named.name == *name)
+            })
+        });
         learn_labels(connection, &mut columns).await?;
 
         let mut tables = BTreeMap::new();
@@ -90,12 +104,10 @@ impl Catalog {
             tables.iter().map(|(name, table)| (name.clone(), definition(table, &storage))),
         );
         for (name, table) in &mut tables {
-            let reaching = cascades
-                .all
-                .iter()
-                .filter(|cascade| reach(&cascades.all, [*cascade]).contains(name));
-            let parents =
-                Vec::from_iter(reaching.map(|cascade| (cascade, definitions.get(&cascade.parent))));
+            let reaching = cascades.clone().reaching(|table| table == name).all;
+            let parents = Vec::from_iter(
+                reaching.iter().map(|cascade| (cascade, definitions.get(&cascade.parent))),
+            );
             table.fingerprint = short_digest_of(&(definitions[name], parents));
         }
         let tables =
@@ -107,9 +119,9 @@ impl Catalog {
         let digest = short_digest_of(&(Vec::from_iter(details), &storage, cascades.are_logged));
         let served = served
             .iter()
-            .map(|name| (public_name(name), servable(name, &tables, &storage)))
+            .map(|name| (public_name(name), servable(name, &tables, &storage, &cascades)))
             .collect();
-        Ok(Catalog { scope, cascades, tables, served, storage, digest })
+        Ok(Catalog { scope, cascades, tables, served, storage, digest, since: Instant::now() })
     }
 
     /// By its name in MySQL. It has a key.
@@ -189,6 +201,7 @@ fn servable(
     name: &str,
     tables: &BTreeMap<String, Rc<Table>>,
     storage: &Storage,
+    cascades: &Cascades,
 ) -> Result<Rc<Table>, ProtocolError> {
     let Some(table) = tables.get(name) else {
         let message = format!(
@@ -196,6 +209,8 @@ fn servable(
         );
         return Err(Code::Forbidden.because(message));
     };
+    let visible = cascades.clone().reaching(|table| table == name).require_visible();
+    visible.map_err(|error| Code::Unsupported.because(error.to_string()))?;
     let fault = if table.key.is_empty() {
         format!(
             "has no primary key: ALTER TABLE {} ADD row_id bigint AUTO_INCREMENT PRIMARY KEY INVISIBLE",

@@ -1,6 +1,7 @@
 //! The connections to one run of one MySQL server, and its catalog.
 
 use super::catalog::{self, Catalog};
+use super::coalesced::Coalesced;
 use super::options::Tables;
 use super::position::{self, file_and_offset, stem_and_number};
 use crate::mysql::connection::{Address, Connection, quoted};
@@ -8,7 +9,7 @@ use crate::retry::interrupted;
 use anyhow::{Context, Result, ensure};
 use mysql_async::{BinlogStream, Row};
 use pgwake_protocol::Lsn;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::time::Duration;
@@ -34,8 +35,12 @@ pub struct Database {
     control: Mutex<Connection>,
     idle: RefCell<Vec<Connection>>,
     catalog: RefCell<Rc<Catalog>>,
-    /// So that an older reading never replaces a newer one.
-    refreshing: Mutex<()>,
+    /// How many statements the binlog has had that may have changed the catalog.
+    pub statements: Cell<u64>,
+    ends: Coalesced<Lsn>,
+    commits: Coalesced<u64>,
+    checks: Coalesced<()>,
+    readings: Coalesced<()>,
 }
 
 /// A connection that is killed unless it is released. The driver would go on reading its rows.
@@ -77,7 +82,11 @@ impl Database {
             tables,
             control: control.into(),
             idle: RefCell::default(),
-            refreshing: Mutex::default(),
+            statements: Cell::new(0),
+            ends: Coalesced::default(),
+            commits: Coalesced::default(),
+            checks: Coalesced::default(),
+            readings: Coalesced::default(),
         };
         Ok((database.into(), position::lsn(number, offset)))
     }
@@ -94,12 +103,12 @@ impl Database {
     }
 
     pub async fn binlog_end(self: &Rc<Self>) -> Result<Lsn> {
-        self.ask(binlog_end).await
+        self.ends.get(self.ask(binlog_end)).await
     }
 
     /// No fewer than the transactions that are in the binlog and that queries do not see yet.
     pub async fn committing(self: &Rc<Self>) -> Result<u64> {
-        self.ask(async |connection| {
+        let asking = self.ask(async |connection| {
             let sql = "SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'";
             let (_, anonymous) = connection
                 .rows::<(String, u64)>(sql)
@@ -108,8 +117,8 @@ impl Database {
                 .context("MySQL gave no answer")?;
             let owned = connection.value("SELECT @@GLOBAL.gtid_owned").await?;
             Ok(anonymous + owned.matches('#').count() as u64)
-        })
-        .await
+        });
+        self.commits.get(asking).await
     }
 
     pub async fn binlog(&self, start: Lsn, ends: bool) -> Result<BinlogStream> {
@@ -136,31 +145,41 @@ impl Database {
         self.catalog.borrow().clone()
     }
 
-    /// First waits for the end of a statement that the binlog has of these tables.
-    pub async fn read_catalog(self: &Rc<Self>, altered: &[&String]) -> Result<()> {
-        let (_turn, mut lease) = (self.refreshing.lock().await, self.lease().await?);
-        for table in altered {
+    /// Waits a little for a statement on these tables that is in the binlog and is yet to commit.
+    pub async fn await_locks(self: &Rc<Self>, tables: &[String]) -> Result<()> {
+        let mut lease = self.lease().await?;
+        for table in tables {
             // It may have been dropped.
             let _ = lease.run(&format!("SELECT {BRIEFLY} 1 FROM {} LIMIT 0", quoted(table))).await;
         }
-        let catalog = Catalog::read(&mut lease, &self.tables).await?;
         lease.release();
-        if catalog.digest != self.catalog().digest {
-            self.catalog.replace(catalog.into());
-        }
         Ok(())
+    }
+
+    pub async fn read_catalog(self: &Rc<Self>) -> Result<()> {
+        let reading = async {
+            let mut lease = self.lease().await?;
+            let catalog = Catalog::read(&mut lease, &self.tables).await?;
+            lease.release();
+            if catalog.digest != self.catalog().digest {
+                self.catalog.replace(catalog.into());
+            }
+            Ok(())
+        };
+        self.readings.get(reading).await
     }
 
     /// Reads it if a table has been made anew.
     pub async fn check_catalog(self: &Rc<Self>) -> Result<()> {
-        let known = self.catalog();
-        let tables = known.scope.tables.clone();
-        match self.ask(async move |connection| catalog::storage(connection, &tables).await).await?
-            == known.storage
-        {
-            true => Ok(()),
-            false => self.read_catalog(&[]).await,
-        }
+        let checking = async {
+            let known = self.catalog();
+            let tables = known.scope.tables.clone();
+            let storage = self
+                .ask(async move |connection| catalog::storage(connection, &tables).await)
+                .await?;
+            if storage == known.storage { Ok(()) } else { self.read_catalog().await }
+        };
+        self.checks.get(checking).await
     }
 }
 

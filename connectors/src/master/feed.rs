@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use pgwake_protocol::{Code, Lsn};
 use pgwake_serving::turns::{Turn, Turns, User};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -34,6 +34,8 @@ pub struct Feed {
     found: Rc<RefCell<Found>>,
     recent: watch::Sender<Recent>,
     own_readers: Turns,
+    /// How many of the binlog's statements the catalog is known to have.
+    settled_statements: Cell<u64>,
 }
 
 struct Recent {
@@ -87,6 +89,7 @@ impl Feed {
             found,
             recent: watch::Sender::new(recent),
             own_readers: Turns::new(MAX_OWN_READERS),
+            settled_statements: Cell::new(0),
         });
         let reading = async {
             loop {
@@ -99,6 +102,8 @@ impl Feed {
             on_ready(feed.clone());
             loop {
                 sleep(SNAPSHOT_INTERVAL).await;
+                // It is tried again, and each SUBSCRIBE insists.
+                let _ = feed.settle_catalog().await;
                 feed.renew(&next).await;
             }
         };
@@ -120,6 +125,25 @@ impl Feed {
             );
             self.database.check_catalog().await?;
         }
+    }
+
+    /// Any statement may have brought a cascade, and the reader cannot wait for one's commit.
+    async fn settle_catalog(&self) -> Result<()> {
+        let statements = self.database.statements.get();
+        if statements > self.settled_statements.get() {
+            self.committed().await?;
+            self.database.read_catalog().await?;
+            self.settled_statements.update(|settled| settled.max(statements));
+        }
+        Ok(())
+    }
+
+    /// Like [`Feed::present`], and the catalog is then no older.
+    pub async fn present_with_catalog(&self) -> Result<Position> {
+        self.database.check_catalog().await?;
+        self.present().await?;
+        self.settle_catalog().await?;
+        Ok(self.head())
     }
 
     /// A failure only costs reloads.

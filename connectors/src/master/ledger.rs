@@ -61,11 +61,21 @@ pub async fn claim(
         outcome => return outcome.map(|()| Claim::New),
     }
     connection.run("ROLLBACK").await?;
+    look_up(connection, id, digest).await?.context("a write has just been deleted from the ledger")
+}
+
+pub async fn look_up(
+    connection: &mut Connection,
+    id: TxnId,
+    digest: &str,
+) -> Result<Option<Claim>> {
     let sql = format!("SELECT digest = x'{digest}', outcome FROM {TABLE} WHERE {}", is_row(id));
     let row = connection.rows::<(bool, Option<Vec<u8>>)>(&sql).await?.pop();
-    Ok(match row.context("a write has just been deleted from the ledger")? {
-        (true, outcome) => Claim::Known(serde_json::from_slice(&outcome.unwrap_or_default())?),
-        (false, _) => Claim::Taken,
+    Ok(match row {
+        Some((true, outcome)) => {
+            Some(Claim::Known(serde_json::from_slice(&outcome.unwrap_or_default())?))
+        }
+        other => other.map(|_| Claim::Taken),
     })
 }
 

@@ -86,7 +86,10 @@ impl Column {
             "time" => without_trailing_zeros(&text).into(),
             "set" => {
                 let mut labels = Vec::from_iter(text.split(','));
-                labels.sort_unstable();
+                let all = self.source.named.labels.as_deref().unwrap_or_default();
+                labels.sort_by_cached_key(|label| {
+                    all.iter().position(|own| own.as_deref() == Some(label))
+                });
                 labels.join(",")
             }
             _ => text,

@@ -10,6 +10,7 @@
 mod cascade;
 mod catalog;
 mod checks;
+mod coalesced;
 mod column;
 mod database;
 mod entry;

@@ -219,7 +219,8 @@ impl Reader {
             }
         }
         if let Some(suspects) = open.suspects.filter(|_| self.snapshots.is_some()) {
-            self.database.read_catalog(&Vec::from_iter(&suspects)).await?;
+            self.database.await_locks(&suspects).await?;
+            self.database.read_catalog().await?;
         }
         Ok((open.entry, offset))
     }
@@ -264,6 +265,14 @@ impl Reader {
                 let named = Vec::from_iter(
                     catalog.scope.tables.iter().filter(|name| is_named(name)).cloned(),
                 );
+                // One of another database is `DATABASE.TABLE`, and has no effects.
+                let is_foreign = |name: &&String| {
+                    name.rsplit_once('.').is_some_and(|(_, table)| is_named(&table.into()))
+                };
+                self.doubt(&mut open.entry, catalog.scope.tables.iter().filter(is_foreign));
+                self.database
+                    .statements
+                    .update(|count| count + u64::from(self.snapshots.is_some()));
                 open.suspects = (!named.is_empty() || !effects.is_empty()).then_some(named);
             } else if catalog.scope.is_same(&query.schema(), &catalog.scope.database)
                 || is_named(&catalog.scope.database)

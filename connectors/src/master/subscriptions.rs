@@ -120,8 +120,7 @@ impl<'a> Subscriptions<'a> {
             Code::Invalid.because("only the first SUBSCRIBE may have `from`")
         );
         (self.user, self.as_patches) = (user, request.patches == Some(true));
-        self.feed.database.check_catalog().await?;
-        let (present, mut located) = (self.feed.present().await?, HashMap::new());
+        let (present, mut located) = (self.feed.present_with_catalog().await?, HashMap::new());
         let with_rows = request.snapshot != Some(false);
         for (id, subset) in self.keep_only_wanted(&mut request)? {
             let earlier = self.subsets.remove(&id);
@@ -282,7 +281,7 @@ impl<'a> Subscriptions<'a> {
                     Err(error) => error,
                 },
             };
-            database.read_catalog(&[]).await?;
+            database.read_catalog().await?;
             if Rc::ptr_eq(&catalog, &database.catalog()) {
                 if retry_after(&error).is_some() || error.is::<std::io::Error>() {
                     return Err(error);

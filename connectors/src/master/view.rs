@@ -9,13 +9,14 @@ use pgwake_protocol::{
 };
 use pgwake_serving::digest::short_digest_of;
 use serde_json::json;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 /// A subset as the client has asked for it.
 #[derive(Clone, PartialEq)]
 pub struct Asked {
     table: TableName,
-    columns: Option<Vec<String>>,
+    columns: Option<BTreeSet<String>>,
     pub with_rows: bool,
 }
 
@@ -54,7 +55,7 @@ impl Asked {
             Some((field, _)) => Err(Code::Unsupported.because(format!(
                 "a MySQL master has no `{field}`; it serves whole tables, or some of their `columns`"
             ))),
-            None => Ok(Asked { table: subset.table.clone(), columns: subset.columns.clone(), with_rows }),
+            None => Ok(Asked { table: subset.table.clone(), columns: subset.columns.clone().map(BTreeSet::from_iter), with_rows }),
         }
     }
 }

@@ -34,16 +34,20 @@ pub struct Cascades {
 
 impl Cascades {
     /// Only those that can change a copied table.
-    pub fn reaching(self, is_copied: impl Fn(&String) -> bool) -> Result<Cascades> {
+    pub fn reaching(self, is_copied: impl Fn(&String) -> bool) -> Cascades {
         let matters = |cascade: &&Cascade| reach(&self.all, [*cascade]).into_iter().any(&is_copied);
-        let all = Vec::from_iter(self.all.iter().filter(matters).cloned());
-        for Cascade { parent, places, child, .. } in &all {
+        Cascades { all: self.all.iter().filter(matters).cloned().collect(), ..self }
+    }
+
+    /// What cascades to a hidden parent is hidden too.
+    pub fn require_visible(&self) -> Result<()> {
+        for Cascade { parent, places, child, .. } in &self.all {
             ensure!(
                 self.are_logged || !places.is_empty(),
                 "changes to table \"{parent}\" cascade to \"{child}\", and this user cannot see its columns; GRANT REFERENCES ON {parent} to it, which shows no rows"
             );
         }
-        Ok(Cascades { all, ..self })
+        Ok(())
     }
 }
 

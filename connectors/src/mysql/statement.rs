@@ -290,8 +290,10 @@ impl Scope {
             tables
         };
         let mut words = Words(&tokens);
-        let (verb, is_table) =
-            (words.name().unwrap_or_default().to_uppercase(), words.take(&["TABLE", "TABLES"]));
+        let verb = words.name().unwrap_or_default().to_uppercase();
+        // Elsewhere `tables` is a name.
+        let is_table = words.take(&["TABLE"])
+            || (["DROP", "RENAME"].contains(&&*verb) && words.take(&["TABLES"]));
         let is_database = !is_table && words.take(&["DATABASE", "SCHEMA"]);
         words.skip(&[
             "IF",

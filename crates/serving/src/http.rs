@@ -41,6 +41,7 @@ pub struct Timeouts {
     pub stall: Duration,
 }
 
+/// Without TLS.
 pub async fn bind(flag: &str, address: &str) -> Result<Listener> {
     let listen = async {
         let listener = TcpListener::bind(address).await?;

@@ -106,3 +106,36 @@ async fn a_clients_cascades_outlast_a_restart_and_those_not_followed_reload() {
     db.run("delete from team").await;
     assert_eq!(assert_equal(&mut ann, &db, SERVED).await, reloaded);
 }
+
+#[tokio::test]
+async fn a_cascade_from_a_table_that_comes_moves_or_is_half_hidden_is_not_missed() {
+    let schema = "
+        create database other; create table other.account (id int primary key); grant references on other.* to reader;
+        create table other.hidden (id int primary key); create table top (id int primary key);
+        create table middle (secret int, id int primary key, top int, foreign key (top) references top (id) on delete cascade);
+        create table leaf (id int primary key, middle int, account int, foreign key (middle) references middle (id) on delete cascade,
+            foreign key (account) references other.account (id) on delete cascade);
+        create table tables (id int primary key);
+        insert into other.account values (1), (2), (3), (4), (5); insert into top table other.account;
+        insert into middle select 0, id, id from top; insert into leaf select id, id, id from top; insert into tables values (1);
+        revoke all on shop.* from reader; grant select (id, top) on middle to reader;
+        grant select on top to reader; grant select on leaf to reader; grant select on tables to reader";
+    let (db, master) = mastered("", schema, "leaf tables").await;
+    let mut ann = master.subscriber().await;
+    for statements in [
+        "delete from top where id = 1; truncate tables",
+        "use other; alter table account add first int first; delete from account where id = 2",
+        "use other; rename table account to person; delete from person where id = 3",
+        "set foreign_key_checks = 0; drop table top",
+        "create table top (id int primary key); insert into top values (4), (5); delete from top where id = 4",
+    ] {
+        db.run(statements).await;
+        assert_equal(&mut ann, &db, "leaf tables").await;
+    }
+    assert_eq!(ann.rows("leaf").len(), 1);
+    if !db.logs_cascades().await {
+        db.run("revoke references on other.* from reader").await;
+        ann.subscribe(json!({})).await;
+        assert_eq!(ann.errors(), json!({"leaf": "unsupported"}));
+    }
+}

@@ -123,3 +123,28 @@ async fn changes_are_checked_by_their_values_and_refused_with_their_cause() {
     db.run("set global read_only = off").await;
     assert_eq!(master.member("ann").await.write_as(write).await["type"], "TXN_ACCEPTED");
 }
+
+#[tokio::test]
+async fn a_write_gets_no_wrong_key_and_no_outcome_during_a_migration() {
+    let schema = "create table note (id int auto_increment primary key); create table moved like note; insert into moved values (1);
+                  create trigger move before insert on moved for each row set new.id = 500;
+                  create table flags (id set('z', 'a') primary key, n int); insert into flags values ('z,a', 1)";
+    let (db, mut master) = mastered("", schema, "--writable note,moved,flags").await;
+    let mut ann = master.member("ann").await;
+    assert_eq!(
+        ann.write(&[insert("note", json!({})), insert("moved", json!({}))]).await["code"],
+        "constraint"
+    );
+
+    db.run("alter table flags drop primary key").await;
+    master.subscriber().await;
+    let write = json!({"id": new_id(), "changes": [update("flags", &json!({"id": "z,a", "n": 1}), json!({"n": 2}))]});
+    ann.send("TXN", write.clone()).await;
+    assert_eq!(ann.farewell().await["code"], "unavailable");
+    db.run("alter table flags add primary key (id)").await;
+    assert_eq!(master.subscriber().await.write_as(write.clone()).await["type"], "TXN_ACCEPTED");
+
+    master.arguments = vec!["flags".into()];
+    master.start().await;
+    assert_eq!(master.member("ann").await.write_as(write).await["type"], "TXN_ACCEPTED");
+}

@@ -122,7 +122,7 @@ impl Applier<'_> {
         );
         let values = Vec::from_iter(step.assignments.values().map(String::as_str));
         let sql = format!(
-            "INSERT INTO {} ({}) VALUES ({})",
+            "DO last_insert_id(0); INSERT INTO {} ({}) VALUES ({})",
             quoted(&table.name),
             names.join(", "),
             values.join(", ")

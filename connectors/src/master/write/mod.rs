@@ -10,7 +10,7 @@ use super::ledger::{self, Claim, DUPLICATE_KEY, Outcome};
 use super::literal::Literal;
 use crate::mysql::connection::{Connection, Refusal};
 use crate::retry::{interrupted, retry_after};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use apply::Applier;
 use pgwake_client::backoff;
 use pgwake_protocol::{Accepted, Code, Lsn, ProtocolError, Rejected, Response, TxnId, Write, Xid};
@@ -26,6 +26,9 @@ use tokio::time::{Instant, sleep, timeout};
 /// Each takes a connection to MySQL.
 const MAX_WRITERS: usize = 16;
 const MAX_CHANGES: usize = 10_000;
+const FEW_CHANGES: usize = 100;
+/// For so long, a write waits for a table that is gone or has no key.
+const MIGRATION_TIME: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// For so long, a write is run again after a deadlock or the like.
 const RETRY_TIME: Duration = Duration::from_secs(5);
@@ -64,36 +67,25 @@ impl Writers {
         author: &Author,
         write: &Write,
     ) -> Result<(Response, Lsn)> {
-        let refusal = if !self.has_ledger {
-            Code::Forbidden.because("no table is named with --writable")
-        } else if write.id.is_derived() {
-            Code::Invalid.because("a write's id must be a random UUID")
-        } else {
-            return self.submit_to_ledger(feed, author, write).await;
-        };
-        Ok((Response::TxnRejected(Rejected::new(write.id, None, refusal)), Lsn(0)))
-    }
-
-    async fn submit_to_ledger(
-        &self,
-        feed: &Feed,
-        author: &Author,
-        write: &Write,
-    ) -> Result<(Response, Lsn)> {
+        if write.id.is_derived() {
+            let refusal = Code::Invalid.because("a write's id must be a random UUID");
+            return Ok((Response::TxnRejected(Rejected::new(write.id, None, refusal)), Lsn(0)));
+        }
         let _turn = turn(&self.turns, author.user()).await?;
         let (digest, began) = (write_digest::of("", &author.0, write), Instant::now());
         let (mut failures, mut has_timed_out) = (0, false);
         loop {
-            let attempt = attempt(feed, author, write, &digest, has_timed_out);
+            let attempt = attempt(feed, author, (write, &digest), self.has_ledger, has_timed_out);
             match timeout(TIMEOUT, attempt).await {
                 Ok(Err(error)) if retry_after(&error).is_some() && began.elapsed() < RETRY_TIME => {
                     failures += 1
                 }
                 Ok(outcome) => return outcome,
-                Err(_) => ensure!(
-                    !std::mem::replace(&mut has_timed_out, true),
-                    interrupted("MySQL is silent")
-                ),
+                // A small one has been waiting for locks.
+                Err(_) if has_timed_out || write.each_change(FEW_CHANGES).is_ok() => {
+                    return Err(interrupted("a write has waited too long"));
+                }
+                Err(_) => has_timed_out = true,
             }
             sleep(backoff(Duration::from_millis(2), failures.max(1), RETRY_TIME / 10)).await;
         }
@@ -104,14 +96,25 @@ impl Writers {
 async fn attempt(
     feed: &Feed,
     author: &Author,
-    write: &Write,
-    digest: &str,
+    (write, digest): (&Write, &str),
+    has_ledger: bool,
     has_timed_out: bool,
 ) -> Result<(Response, Lsn)> {
     let (id, catalog, mut lease) =
         (write.id, feed.database.catalog(), feed.database.lease().await?);
     let rejection = |refusal| Outcome::Rejected(Rejected::new(id, None, refusal).into());
-    let outcome = match ledger::claim(&mut lease, id, digest, &author.name()).await? {
+    let claim = match has_ledger {
+        true => ledger::claim(&mut lease, id, digest, &author.name()).await?,
+        // An earlier start may have had one.
+        false => {
+            (ledger::look_up(&mut lease, id, digest).await.ok().flatten()).unwrap_or_else(|| {
+                Claim::Known(rejection(
+                    Code::Forbidden.because("no table is named with --writable"),
+                ))
+            })
+        }
+    };
+    let outcome = match claim {
         Claim::Known(outcome) => outcome,
         Claim::Taken => rejection(
             Code::Invalid.because("this id was used for other changes, or by another user"),
@@ -128,7 +131,7 @@ async fn attempt(
             if let Outcome::Rejected(_) = outcome {
                 ledger::undo(&mut lease).await?;
                 // A rejection is final, so it must not come from an old definition.
-                feed.present().await?;
+                feed.present_with_catalog().await?;
                 ensure!(
                     Rc::ptr_eq(&catalog, &feed.database.catalog()),
                     interrupted("a table was altered")
@@ -165,6 +168,12 @@ async fn run(connection: &mut Connection, catalog: &Catalog, write: &Write) -> R
     for (place, change) in changes.iter().enumerate() {
         match Step::of(catalog, change) {
             Ok(step) => steps.push(step),
+            Err(refusal)
+                if catalog.served.get(&change.table).is_some_and(Result::is_err)
+                    && catalog.since.elapsed() < MIGRATION_TIME =>
+            {
+                bail!(Code::Unavailable.because(refusal.message))
+            }
             Err(refusal) => {
                 return Ok(Outcome::Rejected(Rejected::new(id, Some(place), refusal).into()));
             }

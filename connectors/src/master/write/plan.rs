@@ -233,7 +233,7 @@ impl<'a> Step<'a> {
                 (&self.table.columns[*place], quoted(&self.table.columns[*place].name));
             match self.key.get(place) {
                 Some(value) => Ok(self.table.equals(*place, value)),
-                _ if column.is_counted() => Ok(format!("{name} = last_insert_id()")),
+                _ if column.is_counted() => Ok(format!("{name} = nullif(last_insert_id(), 0)")),
                 _ if column.has_a_constant_default() => Ok(format!("{name} = DEFAULT({name})")),
                 _ => Err(invalid(format!(
                     "the row needs a value for \"{}\", since MySQL tells only an AUTO_INCREMENT key",
