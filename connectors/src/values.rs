@@ -4,6 +4,9 @@ use anyhow::Result;
 use std::borrow::Cow;
 use std::rc::Rc;
 
+/// The name under which a MySQL master serves the type, as a domain over `numeric`.
+pub const UNSIGNED_BIGINT: &str = "bigint unsigned";
+
 #[derive(Clone, PartialEq)]
 pub enum Kind {
     Boolean,

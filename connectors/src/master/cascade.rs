@@ -7,6 +7,7 @@ use super::catalog::Catalog;
 use super::column::{Column, Form};
 use super::database::BRIEFLY;
 use super::entry::Change;
+use super::overlay::Overlay;
 use super::table::{Row, Table, bytes_of};
 use crate::mysql::cascade::{Cascade, Outcome};
 use crate::mysql::connection::Connection;
@@ -14,12 +15,10 @@ use crate::values::Kind;
 use anyhow::{Context, Result, ensure};
 use pgwake_serving::digest::short_digest_of;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashMap, HashSet};
 
-/// What the search may take for one transaction, in bytes of rows. Other work counts as bytes too.
+/// What the search may take for one transaction, in bytes of rows. A query counts as bytes too.
 const BUDGET: usize = 8 << 20;
 const QUERY_COST: usize = 800;
-const COLLATION_COST: usize = 100;
 
 /// A change, and the changes that it has caused. The ledger carries it through the binlog, so it is a
 /// stored format.
@@ -29,20 +28,6 @@ pub struct Cascaded {
     definitions: u64,
     cause: Change,
     pub changes: Vec<Change>,
-}
-
-/// The changes that a connection's snapshot may lack.
-#[derive(Default)]
-pub struct Overlay {
-    tables: HashMap<String, Changed>,
-    pub bytes: usize,
-}
-
-#[derive(Default)]
-struct Changed {
-    keys: HashSet<Vec<String>>,
-    /// Those of them that have a row.
-    rows: BTreeMap<Vec<String>, Row>,
 }
 
 pub struct Search<'a> {
@@ -87,25 +72,6 @@ impl Cascaded {
     pub fn bytes(&self) -> usize {
         size_of::<Cascaded>()
             + self.changes.iter().chain([&self.cause]).map(Change::bytes).sum::<usize>()
-    }
-}
-
-impl Overlay {
-    /// A change that it has already, or that the snapshot has, does no harm.
-    pub fn apply(&mut self, catalog: &Catalog, change: &Change) {
-        let is_child = catalog.cascades.all.iter().any(|cascade| cascade.child == change.table);
-        let Some(table) = catalog.table(&change.table).filter(|_| is_child) else { return };
-        let Changed { keys, rows } = self.tables.entry(change.table.clone()).or_default();
-        for row in change.prior.iter().chain(&change.post) {
-            let key = table.key_of(row);
-            self.bytes -= rows.remove(&key).map_or(0, |row| bytes_of(&row));
-            let bytes = bytes_of(&key);
-            self.bytes += if keys.insert(key) { bytes } else { 0 };
-        }
-        if let Some(post) = &change.post {
-            self.bytes += bytes_of(post);
-            rows.insert(table.key_of(post), post.clone());
-        }
     }
 }
 
@@ -156,9 +122,7 @@ impl Search<'_> {
         places: &[usize],
         key: &[String],
     ) -> Result<Vec<Row>> {
-        let Changed { keys, rows: changed } =
-            self.overlay.tables.entry(child.name.clone()).or_default();
-        spend(self.spent, QUERY_COST + changed.len())?;
+        spend(self.spent, QUERY_COST)?;
         let condition = child.matching(places, key)?;
         let sql = child.select_all(
             BRIEFLY,
@@ -169,39 +133,13 @@ impl Search<'_> {
             .each_row(&sql, async |cells| {
                 let row = child.row(cells, &child.readings)?;
                 spend(&mut bytes, bytes_of(&row))?;
-                rows.extend((!keys.contains(&child.key_of(&row))).then_some(row));
+                rows.extend((!self.overlay.has(child, &row)).then_some(row));
                 count += 1;
                 Ok(())
             })
             .await?;
         ensure!(count < BUDGET / QUERY_COST, "it has too many rows");
-
-        // Only MySQL can tell whether two texts that differ are equal under their collation.
-        let mut doubts = Vec::new();
-        for row in changed.values() {
-            let mut differing =
-                places.iter().zip(key).filter(|(place, json)| row[**place] != **json).peekable();
-            if differing.peek().is_none() {
-                rows.push(row.clone());
-            } else if let Some(terms) = differing
-                .map(|(place, json)| collated_equality(&child.columns[*place], &row[*place], json))
-                .collect::<Option<Vec<_>>>()
-            {
-                spend(self.spent, COLLATION_COST)?;
-                doubts.push((row, format!("IF({}, 1, 0)", terms.join(" AND "))));
-            }
-        }
-        if !doubts.is_empty() {
-            let terms = Vec::from_iter(doubts.iter().map(|(_, term)| &**term)).join(", ");
-            let answers = self.connection.value(&format!("SELECT concat({terms})")).await?;
-            rows.extend(
-                doubts
-                    .iter()
-                    .zip(answers.bytes())
-                    .filter(|(_, answer)| *answer == b'1')
-                    .map(|((row, _), _)| (*row).clone()),
-            );
-        }
+        rows.extend(self.overlay.rows_with(self.connection, child, places, key).await?);
         Ok(rows)
     }
 }
@@ -210,14 +148,6 @@ fn spend(spent: &mut usize, cost: usize) -> Result<()> {
     *spent += cost;
     ensure!(*spent <= BUDGET, "it has too many rows");
     Ok(())
-}
-
-/// As SQL. `None` if values that differ cannot be equal.
-fn collated_equality(column: &Column, one: &str, other: &str) -> Option<String> {
-    let (charset, collation) =
-        column.source.charset.as_ref().zip(column.source.collation.as_ref())?;
-    let (one, other) = (column.parse(one).ok()?, column.parse(other).ok()?);
-    Some(format!("CONVERT({one} USING {charset}) COLLATE {collation} = {other}"))
 }
 
 /// With the places of its foreign key. `None` where InnoDB would do more than copy values.

@@ -5,10 +5,11 @@ use super::database::binlog_status;
 use super::ledger;
 use super::options::Tables;
 use super::table::public_name;
+use crate::mysql::cascade::reach;
 use crate::mysql::connection::{Connection, Refusal, Setting, quoted};
 use anyhow::{Result, ensure};
+use std::collections::BTreeSet;
 
-const LEDGERS_COMMENT: &str = "SELECT table_comment FROM information_schema.tables WHERE table_schema = database() AND table_name = 'pgwake_writes'";
 const SETTINGS: [Setting; 2] = [
     ("binlog_order_commits", "ON", "SET PERSIST binlog_order_commits = ON"),
     ("log_slave_updates", "ON", "start mysqld with --log-replica-updates=ON"),
@@ -83,6 +84,19 @@ impl Checks<'_> {
 
     async fn tables(&mut self, tables: &Tables) -> Result<()> {
         let catalog = Catalog::read(self.connection, tables).await?;
+        let hidden = catalog
+            .cascades
+            .all
+            .iter()
+            .filter(|cascade| cascade.places.is_empty() && !catalog.cascades.are_logged);
+        let below_hidden = reach(&catalog.cascades.all, hidden.clone());
+        for parent in BTreeSet::from_iter(hidden.map(|cascade| &cascade.parent)) {
+            let (database, table) =
+                parent.split_once('.').unwrap_or((&catalog.scope.database, parent));
+            let cause =
+                format!("the user may not see table \"{parent}\", from which changes cascade");
+            self.lacks(&cause, "SELECT", &format!("{}.{}", quoted(database), quoted(table)));
+        }
         for name in &tables.all {
             let table = catalog
                 .scope
@@ -92,7 +106,10 @@ impl Checks<'_> {
                 .unwrap_or(name);
             let column = catalog.table(table).map(|table| &table.columns[table.key[0]].name);
             let is_granted = self.grants(table, column, tables.writable.contains(name)).await?;
-            let fault = catalog.served(&public_name(table)).err().filter(|_| is_granted);
+            let fault = catalog
+                .served(&public_name(table))
+                .err()
+                .filter(|_| is_granted && !below_hidden.contains(table));
             self.faults.extend(fault.map(|fault| fault.message));
         }
         Ok(())
@@ -136,13 +153,12 @@ impl Checks<'_> {
     }
 
     async fn ledger(&mut self) -> Result<()> {
-        match self.connection.rows::<String>(LEDGERS_COMMENT).await?.pop() {
-            Some(comment) if comment == ledger::COMMENT => {}
-            Some(_) => self.faults.push(format!(
+        match unless_denied(ledger::provide(self.connection).await)? {
+            Some(true) => {}
+            Some(false) => self.faults.push(format!(
                 "table \"{}\" is a newer version's, or not ours: upgrade, or rename it",
                 ledger::TABLE
             )),
-            None if unless_denied(self.connection.run(ledger::DEFINITION).await)?.is_some() => {}
             None => {
                 let object = format!("{}.{}", self.database, ledger::TABLE);
                 self.lacks(

@@ -2,7 +2,7 @@
 //! values, and with that type's JSON. No I/O.
 
 use crate::mysql::catalog;
-use crate::values::{Cell, Decoder, Kind, Value};
+use crate::values::{Cell, Decoder, Kind, UNSIGNED_BIGINT, Value};
 use anyhow::{Context, Result, bail, ensure};
 use pgwake_protocol::{ColumnDefault, ColumnInfo};
 use serde::Serialize;
@@ -76,6 +76,10 @@ impl Column {
         Column { name: source.named.name.clone(), form, source }
     }
 
+    fn is_wide_integer(&self) -> bool {
+        matches!((self.form, &self.source.kind), (Form::Decimal { .. }, Kind::Integer { .. }))
+    }
+
     pub fn is_generated(&self) -> bool {
         self.source.extra.contains(" GENERATED")
     }
@@ -103,10 +107,12 @@ impl Column {
             Form::Bytes => "bytea",
             Form::Json => "jsonb",
         };
+        // As a domain, so that a replica can keep it as a whole number.
+        let domain = self.is_wide_integer().then_some(UNSIGNED_BIGINT);
         ColumnInfo {
             name: self.name.clone(),
-            type_name: type_name.into(),
-            base_type: None,
+            type_name: domain.unwrap_or(type_name).into(),
+            base_type: domain.map(|_| type_name.into()),
             nullable: self.source.nullable,
             generated: self.is_generated(),
             default: self.default(),

@@ -162,7 +162,12 @@ impl Database {
             let catalog = Catalog::read(&mut lease, &self.tables).await?;
             lease.release();
             if catalog.digest != self.catalog().digest {
-                self.catalog.replace(catalog.into());
+                let earlier = self.catalog.replace(catalog.into());
+                for (name, now) in &self.catalog().served {
+                    if let (Ok(_), Err(refusal)) = (earlier.served(name), now) {
+                        tracing::warn!("{refusal}");
+                    }
+                }
             }
             Ok(())
         };

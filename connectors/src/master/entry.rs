@@ -61,9 +61,12 @@ impl Entry {
         !self.untold.contains(&table.name) && self.catalog.has(table)
     }
 
-    /// Its memory, in which bytes on disk count for a little.
+    /// Its memory, in which an open file and the bytes on disk count for something.
     pub fn weight(&self) -> usize {
-        size_of::<Entry>() + self.changes.last_bytes + self.changes.scratch.bytes as usize / 32
+        let Changes { scratch, earlier, last_bytes, .. } = &self.changes;
+        let on_disk =
+            if earlier.is_empty() { 0 } else { IN_MEMORY_BYTES + scratch.bytes as usize / 32 };
+        size_of::<Entry>() + last_bytes + on_disk
     }
 }
 

@@ -7,7 +7,7 @@ use super::position::Position;
 use super::reader::{self, Reader};
 use super::snapshots::{self, Found, Snapshot, Snapshots};
 use crate::retry::interrupted;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use pgwake_protocol::{Code, Lsn};
 use pgwake_serving::turns::{Turn, Turns, User};
@@ -24,6 +24,8 @@ use tokio_util::task::AbortOnDropHandle;
 const MAX_RECENT_BYTES: usize = 32 << 20;
 /// Each takes a connection to MySQL.
 const MAX_OWN_READERS: usize = 16;
+/// For its client. It then gives up its turn, and another begins once the client goes on.
+const MAX_READER_WAIT: Duration = Duration::from_secs(2);
 /// For a turn, and for the binlog to be read.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
 const SNAPSHOT_INTERVAL: Duration = Duration::from_millis(250);
@@ -243,11 +245,16 @@ impl Cursor {
                 return Ok(entries[entries.partition_point(|entry| entry.end.lsn <= lsn)].clone());
             }
         }
-        self.own.take_if(|own| own.next != lsn);
-        let own = self.own.get_or_insert_with(|| OwnReader::start(self.feed.clone(), lsn, user));
-        let entry = own.entries.recv().await.context("the binlog cannot be read")??;
-        own.next = entry.end.lsn;
-        Ok(entry.into())
+        loop {
+            self.own.take_if(|own| own.next != lsn);
+            let own =
+                self.own.get_or_insert_with(|| OwnReader::start(self.feed.clone(), lsn, user));
+            if let Some(entry) = own.entries.recv().await.transpose()? {
+                own.next = entry.end.lsn;
+                return Ok(entry.into());
+            }
+            self.own = None;
+        }
     }
 
     pub fn stop(&mut self) {
@@ -263,7 +270,9 @@ impl OwnReader {
                 let _turn = turn(&feed.own_readers, user).await?;
                 let mut reader =
                     Reader::open(feed.database.clone(), feed.found.clone(), None, next).await?;
-                while sender.send(Ok(reader.next().await?)).await.is_ok() {}
+                while let Ok(Ok(room)) = timeout(MAX_READER_WAIT, sender.reserve()).await {
+                    room.send(Ok(reader.next().await?));
+                }
                 Ok(())
             };
             if let Err(error) = reading.await {

@@ -15,9 +15,9 @@ use uuid::Uuid;
 
 pub const TABLE: &str = "pgwake_writes";
 /// `cascaded` is set only within a transaction, for the sake of the binlog.
-pub const DEFINITION: &str = "CREATE TABLE pgwake_writes (id binary(16) PRIMARY KEY, digest binary(32) NOT NULL, outcome longblob, \
+const DEFINITION: &str = "CREATE TABLE pgwake_writes (id binary(16) PRIMARY KEY, digest binary(32) NOT NULL, outcome longblob, \
     cascaded longblob, received timestamp NOT NULL DEFAULT CURRENT_TIMESTAMP) ENGINE = InnoDB COMMENT 'pgwake format 1'";
-pub const COMMENT: &str = "pgwake format 1";
+const COMMENT: &str = "pgwake format 1";
 pub const DUPLICATE_KEY: u16 = 1062;
 
 #[derive(Serialize, Deserialize)]
@@ -42,6 +42,17 @@ fn is_row(TxnId(id): TxnId) -> String {
     format!("id = x'{}'", id.simple())
 }
 
+/// Makes it if it is missing. Returns false if a table of its name has another format.
+pub async fn provide(connection: &mut Connection) -> Result<bool> {
+    let sql = format!(
+        "SELECT table_comment FROM information_schema.tables WHERE table_schema = database() AND table_name = '{TABLE}'"
+    );
+    match connection.rows::<String>(&sql).await?.pop() {
+        Some(comment) => Ok(comment == COMMENT),
+        None => connection.run(DEFINITION).await.map(|()| true),
+    }
+}
+
 /// `digest` is in hex. Triggers find `subject` in `@pgwake_sub`.
 pub async fn claim(
     connection: &mut Connection,
@@ -58,7 +69,9 @@ pub async fn claim(
             if error
                 .downcast_ref()
                 .is_some_and(|refusal: &Refusal| refusal.error.code == DUPLICATE_KEY) => {}
-        outcome => return outcome.map(|()| Claim::New),
+        Ok(()) => return Ok(Claim::New),
+        // It may have been dropped with all the other tables. Then the next attempt succeeds.
+        Err(error) => return provide(connection).await.and(Err(error)),
     }
     connection.run("ROLLBACK").await?;
     look_up(connection, id, digest).await?.context("a write has just been deleted from the ledger")

@@ -6,8 +6,10 @@ use bigdecimal::{BigDecimal, RoundingMode};
 use jiff::SignedDuration;
 use jiff::civil::DateTimeRound;
 use jiff::fmt::temporal::Pieces;
-use serde_json::Value as Json;
+use pgwake_serving::canonical::canonical;
+use regex::{Captures, Regex};
 use std::fmt;
+use std::sync::LazyLock;
 
 /// A double has fewer, on either side of its point.
 const MAX_DIGITS: usize = 400;
@@ -83,7 +85,14 @@ impl Column {
         }
         Ok(match self.source.data_type.as_str() {
             "char" => text.trim_end_matches(' ').into(),
-            "time" => without_trailing_zeros(&text).into(),
+            "time" => {
+                // MySQL would take much else for zero.
+                static TIME: LazyLock<Regex> = LazyLock::new(|| {
+                    Regex::new(r"^-?[0-9]{1,3}(:[0-9]{1,2}){1,2}(\.[0-9]+)?$").expect("it is valid")
+                });
+                ensure!(TIME.is_match(&text), "it is not like 12:00:00");
+                without_trailing_zeros(&text).into()
+            }
             "set" => {
                 let mut labels = Vec::from_iter(text.split(','));
                 let all = self.source.named.labels.as_deref().unwrap_or_default();
@@ -101,9 +110,7 @@ impl Column {
         one == other
             || match (self.parse(one), self.parse(other)) {
                 (Ok(Literal::Json(one)), Ok(Literal::Json(other))) => {
-                    let [one, other] =
-                        [one, other].map(|json| serde_json::from_str(&json).ok().map(rounded));
-                    one.is_some() && one == other
+                    rounded(&one).is_some_and(|one| Some(one) == rounded(&other))
                 }
                 (Ok(one), Ok(other)) => one == other,
                 _ => false,
@@ -162,16 +169,15 @@ fn time(text: &str, form: Form) -> Option<String> {
     })
 }
 
-/// With numbers as JavaScript keeps them.
-fn rounded(json: Json) -> Json {
-    match json {
-        Json::Number(number) => number.as_f64().into(),
-        Json::Array(items) => items.into_iter().map(rounded).collect(),
-        Json::Object(fields) => {
-            fields.into_iter().map(|(name, json)| (name, rounded(json))).collect()
-        }
-        other => other,
-    }
+/// In one spelling, with numbers as JavaScript keeps them. It builds no tree, which can be a hundred times as large.
+fn rounded(json: &str) -> Option<String> {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#""(?:[^"\\]|\\.)*"|-?[0-9][-+.0-9eE]*"#).expect("it is valid")
+    });
+    let round = |token: &Captures<'_>| {
+        token[0].parse::<f64>().map_or_else(|_| token[0].into(), |number| format!("{number:e}"))
+    };
+    Some(TOKEN.replace_all(str::from_utf8(&canonical(json).ok()?).ok()?, round).into())
 }
 
 #[cfg(test)]
@@ -196,6 +202,14 @@ mod tests {
         ] {
             assert_eq!(time(text, form).as_deref(), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn json_is_compared_as_javascript_would_give_it_back() {
+        let stored = rounded(r#"{"b": [1.0, 9007199254740993], "a": "1.0 \" 2"}"#);
+        assert_eq!(stored, rounded(r#"{"a":"1.0 \u0022 2","b":[1,9007199254740992]}"#));
+        assert_ne!(stored, rounded(r#"{"a":"1 \" 2","b":[1,9007199254740992]}"#));
+        assert_ne!(stored, rounded(r#"{"a":"1.0 \" 2","b":[2,9007199254740992]}"#));
     }
 
     #[test]

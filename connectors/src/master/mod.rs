@@ -7,6 +7,7 @@
 //!          cascade               load         session ─► write ─► ledger
 //! ```
 
+mod assembler;
 mod cascade;
 mod catalog;
 mod checks;
@@ -19,6 +20,7 @@ mod ledger;
 mod literal;
 mod load;
 mod options;
+mod overlay;
 mod position;
 mod reader;
 mod scratch;

@@ -16,7 +16,7 @@ use pgwake_serving::connection_limit::ConnectionLimit;
 use pgwake_serving::tokens::{self, Token, Verifier};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
 use tokio::time::timeout;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
@@ -83,9 +83,11 @@ impl Server {
                 frame = Some(CloseFrame { code: close_code(report.code), reason: "".into() });
                 socket.send(&Response::error(None, report)).await?;
             }
-            socket.0.lock().await.send(Message::Close(frame)).await?;
-            // To close with unread requests would reset the connection, and lose the report.
-            while let Some(Ok(_)) = requests.next().await {}
+            let mut socket = requests.reunite(socket.0.into_inner())?;
+            socket.send(Message::Close(frame)).await?;
+            socket.get_mut().shutdown().await?;
+            // To close with bytes unread would reset the connection, and lose the report.
+            tokio::io::copy(socket.get_mut(), &mut tokio::io::sink()).await?;
             anyhow::Ok(())
         };
         let _ = timeout(CLOSE_TIMEOUT, closing).await;

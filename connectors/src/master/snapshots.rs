@@ -1,9 +1,10 @@
 //! Keeps what others' cascades need: a snapshot from a moment ago, and what was found in earlier ones.
 
-use super::cascade::{Cascaded, Overlay, Search};
+use super::cascade::{Cascaded, Search};
 use super::catalog::Catalog;
 use super::database::Lease;
 use super::entry::Change;
+use super::overlay::Overlay;
 use super::position::Position;
 use anyhow::{Context, Result};
 use pgwake_protocol::Lsn;

@@ -44,7 +44,7 @@ impl Cascades {
         for Cascade { parent, places, child, .. } in &self.all {
             ensure!(
                 self.are_logged || !places.is_empty(),
-                "changes to table \"{parent}\" cascade to \"{child}\", and this user cannot see its columns; GRANT REFERENCES ON {parent} to it, which shows no rows"
+                "changes to table \"{parent}\" cascade to \"{child}\", and it is gone or this user cannot see its columns; GRANT REFERENCES ON {parent} to it, which shows no rows"
             );
         }
         Ok(())

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use encoding_rs::Encoding;
 use foldhash::HashMap;
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 /// Where the web's Japanese encodings follow Windows, and MySQL's `sjis` and `ujis` follow JIS.
@@ -41,9 +42,9 @@ impl Charsets {
                    WHERE table_schema = database() AND character_set_name NOT LIKE 'utf%' AND character_set_name <> 'ucs2'";
         let mut learned = connection.address.charsets.lock().clone();
         for (name, longest) in connection.rows::<(String, u8)>(sql).await? {
-            if !learned.contains_key(&name) {
-                let letters = letters(connection, &name, longest).await?;
-                learned.insert(name, letters.into());
+            if let Entry::Vacant(entry) = learned.entry(name) {
+                let letters = letters(connection, entry.key(), longest).await?;
+                entry.insert(letters.into());
             }
         }
         connection.address.charsets.lock().clone_from(&learned);

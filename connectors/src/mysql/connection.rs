@@ -75,6 +75,15 @@ fn reader<'a>() -> BinlogStreamRequest<'a> {
     BinlogStreamRequest::new(uuid::Uuid::new_v4().as_fields().0 | 1 << 31)
 }
 
+/// For one that the driver does not know. Also returns its value.
+fn without_parameter(url: &str, name: &str) -> (String, Option<String>) {
+    let Some((start, query)) = url.rsplit_once('?') else { return (url.into(), None) };
+    let (found, others): (Vec<_>, Vec<_>) =
+        query.split('&').partition(|pair| pair.split('=').next() == Some(name));
+    let value = found.last().and_then(|pair| form_urlencoded::parse(pair.as_bytes()).next());
+    (format!("{start}?{}", others.join("&")), value.map(|(_, value)| value.into()))
+}
+
 impl Address {
     pub fn new(url: &str, flag: &'static str, grants: &'static str) -> Result<Address> {
         let form = || {
@@ -82,20 +91,33 @@ impl Address {
                 "{flag} must be like mysql://USER:PASSWORD@HOST:3306/DATABASE, with any @, /, ? or # in the password percent-encoded"
             )
         };
-        let options = match Opts::from_url(url) {
+        let (url, authority) = without_parameter(url, "ssl_ca");
+        let options = match Opts::from_url(&url) {
             Err(error @ mysql_async::UrlError::UnknownParameter { .. })
                 if !url.contains('#') && url.rfind('@') < url.find('?') =>
             {
                 return Err(error)
-                    .context(format!("cannot use {flag}; for TLS it takes ?require_ssl=true"));
+                    .context(format!("cannot use {flag}, which takes parameters such as require_ssl=true and ssl_ca=FILE"));
             }
             // Its message may quote a piece of the password.
             outcome => outcome.ok().with_context(form)?,
         };
         let database =
             options.db_name().filter(|name| !name.contains('@')).with_context(form)?.to_owned();
-        let options =
-            OptsBuilder::from_opts(options).prefer_socket(false).tcp_keepalive(Some(SILENCE_LIMIT));
+        let mut tls = options.ssl_opts().cloned();
+        if let Some(file) = authority {
+            let pem = std::fs::read(&file)
+                .with_context(|| format!("cannot read the ssl_ca of {flag}, {file}"))?;
+            tls = Some(
+                tls.unwrap_or_default()
+                    .with_root_certs(vec![pem.into()])
+                    .with_disable_built_in_roots(true),
+            );
+        }
+        let options = OptsBuilder::from_opts(options)
+            .ssl_opts(tls)
+            .prefer_socket(false)
+            .tcp_keepalive(Some(SILENCE_LIMIT));
         let options = options.max_allowed_packet(Some(1 << 30)).into();
         Ok(Address { options, database, flag, grants, charsets: Arc::default() })
     }
@@ -135,7 +157,7 @@ impl Address {
                     let (user, database) =
                         (self.options.user().unwrap_or_default(), quoted(&self.database));
                     refusal.advice = format!(
-                        ". The user needs: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {0}; GRANT {1} ON {database}.* TO {0}",
+                        ". Check that name. The user needs: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {0}; GRANT {1} ON {database}.* TO {0}",
                         quoted(user),
                         self.grants
                     );
@@ -144,7 +166,7 @@ impl Address {
             }
             Error::Io(error) if error.to_string().contains("certificate") => {
                 anyhow!(
-                    "{error}; to encrypt without checking it, add &verify_ca=false&verify_identity=false to {}",
+                    "{error}; name its authority with &ssl_ca=FILE, or to encrypt without checking it, add &verify_ca=false&verify_identity=false to {}",
                     self.flag
                 )
             }

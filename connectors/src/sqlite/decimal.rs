@@ -138,7 +138,7 @@ impl Table {
     pub fn refusing_rounded_keys(&self) -> Vec<String> {
         let refusal = |Column { name, .. }: &Column| {
             let message = text(&format!(
-                "column \"{name}\" is a key, and would lose digits; write it as cast('…' as blob)"
+                "column \"{name}\" would lose digits; write it as cast('…' as blob)"
             ));
             let new = format!("NEW.{}", quoted(name));
             format!(

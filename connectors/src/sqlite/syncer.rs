@@ -142,7 +142,12 @@ impl<'a> Syncer<'a> {
             if let Some(refusal) = selection.refused.get(name)
                 && !self.file.tables.contains_key(name)
             {
-                bail!("{flag} takes TABLE=…, and table \"{name}\" cannot be synced: {refusal}");
+                let form = if refusal.code == Code::Forbidden {
+                    format!("{flag} takes TABLE=…, and ")
+                } else {
+                    String::new()
+                };
+                bail!("{form}table \"{name}\" cannot be synced: {refusal}");
             }
         }
         let is_loaded = selection.subsets.keys().all(|name| self.file.tables.contains_key(name));

@@ -3,6 +3,7 @@
 use super::decimal;
 use super::value::{Decoded, Form, Row, Value};
 use crate::fields::Fields;
+use crate::values::UNSIGNED_BIGINT;
 use anyhow::{Context, Result, ensure};
 use pgwake_protocol::{ColumnDefault, ForeignKey, Reset, TableName};
 use serde::{Deserialize, Serialize};
@@ -93,7 +94,10 @@ impl Table {
             );
             let type_name = info.base_type.as_ref().unwrap_or(&info.type_name);
             let mut keys = reset.foreign_keys.iter().map(|key| &key.columns).chain([&reset.key]);
-            let form = Form::of(type_name, keys.any(|names| names.contains(&info.name)));
+            // MySQL's ids often have no foreign key.
+            let is_id =
+                info.type_name == UNSIGNED_BIGINT || keys.any(|names| names.contains(&info.name));
+            let form = Form::of(type_name, is_id);
             let default = match &info.default {
                 Some(ColumnDefault::Uuid) => Some(DefaultValue::Uuid),
                 Some(ColumnDefault::Now) => {

@@ -6,9 +6,9 @@
 //! | [`tokens`] | whether a token holds |
 //! | [`options`], [`secrets`], [`logging`] | the flags for those, and the log |
 //! | [`turns`] | sharing what is scarce among users |
-//! | [`digest`], [`write_digest`] | the hashes that handles and ledgers hold |
+//! | [`digest`], [`write_digest`], [`canonical`] | the hashes that handles and ledgers hold |
 
-mod canonical;
+pub mod canonical;
 pub mod connection_limit;
 pub mod digest;
 pub mod http;

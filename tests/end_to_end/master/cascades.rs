@@ -139,3 +139,30 @@ async fn a_cascade_from_a_table_that_comes_moves_or_is_half_hidden_is_not_missed
         assert_eq!(ann.errors(), json!({"leaf": "unsupported"}));
     }
 }
+
+#[tokio::test]
+async fn many_cascades_among_many_changed_rows_are_followed_under_each_collation() {
+    let numbers = "with recursive n (i) as (select 1 union all select i + 1 from n where i < 900)";
+    let tables = [
+        ("padded", "utf8mb4_unicode_ci"),
+        ("plain", "utf8mb4_0900_ai_ci"),
+        ("old", "latin1_swedish_ci"),
+    ];
+    let schema = tables.map(|(name, collation)| format!(
+        "create table {name}_parent (id varchar(9) collate {collation} primary key);
+         create table {name} (id int auto_increment primary key, parent varchar(9) collate {collation},
+             foreign key (parent) references {name}_parent (id) on update cascade on delete cascade);
+         insert into {name}_parent {numbers} select concat('k', i) from n; insert ignore into {name}_parent values ('k1 '), (''); "
+    ));
+    let (db, master) = mastered("", &schema.concat(), "padded plain old").await;
+    let mut ann = master.subscriber().await;
+    for (name, _) in tables {
+        db.run(&format!(
+            "begin; insert into {name} (parent) {numbers} select concat('K', i) from n; insert into {name} (parent) values ('k1 '), (''), (null);
+             update {name}_parent set id = concat(id, '!') where id not like '% ' and id not like '%9';
+             delete from {name}_parent where id like '%2!' or id like '%9'; commit"
+        ))
+        .await;
+        assert_eq!(assert_equal(&mut ann, &db, name).await, NONE);
+    }
+}

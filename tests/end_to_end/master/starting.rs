@@ -12,20 +12,36 @@ async fn an_unfit_server_gets_one_message_whose_statements_mend_it() {
         MySql::start(&format!("{WITHOUT_GTIDS} --binlog-format=MIXED --binlog-row-image=MINIMAL"))
             .await;
     db.run(
-        "create table note (id int primary key); create table other (id int primary key); create table keyless (n int);
+        "create table note (id int primary key); create table top like note;
+         create table other (id int primary key, foreign key (id) references top (id) on delete cascade); create table keyless (n int);
          create table old (id int primary key) engine = MyISAM; create user sync;
-         grant select on note to sync; grant select on keyless to sync; grant select on old to sync",
+         grant select on note to sync; grant references on other to sync; grant select on keyless to sync; grant select on old to sync",
     )
     .await;
     let mut master = Master::new(&db, "other keyless old --writable note");
     master.database_url = format!("mysql://sync@127.0.0.1:{}/shop", db.port);
     let message = master.fails().await;
-    assert_eq!(message.lines().count(), 9, "{message}");
+    assert_eq!(message.lines().count(), 10, "{message}");
     // This server has no file of settings.
     db.run(&mends(&message).replace("PERSIST", "GLOBAL")).await;
     master.start().await;
     master.subscriber().await.accepted(&[insert("note", json!({"id": 1}))]).await;
     assert!(terminate(master.process.as_mut().unwrap()).await.success());
+
+    let (identity, folder) = (
+        rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(),
+        db.run("select @@datadir").await,
+    );
+    std::fs::write(format!("{folder}server-cert.pem"), identity.cert.pem()).unwrap();
+    std::fs::write(format!("{folder}server-key.pem"), identity.signing_key.serialize_pem())
+        .unwrap();
+    db.run("set global ssl_ca = null; alter instance reload tls; alter user sync require ssl")
+        .await;
+    master.database_url += "?require_ssl=true";
+    assert_mentions(&master.fails().await, "ssl_ca=FILE");
+    master.database_url += &format!("&ssl_ca={folder}server-cert.pem");
+    master.start().await;
+    master.kill().await;
 
     db.run("alter table pgwake_writes comment 'pgwake format 2'").await;
     assert_mentions(&master.fails().await, "a newer version's");

@@ -107,7 +107,7 @@ async fn every_type_is_the_same_in_a_load_in_the_stream_and_written_back() {
         ("decimal(12, 0)", json!("1e12")),
         ("date", json!("2024-02-30")),
         ("timestamp null", json!("2040-01-01T00:00:00Z")),
-        ("time(2)", json!("soon")),
+        ("time(2)", json!("")),
         ("enum('2', '1', 'it''s') charset latin1", json!(3)),
         ("set('c', 'b', 'a')", json!("a,d")),
         ("char(5)", json!("too long")),
@@ -195,14 +195,15 @@ async fn keys_compare_under_their_collation_and_values_exactly() {
 #[tokio::test]
 async fn defaults_and_numbered_keys_work_offline() {
     let schema = "create table invoice (id serial primary key, code char(36) default (uuid()), made datetime default now(), total decimal(6, 2) default 5,
-                      state enum('new', 'paid') default 'new', flags bit(2) default 2, twice int as (total * 2) stored);
+                      state enum('new', 'paid') default 'new', flags bit(2) default 2, author bigint unsigned default 7, twice int as (total * 2) stored);
                   create table line (id int auto_increment primary key, invoice bigint unsigned, foreign key (invoice) references invoice (id))";
     let (db, master) = mastered("", schema, "--writable invoice,line").await;
     let device = master.device().await;
     device.run("insert into invoice default values; insert into line (invoice) values (last_insert_rowid())");
     assert_eq!(
-        device.query("select length(code), made > '2000', total, state, flags from invoice"),
-        [json!([36, 1, 5.0, "new", null])]
+        device
+            .query("select length(code), made > '2000', total, state, flags, author from invoice"),
+        [json!([36, 1, 5.0, "new", null, 7])]
     );
     assert_mentions(&device.sync().await, "2 sent, 0 received, 0 conflicts");
     assert_eq!(

@@ -136,6 +136,9 @@ async fn a_write_gets_no_wrong_key_and_no_outcome_during_a_migration() {
         "constraint"
     );
 
+    db.run("drop table pgwake_writes").await;
+    ann.accepted(&[insert("note", json!({}))]).await;
+
     db.run("alter table flags drop primary key").await;
     master.subscriber().await;
     let write = json!({"id": new_id(), "changes": [update("flags", &json!({"id": "z,a", "n": 1}), json!({"n": 2}))]});

@@ -1,10 +1,11 @@
 //! Runs a write's changes in its open transaction.
 
 use super::plan::Step;
-use crate::master::cascade::{self, Overlay, Search};
+use crate::master::cascade::{self, Search};
 use crate::master::catalog::Catalog;
 use crate::master::entry::Change;
 use crate::master::ledger::{self, DUPLICATE_KEY};
+use crate::master::overlay::Overlay;
 use crate::master::table::{Row, Table, bytes_of};
 use crate::mysql::cascade::Cascade;
 use crate::mysql::connection::{Connection, Refusal, quoted};
@@ -51,6 +52,13 @@ pub async fn current(connection: &mut Connection, step: &Step<'_>) -> Result<Opt
     Ok(rows.pop())
 }
 
+fn count(bytes: &mut usize, row: &[String]) -> Result<()> {
+    *bytes += bytes_of(row);
+    let message = || format!("the rows of a write have at most {MAX_NAMED_BYTES} bytes; split it");
+    ensure!(*bytes <= MAX_NAMED_BYTES, Code::TooLarge.because(message()));
+    Ok(())
+}
+
 impl Applier<'_> {
     /// Returns each change's key.
     pub async fn apply_all(&mut self, steps: &[Step<'_>]) -> Result<Vec<Box<RawValue>>> {
@@ -60,19 +68,14 @@ impl Applier<'_> {
             self.place = place;
             let is_checked = matches!(step.kind, RequestKind::Update | RequestKind::Delete);
             let row = if is_checked { current(self.connection, step).await? } else { None };
-            bytes += row.as_deref().map_or(0, bytes_of);
-            ensure!(
-                bytes <= MAX_NAMED_BYTES,
-                Code::TooLarge.because(format!(
-                    "the rows of a write have at most {MAX_NAMED_BYTES} bytes; split it"
-                ))
-            );
+            count(&mut bytes, row.as_deref().unwrap_or_default())?;
             originals.push(row);
         }
-        let mut keys = Vec::new();
+        let (mut keys, mut bytes) = (Vec::new(), 0);
         for (place, (step, original)) in steps.iter().zip(originals).enumerate() {
             self.place = place;
             let row = self.apply(step, original).await?;
+            count(&mut bytes, &row)?;
             keys.push(object(&step.table, &row, step.table.key.iter().copied())?);
         }
         Ok(keys)

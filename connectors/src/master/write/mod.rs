@@ -80,16 +80,24 @@ impl Writers {
                 Ok(Err(error)) if retry_after(&error).is_some() && began.elapsed() < RETRY_TIME => {
                     failures += 1
                 }
+                Ok(Err(error)) if retry_after(&error).is_some() => {
+                    tracing::warn!("a write has no outcome: {error:#}");
+                    bail!(stalled());
+                }
                 Ok(outcome) => return outcome,
                 // A small one has been waiting for locks.
                 Err(_) if has_timed_out || write.each_change(FEW_CHANGES).is_ok() => {
-                    return Err(interrupted("a write has waited too long"));
+                    bail!(stalled());
                 }
                 Err(_) => has_timed_out = true,
             }
             sleep(backoff(Duration::from_millis(2), failures.max(1), RETRY_TIME / 10)).await;
         }
     }
+}
+
+fn stalled() -> ProtocolError {
+    Code::Unavailable.because("a write has waited too long for a lock, or for MySQL; send it again")
 }
 
 /// With `has_timed_out`, it only stores the rejection, unless the earlier attempt has committed after all.

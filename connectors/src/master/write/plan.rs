@@ -162,7 +162,12 @@ impl<'a> Step<'a> {
             let (column, is_key) = (&table.columns[*place], table.key.contains(place));
             let old = if is_key { old_key(place) } else { prior.get(place).copied() };
             match old {
-                Some(old) if column.is_same(old, json) => continue,
+                // JSON counts as the same even where a long number differs.
+                Some(old)
+                    if old == *json || (column.form != Form::Json && column.is_same(old, json)) =>
+                {
+                    continue;
+                }
                 _ if column.is_generated() => {
                     return Err(invalid(format!("column \"{}\" is generated", name(place))));
                 }
