@@ -1,18 +1,14 @@
 //! Files that users write.
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use pgwake_serving::secrets::read_utf8;
 use serde::de::DeserializeOwned;
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 
 fn read(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    // UTF-16 without a byte-order mark passes for UTF-8 that is full of NULs.
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    text.with_context(|| {
-        format!("{} is UTF-16, or otherwise not UTF-8 text; save it as UTF-8", path.display())
-    })
+    read_utf8(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// A secret without the byte-order mark and the line end that editors add. Anything else around it would
@@ -64,7 +60,6 @@ impl Toml {
 
 /// What a web page, a chat or a word processor leaves in a line, and an editor hardly shows.
 fn pasting_fault(line: &str) -> Option<String> {
-    let line = line.trim_start_matches('\u{feff}');
     if ["```", "~~~"].iter().any(|fence| line.trim_start().starts_with(fence)) {
         return Some("this line is a Markdown code fence, so remove it".into());
     }

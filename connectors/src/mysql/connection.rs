@@ -13,6 +13,7 @@ use mysql_async::{
     ServerError,
 };
 use parking_lot::Mutex;
+use pgwake_serving::secrets::read_text;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -106,8 +107,8 @@ impl Address {
             options.db_name().filter(|name| !name.contains('@')).with_context(form)?.to_owned();
         let mut tls = options.ssl_opts().cloned();
         if let Some(file) = authority {
-            let pem = std::fs::read(&file)
-                .with_context(|| format!("cannot read the ssl_ca of {flag}, {file}"))?;
+            let fault = || format!("cannot use {file}, the ssl_ca of {flag}");
+            let pem = read_text(file.as_ref()).with_context(fault)?.into_bytes();
             tls = Some(
                 tls.unwrap_or_default()
                     .with_root_certs(vec![pem.into()])

@@ -147,8 +147,9 @@ impl Encoder<'_> {
             (_, None) => (RequestKind::Delete, Vec::new()),
         };
         // A backfill can change values and keep the version.
-        let compared = from.iter().flat_map(|from| {
-            table.compared(from, to.as_ref()).into_iter().map(|place| (place, &from[place]))
+        let known = from.as_ref().map(|from| self.keys.translated(table, from)).transpose()?;
+        let compared = from.iter().zip(&known).flat_map(|(from, known)| {
+            table.compared(from, to.as_ref()).into_iter().map(|place| (place, &known[place]))
         });
         let is_needed = |json: &RawValue| {
             json.get().len() <= MAX_PRIOR_BYTES || (!table.has_versions() && to.is_some())

@@ -53,7 +53,8 @@ async fn others_cascades_arrive_as_changes_also_after_a_break() {
     for round in 0..setting("PGWAKE_TEST_CASES").unwrap_or(60) {
         let statements = Vec::from_iter((0..20).map(|_| statement(&mut rng))).join("; ");
         let sql = if round % 2 == 0 { statements } else { format!("begin; {statements}; commit") };
-        db.run(&sql).await;
+        // Where MySQL logs cascades, it refuses some of these.
+        assert!(db.try_run(&sql).await.is_ok() || db.logs_cascades().await, "{sql}");
         assert_eq!(assert_equal(&mut live, &db, SERVED).await, NONE, "{sql}");
     }
     // With this in between, it is too far back for the entries in memory.

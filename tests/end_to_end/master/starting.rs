@@ -21,7 +21,7 @@ async fn an_unfit_server_gets_one_message_whose_statements_mend_it() {
     let mut master = Master::new(&db, "other keyless old --writable note");
     master.database_url = format!("mysql://sync@127.0.0.1:{}/shop", db.port);
     let message = master.fails().await;
-    assert_eq!(message.lines().count(), 10, "{message}");
+    assert_eq!(message.lines().count(), if db.logs_cascades().await { 9 } else { 10 }, "{message}");
     // This server has no file of settings.
     db.run(&mends(&message).replace("PERSIST", "GLOBAL")).await;
     master.start().await;

@@ -212,6 +212,28 @@ async fn defaults_and_numbered_keys_work_offline() {
         [json!([1, 2, 10, 1])]
     );
 
+    // The sync ends while the line still has its invoice's provisional key, by which its delete must not be checked.
+    let mut locker = db.client("mysql");
+    let mut locker = locker
+        .args(["shop", "-e", "begin; select * from line for update; do sleep(60)"])
+        .stdout(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    let sleeper = "select id from information_schema.processlist where info = 'do sleep(60)'";
+    eventually("the lock", async || !db.run(sleeper).await.is_empty()).await;
+    device.run("insert into invoice default values; insert into line (invoice) values (last_insert_rowid())");
+    let mut sync = device.spawn(&[]);
+    eventually("the line's write", async || {
+        !device.query(r#"select 1 from pgwake_outbox where write like '%"line"%'"#).is_empty()
+    })
+    .await;
+    sync.kill().await.unwrap();
+    db.run(&format!("kill {}", db.run(sleeper).await)).await;
+    locker.wait().await.unwrap();
+    device.run("delete from line where id > 1; delete from invoice where id > 1");
+    assert_mentions(&device.sync().await, "0 conflicts");
+    assert_eq!(db.run("select count(*) from line").await, "1");
+
     db.run("insert into invoice (id) values (18446744073709551000)").await;
     device.sync().await;
     assert_eq!(
