@@ -60,13 +60,13 @@ fn from_site(shared: &Shared, request: &Request) -> Option<Response<Full<Bytes>>
 }
 
 fn upgrade(shared: &Arc<Shared>, request: Request, permit: SocketPermit) -> Response<Full<Bytes>> {
-    let mut response = handshake(&request, &shared.origins);
-    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return response;
-    }
     // A load balancer that has yet to notice can then try another instance.
     if shared.drain.has_begun() {
         return text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
+    }
+    let mut response = handshake(&request, &shared.origins);
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return response;
     }
     let mut offers = request.headers().get_all(header::SEC_WEBSOCKET_EXTENSIONS).iter();
     let may_compress = offers.any(|offer| offer.to_str().is_ok_and(deflate::is_offered));

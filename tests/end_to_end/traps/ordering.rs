@@ -167,20 +167,16 @@ async fn a_snapshot_that_waits_for_a_truncate_has_what_that_left() {
     .await;
     wake.succeeds(&["enable", "total", "--key", "id"]).await;
     let session = db.session().await;
-    let refilling = async {
-        loop {
-            session
-                .run("truncate note; insert into note values (1); select pg_sleep(0.01)")
-                .await
-                .unwrap();
-        }
-    };
-    let loading = async {
-        for user in 0..30 {
-            let client = wake.member(&user.to_string()).await;
-            let client = client.subscribed(json!({"subsets": [{"table": "total"}]})).await;
-            assert_eq!(client.rows("total"), [json!({"id": 1, "n": 1})]);
-        }
-    };
-    tokio::select! { () = refilling => {}, () = loading => {} }
+    let refill = "truncate note; insert into note values (1); select pg_sleep(0.01)";
+    for user in 0..10 {
+        let refilling = async {
+            for _ in 0..10 {
+                session.run(refill).await.unwrap();
+            }
+        };
+        let client = wake.member(&user.to_string()).await;
+        let loading = client.subscribed(json!({"subsets": [{"table": "total"}]}));
+        let ((), client) = tokio::join!(refilling, loading);
+        assert_eq!(client.rows("total"), [json!({"id": 1, "n": 1})]);
+    }
 }

@@ -204,8 +204,13 @@ impl Applier<'_> {
             .await
         {
             Ok(cascaded) => ledger::announce(self.connection, self.id, &cascaded).await,
-            // After a deadlock, the transaction is gone.
+            // MySQL may have ended the transaction, as it does at a deadlock.
             Err(error) if retry_after(&error).is_some() => Err(error),
+            Err(error)
+                if error.downcast_ref().is_some_and(|refusal: &Refusal| !refusal.is_denial()) =>
+            {
+                Err(error)
+            }
             Err(_) => Ok(()),
         }
     }
