@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use pgwake_client::Login;
 use pgwake_protocol::{Subscribe, Subset, TableName};
+use pgwake_serving::tokens::claim_text;
 use serde_json::value::to_raw_value;
 use std::borrow::Borrow;
 use std::path::PathBuf;
@@ -52,7 +53,7 @@ pub fn subject(login: &Login) -> Result<Option<String>> {
         )?
         .get("sub")
         .cloned();
-    Ok(subject.map(|claim| claim.as_str().map_or_else(|| claim.to_string(), str::to_owned)))
+    Ok(subject.as_ref().map(claim_text))
 }
 
 pub fn subscription(subsets: impl Iterator<Item = impl Borrow<Subset>>) -> Result<Subscribe> {

@@ -5,7 +5,7 @@ use crate::postgres::{Actor, Setting};
 use crate::protocol::{Code, ProtocolError};
 use crate::turns::User;
 use anyhow::{Result, ensure};
-use pgwake_serving::tokens::{Token, Verifier};
+use pgwake_serving::tokens::{Token, Verifier, claim_text, time_until};
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ impl Identity {
 
     /// `None` if it never expires.
     pub fn time_left(&self) -> Option<std::time::Duration> {
-        Some(self.expires?.duration_since(SystemTime::now()).unwrap_or_default())
+        self.expires.map(time_until)
     }
 
     pub fn user(&self) -> User {
@@ -39,8 +39,7 @@ impl Identity {
 
     /// Its `sub`, as `->>` gives it.
     pub fn name(&self) -> Option<String> {
-        let subject = self.subject.as_ref()?;
-        Some(subject.as_str().map_or_else(|| subject.to_string(), str::to_owned))
+        self.subject.as_ref().map(claim_text)
     }
 
     /// Whether its claims differ from the earlier ones only as those of a renewed token do.

@@ -3,7 +3,7 @@
 
 use super::database::Database;
 use super::entry::Entry;
-use super::position::Position;
+use super::position::{Position, file_and_offset};
 use super::reader::{self, Reader};
 use super::snapshots::{self, Found, Snapshot, Snapshots};
 use crate::retry::interrupted;
@@ -140,7 +140,7 @@ impl Feed {
         Ok(())
     }
 
-    /// Like [`Feed::present`], and the catalog is then no older.
+    /// Waits like `present`, and the catalog is then no older.
     pub async fn present_with_catalog(&self) -> Result<Position> {
         self.database.check_catalog().await?;
         self.present().await?;
@@ -162,11 +162,11 @@ impl Feed {
             anyhow::Ok((lease, self.database.binlog_end().await?))
         };
         match opening.await {
-            Ok(opened) => next
-                .borrow_mut()
-                .iter_mut()
-                .zip([opened])
-                .for_each(|(next, opened)| next.opened = Some(opened)),
+            Ok(opened) => {
+                if let Some(next) = next.borrow_mut().as_mut() {
+                    next.opened = Some(opened);
+                }
+            }
             Err(_) => drop(next.take()),
         }
     }
@@ -176,10 +176,11 @@ impl Feed {
     }
 
     /// Waits until all that was committed before this call has been read.
-    pub async fn present(&self) -> Result<Position> {
+    async fn present(&self) -> Result<()> {
         let (end, mut recent) = (self.database.binlog_end().await?, self.recent.subscribe());
         let reached = recent.wait_for(|recent| recent.head().lsn >= end);
-        Ok(in_time("the server is behind MySQL", reached).await??.head())
+        in_time("the server is behind MySQL", reached).await??;
+        Ok(())
     }
 
     /// A present position up to which a snapshot that begins now has every transaction. It takes no lock.
@@ -220,7 +221,8 @@ impl Recent {
     }
 
     fn push(&mut self, entry: Entry) {
-        self.transactions += u64::from(entry.start.0 >> 32 == entry.end.lsn.0 >> 32);
+        let file = |lsn| file_and_offset(lsn).0;
+        self.transactions += u64::from(file(entry.start) == file(entry.end.lsn));
         self.bytes += entry.weight();
         self.entries.push_back(entry.into());
         while self.bytes > MAX_RECENT_BYTES && self.entries.len() > 1 {

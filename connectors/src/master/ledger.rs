@@ -18,7 +18,6 @@ pub const TABLE: &str = "pgwake_writes";
 const DEFINITION: &str = "CREATE TABLE pgwake_writes (id binary(16) PRIMARY KEY, digest binary(32) NOT NULL, outcome longblob, \
     cascaded longblob, received timestamp NOT NULL DEFAULT CURRENT_TIMESTAMP) ENGINE = InnoDB COMMENT 'pgwake format 1'";
 const COMMENT: &str = "pgwake format 1";
-pub const DUPLICATE_KEY: u16 = 1062;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,10 +64,7 @@ pub async fn claim(
         is_row(id)
     );
     match connection.run(&sql).await {
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|refusal: &Refusal| refusal.error.code == DUPLICATE_KEY) => {}
+        Err(error) if error.downcast_ref().is_some_and(Refusal::is_duplicate_key) => {}
         Ok(()) => return Ok(Claim::New),
         // It may have been dropped with all the other tables. Then the next attempt succeeds.
         Err(error) => return provide(connection).await.and(Err(error)),

@@ -13,13 +13,13 @@ use pgwake_protocol::{
     AuthOk, Code, DEFAULT_MESSAGE_BYTES, Left, ProtocolError, Request, Response, Write,
 };
 use pgwake_serving::connection_limit::ConnectionLimit;
+use pgwake_serving::http::close_code;
 use pgwake_serving::tokens::{self, Token, Verifier};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc, watch};
 use tokio::time::timeout;
-use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
 
@@ -136,14 +136,6 @@ fn report(error: anyhow::Error) -> Option<ProtocolError> {
     }))
 }
 
-fn close_code(code: Code) -> CloseCode {
-    match code {
-        Code::TooLarge => CloseCode::Size,
-        Code::Unavailable => CloseCode::Again,
-        _ => CloseCode::Policy,
-    }
-}
-
 impl Session<'_> {
     async fn run(
         &self,
@@ -214,7 +206,7 @@ impl Session<'_> {
     }
 
     fn time_left(&self) -> Option<Duration> {
-        Some(self.token.borrow().expires?.duration_since(SystemTime::now()).unwrap_or_default())
+        self.token.borrow().expires.map(tokens::time_until)
     }
 
     async fn confirm(&self) -> Result<()> {

@@ -25,6 +25,7 @@ pub const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// Too many connections, a shutdown, locks, the binlog's end, a killed query, and a table that was altered or dropped.
 const PASSING_CODES: [u16; 11] = [1040, 1053, 1054, 1146, 1203, 1205, 1213, 1236, 1317, 1412, 3024];
 const DENIED_CODES: [u16; 4] = [1044, 1142, 1143, 1227];
+pub const DUPLICATE_KEY: u16 = 1062;
 const SETUP: &str = "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = '', net_write_timeout = 3600, max_execution_time = 0,
     sql_select_limit = DEFAULT, transaction_isolation = 'REPEATABLE-READ', @source_heartbeat_period = 5000000000, @master_heartbeat_period = 5000000000";
 const REQUIRED: [Setting; 4] = [
@@ -59,6 +60,10 @@ pub struct Refusal {
 impl Refusal {
     pub fn is_denial(&self) -> bool {
         DENIED_CODES.contains(&self.error.code)
+    }
+
+    pub fn is_duplicate_key(&self) -> bool {
+        self.error.code == DUPLICATE_KEY
     }
 }
 

@@ -7,6 +7,7 @@ use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::{Response, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use pgwake_protocol::Code;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 use tokio_tungstenite::tungstenite::error::{Error, ProtocolError};
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_util::either::Either;
 
 /// After a restart every client comes at once, and one that finds no room waits a second or more.
@@ -140,6 +142,14 @@ fn other_version() -> Response<Full<Bytes>> {
         response.headers_mut().insert(name, header::HeaderValue::from_static(value));
     }
     response
+}
+
+pub fn close_code(code: Code) -> CloseCode {
+    match code {
+        Code::TooLarge => CloseCode::Size,
+        Code::Unavailable => CloseCode::Again,
+        _ => CloseCode::Policy,
+    }
 }
 
 pub fn text(status: StatusCode, body: &'static str) -> Response<Full<Bytes>> {

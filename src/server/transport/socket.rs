@@ -6,6 +6,7 @@ use super::wire::{Incoming, Outgoing};
 use crate::postgres::{redacted, sqlstate};
 use crate::protocol::{Code, Response};
 use crate::server::close::CloseReason;
+use pgwake_serving::http::close_code;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -123,11 +124,7 @@ impl Socket {
                 })
             }
         };
-        let code = code.unwrap_or(match refusal.code {
-            Code::TooLarge => CloseCode::Size,
-            Code::Unavailable => CloseCode::Again,
-            _ => CloseCode::Policy,
-        });
+        let code = code.unwrap_or(close_code(refusal.code));
         let mut error = Response::error(None, refusal);
         if let Response::Error(report) = &mut error {
             report.retry_after = retry_after.or(report.retry_after);

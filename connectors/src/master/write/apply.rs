@@ -4,7 +4,7 @@ use super::plan::Step;
 use crate::master::cascade::{self, Search};
 use crate::master::catalog::Catalog;
 use crate::master::entry::Change;
-use crate::master::ledger::{self, DUPLICATE_KEY};
+use crate::master::ledger;
 use crate::master::overlay::Overlay;
 use crate::master::table::{Row, Table, bytes_of};
 use crate::mysql::cascade::Cascade;
@@ -131,11 +131,7 @@ impl Applier<'_> {
             values.join(", ")
         );
         match self.run_and_read(table, &sql, &result).await {
-            Err(error)
-                if error
-                    .downcast_ref()
-                    .is_some_and(|refusal: &Refusal| refusal.error.code == DUPLICATE_KEY) =>
-            {
+            Err(error) if error.downcast_ref().is_some_and(Refusal::is_duplicate_key) => {
                 ensure!(
                     current(self.connection, step).await?.is_none(),
                     Code::Conflict.because("a row has this key already")

@@ -6,15 +6,16 @@ mod plan;
 use super::catalog::Catalog;
 use super::database::binlog_end;
 use super::feed::{Feed, turn};
-use super::ledger::{self, Claim, DUPLICATE_KEY, Outcome};
+use super::ledger::{self, Claim, Outcome};
 use super::literal::Literal;
-use crate::mysql::connection::{Connection, Refusal};
+use crate::mysql::connection::{Connection, DUPLICATE_KEY, Refusal};
 use crate::retry::{interrupted, retry_after};
 use anyhow::{Result, bail, ensure};
 use apply::Applier;
 use pgwake_client::backoff;
 use pgwake_protocol::{Accepted, Code, Lsn, ProtocolError, Rejected, Response, TxnId, Write, Xid};
 use pgwake_serving::digest::short_digest_of;
+use pgwake_serving::tokens::claim_text;
 use pgwake_serving::turns::{Turns, User};
 use pgwake_serving::write_digest;
 use plan::Step;
@@ -48,10 +49,7 @@ impl Author {
     }
 
     fn name(&self) -> Literal {
-        let text = |claim: &serde_json::Value| {
-            claim.as_str().map_or_else(|| claim.to_string(), str::to_owned)
-        };
-        self.0.as_ref().map_or(Literal::Null, |claim| Literal::Text(text(claim)))
+        self.0.as_ref().map_or(Literal::Null, |claim| Literal::Text(claim_text(claim)))
     }
 }
 

@@ -7,4 +7,4 @@ mod verifier;
 
 pub use jwks::Jwks;
 pub use secret::Secret;
-pub use verifier::{Parties, Token, Verifier, expired};
+pub use verifier::{Parties, Token, Verifier, claim_text, expired, time_until};

@@ -210,6 +210,15 @@ fn refuse(why: impl Into<String>) -> ProtocolError {
     Code::Unauthorized.because(why)
 }
 
+/// A claim as `->>` gives it.
+pub fn claim_text(claim: &Value) -> String {
+    claim.as_str().map_or_else(|| claim.to_string(), str::to_owned)
+}
+
+pub fn time_until(expiry: SystemTime) -> Duration {
+    expiry.duration_since(SystemTime::now()).unwrap_or_default()
+}
+
 pub fn expired() -> ProtocolError {
     refuse("the token has expired")
 }
